@@ -1,0 +1,1 @@
+"""Benchmark files to clean rows to features."""

@@ -1,0 +1,40 @@
+"""Engine names and the order of their versions."""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import lru_cache
+
+from opcost.errors import unknown_name
+
+ENGINES = ("vllm", "sglang", "trtllm")
+NO_ENGINE = ""
+_ALIASES = {"tensorrtllm": "trtllm", "trt": "trtllm", "sgl": "sglang"}
+_NEIGHBOURS_PER_LEVEL = 100.0
+
+
+def engine_key(label: str) -> str:
+    """Normalise a spelling. Op tables may come from engines that we cannot schedule, so any name passes."""
+    key = re.sub(r"[^a-z0-9]", "", label.lower())
+    return _ALIASES.get(key, key)
+
+
+def engine_name(label: str) -> str:
+    """Return the canonical name of a supported serving engine."""
+    key = engine_key(label)
+    if key not in ENGINES:
+        raise unknown_name("engine", label, ENGINES)
+    return key
+
+
+@lru_cache(maxsize=1024)
+def version_position(version: str) -> float:
+    """Place a version on a number line. Blank and unnumbered builds count as newest."""
+    match = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?(?:[.-]?rc(\d+))?", version.strip().lower())
+    if match is None:
+        return math.inf
+    major, minor, patch, candidate = match.groups()
+    last = int(candidate) - _NEIGHBOURS_PER_LEVEL if candidate else 0
+    digits = (int(major), int(minor), int(patch or 0), last)
+    return sum(digit / _NEIGHBOURS_PER_LEVEL**level for level, digit in enumerate(digits))

@@ -1,0 +1,41 @@
+"""The registry of ops. A new op is one file in this folder and one entry here."""
+
+from __future__ import annotations
+
+from opcost.features.ops.attention import ContextAttention, GenerationAttention
+from opcost.features.ops.collectives import AllReduce, Nccl
+from opcost.features.ops.declaration import Op
+from opcost.features.ops.gdn import Gdn
+from opcost.features.ops.gemm import Gemm
+from opcost.features.ops.latent_modules import (
+    DsaContextModule,
+    DsaGenerationModule,
+    MlaContextModule,
+    MlaGenerationModule,
+)
+from opcost.features.ops.mla import MlaBmm, MlaContext, MlaGeneration
+from opcost.features.ops.moe import Moe
+from opcost.features.ops.quantize import ComputeScale, ScaleMatrix
+
+OPS: dict[str, Op] = {
+    op.name: op
+    for op in (
+        Gemm(),
+        ComputeScale(),
+        ScaleMatrix(),
+        ContextAttention(),
+        GenerationAttention(),
+        MlaContext(),
+        MlaGeneration(),
+        MlaBmm(),
+        MlaContextModule(),
+        MlaGenerationModule(),
+        DsaContextModule(),
+        DsaGenerationModule(),
+        Moe(),
+        Gdn(),
+        AllReduce(),
+        Nccl(),
+    )
+}
+OPS_BY_ALIAS: dict[str, Op] = {alias: op for op in OPS.values() for alias in (op.name, *op.aliases)}
