@@ -1,0 +1,1 @@
+"""Op latency models, their ranges and the exported format."""

@@ -1,0 +1,52 @@
+"""Grid points of a table, and interpolation between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opcost.features.ops.declaration import Floats, Ints
+
+_MAX_KNOTS = 128
+_OCTAVES_PAST_EDGE = 8
+_TILE = 16
+_MIN_TILE_PAIRS = 4
+
+
+def distinct_rows(columns: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
+    """Return (one position of each distinct row, each row's number among them)."""
+    varying = [column for column in columns if len(column) and column.min() != column.max()]
+    if not varying:
+        return np.zeros(min(1, len(columns[0])), dtype=np.int64), np.zeros(len(columns[0]), dtype=np.int64)
+    order = np.lexsort(varying)
+    starts = np.zeros(len(order), dtype=bool)
+    starts[0] = True
+    for column in varying:
+        starts[1:] |= np.diff(column[order]) != 0
+    inverse = np.empty(len(order), dtype=np.int64)
+    inverse[order] = np.cumsum(starts) - 1
+    return order[starts], inverse
+
+
+def measured_knots(values: Floats) -> Floats:
+    """The distinct values of an axis, thinned if a table has too many to be a grid."""
+    distinct = np.unique(values)
+    aligned, one_past = distinct[distinct % _TILE == 0], distinct[(distinct % _TILE == 1) & (distinct > 1)]
+    if np.isin(aligned + 1, one_past).sum() >= _MIN_TILE_PAIRS:
+        # The table measures tile steps (128, 129). Where it lacks one side of a step, the trees supply it.
+        distinct = np.unique(np.concatenate([distinct, one_past - 1, aligned[aligned < one_past[-1]] + 1]))
+    return distinct[np.unique(np.linspace(0, len(distinct) - 1, _MAX_KNOTS).round().astype(int))]
+
+
+def extended_knots(knots: Floats) -> Floats:
+    """Continue an axis in octaves, so that what the trees learned from other axes applies past its ends."""
+    octaves = 2.0 ** np.arange(1, _OCTAVES_PAST_EDGE + 1)
+    return np.unique(np.concatenate([np.ceil(knots[0] / octaves), knots, knots[-1] * octaves]))
+
+
+def bracket(knots: Floats, values: Floats) -> tuple[Ints, Floats]:
+    """Return (the knot at or below each value, the log-scale weight of the next one). The ends clamp."""
+    position = np.interp(np.log1p(values), np.log1p(knots), np.arange(len(knots)))
+    below = position.astype(np.int64)
+    return below, position - below
