@@ -1,0 +1,1 @@
+"""Layers to ops to time and memory."""

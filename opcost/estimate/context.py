@@ -1,0 +1,53 @@
+"""What all estimates from one export share: its op models, its fitted parameters and their caches."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+
+from opcost.architectures.layers import Architecture
+from opcost.architectures.loading import load_architecture
+from opcost.estimate.cases import DeploymentCase
+from opcost.estimate.curves import CurveCache
+from opcost.estimate.deployment import Deployment, deploy
+from opcost.estimate.training_work import TrainingPricer
+from opcost.features.gpus import Gpu, find_gpu
+from opcost.models.bank import OpBank
+from opcost.models.export import Export
+
+_MAX_DEPLOYMENTS = 8192
+
+
+def _file_stamp(label: str | Path) -> tuple[int, int] | None:
+    """Part of a cache key, so that an edited config or spec is read again."""
+    try:
+        status = (Path(label) / "config.json" if Path(label).is_dir() else Path(label)).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+class Context:
+    def __init__(self, export: Export) -> None:
+        self.export = export
+        self.bank = OpBank(export)
+        self.curve_cache = CurveCache(self.bank)
+        self.training_pricer = TrainingPricer(self.bank)
+        self._architecture = lru_cache(256)(lambda model, _stamp: load_architecture(model))
+        self._gpu = lru_cache(256)(lambda gpu, _stamp: find_gpu(gpu, export.gpus.values()))
+        self._deployments: dict[tuple[object, ...], Deployment] = {}
+
+    def architecture(self, model: str | Path) -> Architecture:
+        return self._architecture(model, _file_stamp(model))
+
+    def gpu(self, label: str | Path) -> Gpu:
+        return self._gpu(label, _file_stamp(label))
+
+    def deployment(self, case: DeploymentCase) -> Deployment:
+        architecture, gpu = self.architecture(case.model), self.gpu(case.gpu)
+        key = (architecture, gpu, case.deployment_key)
+        if key not in self._deployments:
+            if len(self._deployments) >= _MAX_DEPLOYMENTS:
+                self._deployments.clear()
+            self._deployments[key] = deploy(architecture, gpu, case)
+        return self._deployments[key]

@@ -1,0 +1,70 @@
+"""What op tables cannot see, as a few named numbers per engine. The pipeline fits them to measured runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opcost.models.catalog import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineCosts:
+    """Numbers, or arrays over cases. The defaults are estimates made with nothing fitted."""
+
+    # Host time that the GPU waits for, per step and per running sequence.
+    step_host_ms: Any = 0.3
+    sequence_host_ms: Any = 0.005
+    # How many times larger both are in releases that schedule only after a step has ended.
+    unoverlapped_host_factor: Any = 3.0
+    # One norm, rotary or activation kernel at its floor, and one kernel between those of a compound layer.
+    small_kernel_ms: Any = 0.002
+    glue_kernel_ms: Any = 0.002
+    # Host time per kernel in a step that runs outside a CUDA graph.
+    eager_launch_ms: Any = 0.025
+    # The same for the Python around a call of routed experts, latent attention or a delta net.
+    compound_call_ms: Any = 0.5
+    # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, real routing, rank skew.
+    prefill_scale: Any = 1.0
+    decode_scale: Any = 1.0
+    experts_scale: Any = 1.0
+    communication_scale: Any = 1.0
+    # The front end: HTTP and scheduling per request, and tokenizing.
+    request_ms: Any = 10.0
+    tokenize_ms_per_token: Any = 0.002
+    # Decode steps that pass before the scheduler sees a new request.
+    polling_steps: Any = 1.0
+    # The share of requests that belong to the opening burst: one over the requests that each client sends.
+    wave_share: Any = 0.1
+    # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
+    wave_persistence: Any = 0.1
+    clumping: Any = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineProfile:
+    """Costs, and the 5% and 95% points of log(measured / predicted) beyond what the ops' own ranges explain."""
+
+    costs: EngineCosts = field(default_factory=EngineCosts)
+    tpot_range: tuple[float, float] = (-0.35, 0.55)
+    ttft_range: tuple[float, float] = (-0.8, 1.2)
+    calibrated: bool = False
+
+
+def calibration_key(source: Source) -> str:
+    return f"{source.gpu.name}/{source.engine}"
+
+
+def engine_profile(sections: Mapping[str, Any], source: Source) -> EngineProfile:
+    """A user's calibration for this GPU and engine, else the engine's fitted profile, else the defaults."""
+    calibration = sections.get("serving_calibrations", {}).get(calibration_key(source))
+    stored = calibration or sections.get("engines", {}).get(source.engine)
+    if stored is None:
+        return EngineProfile()
+    return EngineProfile(
+        costs=EngineCosts(**stored["costs"]),
+        tpot_range=tuple(stored["tpot_range"]),
+        ttft_range=tuple(stored["ttft_range"]),
+        calibrated=calibration is not None,
+    )

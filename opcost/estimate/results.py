@@ -1,0 +1,77 @@
+"""What an estimate returns. Memory is in GB of 10^9 bytes, on the fullest GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """The measured value should fall in here nine times out of ten."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Part:
+    """One line of a time breakdown. `op` is the table behind it, or `analytic`."""
+
+    phase: str
+    name: str
+    op: str
+    ms: float
+    basis: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """`inputs` has every default filled in. `ranges` is keyed by field name."""
+
+    inputs: Mapping[str, Any]
+    basis: str
+    ranges: Mapping[str, Range]
+    breakdown: tuple[Part, ...]
+    memory_gb: Mapping[str, float]
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepEstimate(Estimate):
+    prefill_ms: float
+    decode_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingEstimate(Estimate):
+    """The breakdown shares out one request's time in the engine."""
+
+    ttft_ms: float
+    tpot_ms: float
+    request_latency_ms: float
+    output_tokens_per_s: float
+    tokens_per_s_per_user: float
+    tokens_per_s_per_gpu: float
+    requests_per_s: float
+    queue_ms: float
+    gpus: int
+    running_sequences: int
+    max_sequences: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingEstimate(Estimate):
+    """`days` and `gpu_hours` are None unless the run's tokens were given."""
+
+    step_ms: float
+    tokens_per_s: float
+    mfu: float
+    peak_memory_gb: float
+    tokens_per_step: int
+    days: float | None
+    gpu_hours: float | None

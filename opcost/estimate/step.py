@@ -1,0 +1,98 @@
+"""A static batch, priced op by op with no tabulation: the plain path that the fast one is checked against."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from opcost.estimate.calls import PARTS, Call, forward_calls
+from opcost.estimate.cases import StepCase
+from opcost.estimate.context import Context
+from opcost.estimate.deployment import Deployment, check_length
+from opcost.estimate.elementwise import uncovered_work
+from opcost.estimate.engine_costs import EngineCosts, engine_profile
+from opcost.estimate.engines import default_scheduler
+from opcost.estimate.memory import GB, does_not_fit, footprint, sequence_bytes
+from opcost.estimate.pricing import price, total
+from opcost.estimate.results import Part, Range, StepEstimate
+from opcost.estimate.serving import deployment_inputs, range_factors
+from opcost.estimate.step_time import StepLoad, part_scale, untabled_ms
+from opcost.models.ranges import Basis, Latency
+
+_MAX_PASS_TOKENS = 16384
+
+
+def _price_in_step(context: Context, deployment: Deployment, call: Call, load: StepLoad) -> Latency:
+    axis, bank, source = PARTS[call.part], context.bank, deployment.source
+    if axis == "decode":
+        return price(bank, source, call, load.decoding, load.context_len)
+    if axis == "prefill":
+        latency = price(bank, source, call, np.maximum(load.prompts, 1), load.prompt_len)
+        return replace(latency, ms=latency.ms * np.minimum(load.prompts, 1))
+    return price(bank, source, call, load.tokens if axis == "tokens" else np.maximum(load.decoding + load.prompts, 1))
+
+
+def price_phase(
+    context: Context, deployment: Deployment, load: StepLoad, costs: EngineCosts, passes: int = 1
+) -> tuple[list[Part], Latency]:
+    """Return the parts of `passes` equal steps that only prefill or only decode, and the total of their ops."""
+    phase, other = ("decode", "prefill") if load.prompt_tokens is None else ("prefill", "decode")
+    every_call = forward_calls(deployment)
+    calls = [call for call in every_call if PARTS[call.part] != other]
+    latencies = [_price_in_step(context, deployment, call, load) for call in calls]
+    counts = [call.count * float(np.ravel(part_scale(call.part, load.tokens, costs))[0]) for call in calls]
+    ops = total(latencies, counts)
+    rest = untabled_ms(ops.ms, load, uncovered_work(deployment, every_call), costs, default_scheduler(deployment))
+    lines = [
+        (call.name, call.op, count * latency.ms[0], Basis(latency.basis[0]))
+        for call, count, latency in zip(calls, counts, latencies, strict=True)
+    ]
+    lines += [(name, "analytic", ms[0], Basis.ANALYTIC) for name, ms in rest.items() if ms[0] > 0]
+    return [Part(phase=phase, name=n, op=op, ms=float(passes * ms), basis=b.label) for n, op, ms, b in lines], ops
+
+
+def estimate_step(context: Context, case: StepCase) -> StepEstimate:
+    deployment = context.deployment(case)
+    check_length(deployment.architecture, "input_len", case.input_len)
+    batch = math.ceil(case.batch / case.attention_dp)
+    passes = math.ceil(batch * case.input_len / _MAX_PASS_TOKENS)
+    pass_tokens = batch * case.input_len / passes
+
+    def room_bytes(candidate: Deployment) -> float:
+        pool = footprint(candidate, pass_tokens, batch, None).cache_pool
+        return float(pool - batch * sequence_bytes(candidate, case.input_len + 1))
+
+    if room_bytes(deployment) < 0:
+        raise does_not_fit(deployment, room_bytes, f"the cache of {batch:,} x {case.input_len:,} tokens")
+    profile, length = engine_profile(context.export.sections, deployment.source), np.array([float(case.input_len)])
+    prefill = StepLoad(
+        decoding=np.zeros(1), context_len=length, prompt_tokens=np.array([pass_tokens]), prompt_len=length
+    )
+    decode = StepLoad(decoding=np.array([float(batch)]), context_len=length + 1)
+    phases = {
+        "prefill_ms": price_phase(context, deployment, prefill, profile.costs, passes),
+        "decode_ms": price_phase(context, deployment, decode, profile.costs),
+    }
+    times_ms, ranges = {name: sum(part.ms for part in parts) for name, (parts, _) in phases.items()}, {}
+    for name, (_, ops) in phases.items():
+        low, high = range_factors(profile.tpot_range, ops.log_width[0])
+        ranges[name] = Range(float(times_ms[name] * low), float(times_ms[name] * high))
+    memory = footprint(deployment, pass_tokens, batch, None)
+    return StepEstimate(
+        inputs=deployment_inputs(deployment) | {"batch": case.batch, "input_len": case.input_len},
+        basis=Basis(max(ops.basis[0] for _, ops in phases.values())).label,
+        ranges=ranges,
+        breakdown=tuple(part for parts, _ in phases.values() for part in parts),
+        memory_gb={
+            "weights": memory.weights / GB,
+            "kv_cache": float(memory.cache_pool - room_bytes(deployment)) / GB,
+            "activations": float(memory.activations) / GB,
+            "reserve": float(memory.reserve) / GB,
+            "free": room_bytes(deployment) / GB,
+        },
+        notes=deployment.notes,
+        prefill_ms=times_ms["prefill_ms"],
+        decode_ms=times_ms["decode_ms"],
+    )
