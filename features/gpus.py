@@ -93,7 +93,7 @@ def _lookup_key(label: str) -> str:
 
 @cache
 def _catalogue() -> dict[str, Gpu]:
-    by_key = {}
+    by_key: dict[str, Gpu] = {}
     with Path(__file__).with_name("gpus.csv").open(encoding="utf-8", newline="") as file:
         for row in csv.DictReader(file):
             gpu = gpu_from_mapping(row, "gpus.csv")

@@ -94,7 +94,7 @@ def _infer_op(sheet: Sheet) -> str:
         return best[0]
     nearest = max(found, key=lambda name: (len(found[name]), -len(_required(OPS[name]) - found[name])))
     if best and "gemm_dtype" not in found["gemm"]:
-        options = ", ".join(OPS["nccl"].aliases + ("all_reduce",) if best == ["nccl"] else best)
+        options = ", ".join((*OPS["nccl"].aliases, "all_reduce") if best == ["nccl"] else best)
         lacking = " A GEMM table also needs the column 'n'." if "compute_scale" in best else ""
         raise InputError(f"{sheet.origin}: the columns fit several ops ({options}); choose with --op.{lacking}")
     if not found[nearest]:

@@ -13,6 +13,7 @@ import numpy as np
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Op, Shape
 from opcost.models.base import evaluate_base, term_matrix
+from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis, Latency
 
 _OUTSIDE_WIDTH = 0.12
@@ -61,8 +62,7 @@ class Adaptation:
         trend_ms = prior.ms * (base_ms / prior.ms) ** self.base_share * np.exp(self.offset)
         wanted = coordinates(self.op, shape, gpu, prior.ms, self.label_values)
         correction, variance = np.empty((2, len(wanted)))
-        for start in range(0, len(wanted), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
+        for rows in chunks_of(len(wanted), _CHUNK_ROWS):
             near = self.signal_variance * matern(wanted[rows] / self.length_scales, self.points / self.length_scales)
             weights = near @ self.precision
             correction[rows] = weights @ self.residuals

@@ -17,8 +17,8 @@ from opcost.models.table_model import TableModel
 
 # Half-widths in log latency, added in quadrature to a table's own.
 _OTHER_VERSION_WIDTH = 0.10
-_TRANSFER_WIDTH = 0.12
-_TRANSFER_WIDTH_PER_DISTANCE = 0.30
+_TRANSFER_WIDTH = 0.08
+_TRANSFER_WIDTH_PER_DISTANCE = 0.45
 _ANALYTIC_WIDTH = 0.7
 _BLEND_SOFTNESS = 0.2
 _NORMAL_90 = 1.645

@@ -15,6 +15,7 @@ _OTHER_ENGINE = 0.4
 _ANY_ENGINE = 0.01
 _OTHER_GPU = 0.05
 _OTHER_GENERATION = 0.6
+_ADA = 89
 _BLEND_REACH = 0.35
 _MAX_BLENDED = 3
 
@@ -61,16 +62,21 @@ class Lane:
         return self.distance > _ANY_ENGINE
 
 
+def _architecture(gpu: Gpu) -> float:
+    """Compute capabilities of one decade share their kernels, except that Ada is no Ampere."""
+    return _ADA if gpu.sm_version == _ADA else gpu.sm_version // 10
+
+
 def gpu_distance(op: Op, wanted: Gpu, measured: Gpu) -> float:
     if op.is_collective:
         ratios = [wanted.intra_node_gb_s / measured.intra_node_gb_s] * 2
     else:
         ratios = [wanted.mem_bw_gb_s / measured.mem_bw_gb_s, wanted.bf16_tflops / measured.bf16_tflops]
     distance = sum(abs(math.log(ratio)) for ratio in ratios) / 3 + _OTHER_GPU * (wanted.name != measured.name)
-    generations = abs(wanted.sm_version // 10 - measured.sm_version // 10)
-    if wanted.sm_version and generations:
-        distance += _OTHER_GENERATION + 0.1 * min(generations, 4)
-    return distance
+    if _architecture(wanted) == _architecture(measured) and (wanted.sm_version or wanted.name == measured.name):
+        return distance
+    steps = abs(wanted.sm_version - measured.sm_version) / 10 if wanted.sm_version else 0
+    return distance + _OTHER_GENERATION + 0.1 * min(steps, 4)
 
 
 def is_other_version(wanted: str, measured: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opcost.features.dtypes import DTYPES
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
-from opcost.models.grid import distinct_rows
+from opcost.models.grid import chunks_of, distinct_rows
 
 # In octaves of geometry: a kernel variant outweighs any difference in head counts or widths.
 _VARIANT_WEIGHT = 8.0
@@ -82,9 +82,9 @@ class Coverage:
         first, inverse = distinct_rows([shape[name] for name in self.op.geometry])
         wanted = self._coordinates(np.column_stack([shape[name][first] for name in self.op.geometry]))
         nearest, chunk = np.empty(len(wanted), dtype=np.int64), max(1, _CHUNK_CELLS // measured.size)
-        for start in range(0, len(wanted), chunk):
-            distances = np.abs(wanted[start : start + chunk, None] - measured).sum(axis=2)
-            nearest[start : start + chunk] = (distances + costs[candidates]).argmin(axis=1)
+        for rows in chunks_of(len(wanted), chunk):
+            distances = np.abs(wanted[rows, None] - measured).sum(axis=2)
+            nearest[rows] = (distances + costs[candidates]).argmin(axis=1)
         octaves = np.abs(wanted - measured[nearest])[:, : len(self.op.geometry)].sum(axis=1)
         return candidates[nearest][inverse], octaves[inverse]
 

@@ -36,7 +36,7 @@ def measured_knots(values: Floats) -> Floats:
     if np.isin(aligned + 1, one_past).sum() >= _MIN_TILE_PAIRS:
         # The table measures tile steps (128, 129). Where it lacks one side of a step, the trees supply it.
         distinct = np.unique(np.concatenate([distinct, one_past - 1, aligned[aligned < one_past[-1]] + 1]))
-    return distinct[np.unique(np.linspace(0, len(distinct) - 1, _MAX_KNOTS).round().astype(int))]
+    return np.asarray(distinct[np.unique(np.linspace(0, len(distinct) - 1, _MAX_KNOTS).round().astype(int))])
 
 
 def extended_knots(knots: Floats) -> Floats:
@@ -50,3 +50,7 @@ def bracket(knots: Floats, values: Floats) -> tuple[Ints, Floats]:
     position = np.interp(np.log1p(values), np.log1p(knots), np.arange(len(knots)))
     below = position.astype(np.int64)
     return below, position - below
+
+
+def chunks_of(rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, rows, max(size, 1))]

@@ -42,7 +42,8 @@ def fit_local_curves(geometry: Ints, sizes: Floats, residual: Floats, weight: Fl
     count = geometry.max() + 1
 
     def summed(values: Floats, offset: int) -> Floats:
-        return np.bincount(geometry * points + below + offset, weight * values, count * points).reshape(count, points)
+        sums = np.bincount(geometry * points + below + offset, weight * values, count * points)
+        return np.asarray(sums, dtype=float).reshape(count, points)
 
     steps, diagonal = np.diff(np.eye(points), axis=0), np.arange(points)
     normal = np.tile(_PULL_TO_ZERO * np.eye(points) + _PULL_TO_NEIGHBOUR * steps.T @ steps, (count, 1, 1))

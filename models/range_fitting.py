@@ -24,7 +24,7 @@ def predict_held_out(model: TableModel, rows: pd.DataFrame) -> pd.DataFrame:
     for positions, shape in label_groups(model.op, rows):
         predicted_ms, position = model.predict_with_position(shape)
         parts.append(rows.iloc[positions].assign(predicted_ms=predicted_ms, **vars(position)))
-    result = pd.concat(parts).sort_index()
+    result: pd.DataFrame = pd.concat(parts).sort_index()
     return result.assign(log_error=np.abs(np.log(result.predicted_ms / result.latency_ms)))
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from opcost.features.ops.declaration import Floats, Ints
 
 COVERAGE = 0.9
+_FOREIGN_GEOMETRY = 0.2
 
 
 class Basis(IntEnum):
@@ -63,7 +64,9 @@ class Ranges:
             np.where(position.geometry_octaves > 0, self.geometry_factor, 1.0),
         )
         inside = factor * np.interp(np.log(latency_ms), self.log_ms, self.on_grid)
-        return np.asarray(np.sqrt(inside**2 + self.outside**2 * position.octaves_outside))
+        # `outside` was calibrated along sizes. An unmeasured geometry out there may well run another kernel.
+        outside = np.where(position.geometry_octaves > 0, max(self.outside, _FOREIGN_GEOMETRY), self.outside)
+        return np.asarray(np.sqrt(inside**2 + outside**2 * position.octaves_outside))
 
 
 def covering_quantile(scores: Floats, coverage: float = COVERAGE) -> float:

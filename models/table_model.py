@@ -116,7 +116,7 @@ class TableModel:
         _, first, inverse = np.unique(corner, return_index=True, return_inverse=True)
         corners = take_rows(self.op, shape, row[first])
         corners |= {name: self._lattice[name][knot[first]] for name, knot in knot_of.items()}
-        return np.bincount(row, weight * self._residual(corners, regime[row[first]])[inverse])
+        return np.asarray(np.bincount(row, weight * self._residual(corners, regime[row[first]])[inverse]), dtype=float)
 
     def _never_cheaper_with_more_work(self, shape: Shape, regime: Ints, curve: Ints, gpu: Gpu) -> Floats:
         """The least prediction over the shape and its tenfold multiples along any sizes.

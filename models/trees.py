@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.features.ops.declaration import Floats
+from opcost.models.grid import chunks_of
 
 MAX_LEAVES = 64
 NO_SPLIT = 255
 _ALL_LEAVES = np.uint64(2**64 - 1)
 _CHUNK_CELLS = 2**15  # keeps a chunk's masks in the CPU cache
-_CACHED_MASK_TABLES = 12
+_CACHED_MASK_TABLES = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,12 @@ class BoostedTrees:
         ]
         first_leaf = np.arange(len(self.leaf_level), dtype=np.int32) * MAX_LEAVES - 1
         total, chunk = np.empty(len(features)), max(1, _CHUNK_CELLS // len(first_leaf))
-        for start in range(0, len(features), chunk):
-            reachable = masks[mask_rows[0][start : start + chunk]]
+        for part in chunks_of(len(features), chunk):
+            reachable = masks[mask_rows[0][part]]
             for rows in mask_rows[1:]:
-                reachable &= masks[rows[start : start + chunk]]
+                reachable &= masks[rows[part]]
             leaves = np.bitwise_count(reachable ^ (reachable - np.uint64(1))) + first_leaf
-            total[start : start + chunk] = leaf_values.take(leaves).sum(axis=1)
+            total[part] = leaf_values.take(leaves).sum(axis=1)
         return total
 
 

@@ -27,7 +27,6 @@ class _Collective(Op):
     sizes = ("message_size",)
     geometry = ("num_gpus",)
     is_collective = True
-    dtype_label: str
 
     def inconsistency(self, rows: pd.DataFrame) -> tuple[Any, str]:
         return rows.num_gpus < 2, "num_gpus must be at least 2"
@@ -36,7 +35,7 @@ class _Collective(Op):
         return (shape["num_gpus"],)
 
     def work(self, shape: Shape) -> Work:
-        buffer_bytes = shape["message_size"] * DTYPES[shape[self.dtype_label]].activation_bytes
+        buffer_bytes = shape["message_size"] * DTYPES[shape[str(self.dtype_label)]].activation_bytes
         share = sent_share(shape.get("collective", "all_reduce"), shape["num_gpus"])
         return Work(shape["message_size"], buffer_bytes * share)
 

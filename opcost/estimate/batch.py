@@ -40,21 +40,20 @@ class ServingBatch:
         return EngineCosts(**{field.name: column for field, column in zip(fields(EngineCosts), rows.T, strict=True)})
 
 
-def _admission(deployment: Deployment, cases: Sequence[ServingCase]) -> dict[str, Floats]:
+def case_rows(cases: Sequence[ServingCase]) -> Floats:
+    """Shape (cases, 6). A limit of 0 stands for the engine's default."""
+    rows = [
+        (c.concurrency, c.input_len, c.output_len, c.token_budget or 0, c.max_seqs or 0, c.memory_fraction or 0)
+        for c in cases
+    ]
+    return np.array(rows, dtype=float)
+
+
+def admission(deployment: Deployment, rows: Floats) -> dict[str, Floats]:
     """Limits with the engine's defaults filled in, memory in bytes, and the sequences that may run."""
     scheduler, layout = default_scheduler(deployment), deployment.layout
-    rows = [
-        (
-            case.concurrency,
-            case.input_len,
-            case.output_len,
-            case.token_budget or scheduler.token_budget,
-            case.max_seqs or scheduler.max_seqs,
-            case.memory_fraction or scheduler.memory_fraction,
-        )
-        for case in cases
-    ]
-    concurrency, input_len, output_len, budget, max_seqs, fraction = np.array(rows, dtype=float).T
+    defaults = (0, 0, 0, scheduler.token_budget, scheduler.max_seqs, scheduler.memory_fraction)
+    concurrency, input_len, output_len, budget, max_seqs, fraction = np.where(rows > 0, rows, defaults).T
     step_tokens = budget if scheduler.chunks_prompts else np.maximum(budget, input_len)
     memory = footprint(deployment, step_tokens, max_seqs, fraction)
     per_sequence = sequence_bytes(deployment, input_len + output_len)
@@ -74,7 +73,7 @@ def _admission(deployment: Deployment, cases: Sequence[ServingCase]) -> dict[str
         "overlaps_host": scheduler.overlaps_host,
         "max_seqs": max_seqs,
         "memory_fraction": fraction,
-        "gpus": layout.gpus,
+        "total_gpus": layout.gpus,
         "max_sequences": capacity * layout.attention_dp,
         "sequence_bytes": per_sequence,
         "weights": memory.weights,
@@ -82,10 +81,11 @@ def _admission(deployment: Deployment, cases: Sequence[ServingCase]) -> dict[str
         "reserve": memory.reserve,
         "cache_pool": memory.cache_pool,
     }
-    return {name: np.full(len(cases), value) if np.ndim(value) == 0 else value for name, value in columns.items()}
+    return {name: np.full(len(rows), value) if np.ndim(value) == 0 else value for name, value in columns.items()}
 
 
-def _failure(deployment: Deployment, case: ServingCase, explained: dict[object, Failure]) -> Failure:
+def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
+    """Why a case that admits no sequence has no answer."""
     tokens = case.input_len + case.output_len
     try:
         check_length(deployment.architecture, "input_len", case.input_len)
@@ -94,13 +94,26 @@ def _failure(deployment: Deployment, case: ServingCase, explained: dict[object, 
         return error
 
     def room_bytes(candidate: Deployment) -> float:
-        columns = _admission(candidate, [case])
+        columns = admission(candidate, case_rows([case]))
         return float(columns["cache_pool"][0] - columns["sequence_bytes"][0])
 
-    key = (case.input_len, case.output_len, case.token_budget, case.max_seqs, case.memory_fraction)
-    if key not in explained:
-        explained[key] = does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
-    return explained[key]
+    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
+
+
+def assemble(context: Context, groups: Sequence[tuple[Deployment, dict[str, Floats]]]) -> ServingBatch:
+    """Join the `admission` columns of several deployments."""
+    deployments, counts = [deployment for deployment, _ in groups], [len(part["admitted"]) for _, part in groups]
+    columns = {name: np.concatenate([part[name] for _, part in groups]) for name in groups[0][1]}
+    index = np.repeat(np.arange(len(groups)), counts)
+    return ServingBatch(
+        positions=columns.pop("position", np.arange(len(index))).astype(np.int64),
+        deployments=deployments,
+        profiles=[engine_profile(context.export.sections, deployment.source) for deployment in deployments],
+        index=index,
+        stack=CurveStack([context.curve_cache.curves(deployment) for deployment in deployments], index),
+        work=Workload(**{field.name: columns[field.name] for field in fields(Workload)}),
+        columns=columns,
+    )
 
 
 def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatch | None, dict[int, Failure]]:
@@ -109,35 +122,22 @@ def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatc
     for position, case in enumerate(cases):
         groups[case.deployment_key].append(position)
     failures: dict[int, Failure] = {}
-    deployments: list[Deployment] = []
-    parts = []
+    answerable = []
     for positions in groups.values():
         try:
             deployment = context.deployment(cases[positions[0]])
         except InputError as error:
             failures |= dict.fromkeys(positions, error)
             continue
-        columns = _admission(deployment, [cases[position] for position in positions])
-        columns |= {"position": np.array(positions), "index": np.full(len(positions), len(deployments))}
+        rows = case_rows([cases[position] for position in positions])
+        columns = admission(deployment, rows) | {"position": np.array(positions)}
         tokens = columns["input_len"] + columns["output_len"]
         answered = (columns["admitted"] >= 1) & (tokens <= deployment.architecture.max_positions)
-        explained: dict[object, Failure] = {}
+        explained: dict[bytes, Failure] = {}
         for row in np.flatnonzero(~answered):
-            failures[positions[row]] = _failure(deployment, cases[positions[row]], explained)
+            key = rows[row, 1:].tobytes()  # concurrency has no part in the cause
+            explained[key] = explained.get(key) or explain_failure(deployment, cases[positions[row]])
+            failures[positions[row]] = explained[key]
         if answered.any():
-            deployments.append(deployment)
-            parts.append(columns if answered.all() else {name: values[answered] for name, values in columns.items()})
-    if not parts:
-        return None, failures
-    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    index = columns.pop("index").astype(np.int64)
-    batch = ServingBatch(
-        positions=columns.pop("position").astype(np.int64),
-        deployments=deployments,
-        profiles=[engine_profile(context.export.sections, deployment.source) for deployment in deployments],
-        index=index,
-        stack=CurveStack([context.curve_cache.curves(deployment) for deployment in deployments], index),
-        work=Workload(**{field.name: columns[field.name] for field in fields(Workload)}),
-        columns=columns,
-    )
-    return batch, failures
+            answerable.append((deployment, {name: values[answered] for name, values in columns.items()}))
+    return assemble(context, answerable) if answerable else None, failures

@@ -8,6 +8,7 @@ from typing import Literal
 
 from opcost.architectures.layers import Attention, Experts, GatedDeltaNet, LatentAttention, Layer, Linear, Mixer, share
 from opcost.estimate.deployment import Deployment, Formats
+from opcost.features.engines import version_position
 from opcost.features.ops import gdn, latent_modules, mla
 from opcost.features.ops.attention import FULL_WINDOW
 
@@ -38,7 +39,7 @@ class Call:
     fixed: tuple[tuple[str, str | float], ...]
     count: float = 1
     scale: float = 1
-    # Another engine whose table has the kernel that this one really serves with.
+    # An engine whose newest table has the kernel that this one really serves with.
     engine: str | None = None
     # Whether the checkpoint stores its activation scales.
     static_scales: bool = False
@@ -154,7 +155,11 @@ def _experts_call(deployment: Deployment, experts: Experts) -> Call:
     # others, or leaves out the final combination; SGLang's times the whole of them.
     blackwell_trtllm = deployment.source.engine == "trtllm" and deployment.gpu.sm_version // 10 == 10
     generated = blackwell_trtllm and dtype in ("nvfp4", "fp8_block")
-    return replace(experts_call, engine="sglang") if generated else experts_call
+    # Before 0.24, vLLM's benchmark timed a generic kernel, not the one that the engine picks.
+    generic = deployment.source.engine == "vllm" and version_position(deployment.source.version) < version_position(
+        "0.24"
+    )
+    return replace(experts_call, engine="sglang" if generated else "vllm" if generic else None)
 
 
 def compute_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:

@@ -124,5 +124,9 @@ class TrainingCase:
         return not self.compile and self.precision in ("amp", "pure")
 
     @property
+    def tokens_per_step(self) -> int:
+        return self.micro_batch * self.seq_len * self.grad_accum * self.data_parallel
+
+    @property
     def data_parallel(self) -> int:
         return self.gpus // (self.tp * self.pp)

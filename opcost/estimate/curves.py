@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -92,17 +92,16 @@ class CurveStack:
     def __init__(self, curves: Sequence[Curves], index: Ints) -> None:
         self._tables = {part: np.concatenate([each.tables[part] for each in curves], axis=1) for part in PARTS}
         self._index = index
-        self.uncovered = Uncovered(*np.array([astuple(each.uncovered) for each in curves])[index].T)
+        self.uncovered = Uncovered(*np.array([list(vars(each.uncovered).values()) for each in curves])[index].T)
 
     def read(self, axis: Axis, first: Floats, second: Floats | None = None, field: int = MS) -> dict[str, Floats]:
         """Interpolate every part of an axis on log scales. For a width or basis, take the nearest point."""
         log_first, log_second = _LOG_LATTICES[axis]
         stride = len(log_second)
         row, down = _segment(log_first, first)
-        corner = (self._index * len(log_first) + row) * stride
-        column, right = (0, np.zeros(1)) if second is None else _segment(log_second, second)
+        column, right = (0 * row, 0 * down) if second is None else _segment(log_second, second)
+        corner: Ints = (self._index * len(log_first) + row) * stride + column
         tables = {part: self._tables[part][field] for part, its_axis in PARTS.items() if its_axis == axis}
-        corner = corner + column
         if field != MS:
             return {part: table[corner + stride * (down > 0.5) + (right > 0.5)] for part, table in tables.items()}
 

@@ -16,7 +16,7 @@ _SAMPLER_BYTES_PER_LOGIT = 14
 _TRANSFER_LATENCY_MS = 0.03
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Uncovered:
     """Totals for a pass through the whole model."""
 

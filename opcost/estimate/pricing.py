@@ -94,7 +94,9 @@ def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second
 def overall_basis(times_ms: Floats, bases: Floats) -> Floats:
     """The weakest basis that, with those below it, carries a decisive share. Inputs have shape (parts, ...)."""
     threshold = _DECISIVE_SHARE * times_ms.sum(axis=0)
-    return np.sum([(times_ms * (bases >= basis)).sum(axis=0) > threshold for basis in list(Basis)[1:]], axis=0)
+    return np.asarray(
+        np.sum([(times_ms * (bases >= basis)).sum(axis=0) > threshold for basis in list(Basis)[1:]], axis=0)
+    )
 
 
 def total(latencies: list[Latency], counts: list[float]) -> Latency:

@@ -59,7 +59,7 @@ class ServingEstimate(Estimate):
     tokens_per_s_per_gpu: float
     requests_per_s: float
     queue_ms: float
-    gpus: int
+    total_gpus: int
     running_sequences: int
     max_sequences: int
 
@@ -75,3 +75,11 @@ class TrainingEstimate(Estimate):
     tokens_per_step: int
     days: float | None
     gpu_hours: float | None
+
+
+def flat_result(estimate: Estimate) -> dict[str, Any]:
+    """An estimate's numbers, each range's ends, and its basis."""
+    row: dict[str, Any] = {name: value for name, value in vars(estimate).items() if isinstance(value, int | float)}
+    for name, bounds in estimate.ranges.items():
+        row |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
+    return row | {"basis": estimate.basis}

@@ -51,7 +51,9 @@ class Schedule:
 def _prompt_room(work: Workload, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
     room = np.maximum(work.token_budget - decoding * work.mixes_steps, 1)
-    return np.where(work.chunks_prompts, room, np.maximum(np.floor(room / work.input_len), 1) * work.input_len)
+    return np.asarray(
+        np.where(work.chunks_prompts, room, np.maximum(np.floor(room / work.input_len), 1) * work.input_len)
+    )
 
 
 def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:

@@ -90,12 +90,15 @@ def ranged_metrics(
 def evaluate(batch: ServingBatch, costs: EngineCosts | None = None) -> tuple[dict[str, Floats], Schedule]:
     """One array per result column. `basis` holds numbers of `Basis`."""
     columns, result = batch.columns, schedule(batch.stack, batch.work, costs or batch.costs)
-    sure, load = schedule_sureness(batch, result), (columns["concurrency"], columns["output_len"], columns["gpus"])
+    sure, load = (
+        schedule_sureness(batch, result),
+        (columns["concurrency"], columns["output_len"], columns["total_gpus"]),
+    )
     metrics = ranged_metrics(result.ttft_ms, result.tpot_ms, batch.profiles, batch.index, sure.log_width, *load)
     cache_bytes = np.ceil(columns["admitted"]) * columns["sequence_bytes"]
     return metrics | {
         "queue_ms": result.queue_ms,
-        "gpus": columns["gpus"],
+        "total_gpus": columns["total_gpus"],
         "running_sequences": np.round(columns["concurrency"] * columns["admitted"] / columns["clients"]),
         "max_sequences": columns["max_sequences"],
         "weights_gb": columns["weights"] / GB,
@@ -162,7 +165,7 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
         },
         notes=tuple(notes),
         **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
-        gpus=int(values["gpus"]),
+        total_gpus=int(values["total_gpus"]),
         running_sequences=running,
         max_sequences=int(values["max_sequences"]),
     )

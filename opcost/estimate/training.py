@@ -148,7 +148,7 @@ def estimate_training(context: Context, case: TrainingCase) -> TrainingEstimate:
     work = context.training_pricer.work(architecture, gpu, case)
     parts, basis = step_parts(architecture, gpu, case, work, costs), Basis(work.ops.basis[0])
     step_ms, peak_gb = sum(parts.values()), sum(memory_gb.values())
-    tokens_per_step = case.micro_batch * case.seq_len * case.grad_accum * case.data_parallel
+    tokens_per_step = case.tokens_per_step
     tokens_per_s = 1000 * tokens_per_step / step_ms
     mfu = (
         model_flops_per_token(architecture, case.seq_len)

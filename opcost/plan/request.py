@@ -1,0 +1,115 @@
+"""What a search is asked, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcost.errors import InputError
+from opcost.estimate.cases import check_choice, check_count, check_positive
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MODES = ("aggregated", "disaggregated")
+MAX_SERVING_GPUS = 4096
+MAX_TRAINING_GPUS = 2**17
+MAX_GPU_KINDS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingRequest:
+    """A choice that is not None is pinned."""
+
+    model: str | Path
+    gpus: Sequence[str | Path]
+    max_gpus: int = 8
+    input_len: int = 1024
+    output_len: int = 256
+    max_ttft_ms: float | None = None
+    max_tpot_ms: float | None = None
+    request_rate: float | None = None
+    gpu_prices: Sequence[float] = ()
+    pessimistic: bool = False
+    top: int = 5
+    mode: str | None = None
+    engine: str | None = None
+    engine_version: str = ""
+    weights: str | None = None
+    kv_cache: str | None = None
+    tp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+    attention_dp: int | None = None
+    concurrency: int | None = None
+    token_budget: int | None = None
+    max_seqs: int | None = None
+    memory_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_gpus", self.max_gpus, MAX_SERVING_GPUS)
+        check_count("the number of GPU kinds", len(self.gpus), MAX_GPU_KINDS)
+        for name in ("top", "tp", "pp", "ep", "attention_dp", "concurrency"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        for name in ("max_ttft_ms", "max_tpot_ms", "request_rate"):
+            check_positive(name, getattr(self, name))
+        for price in self.gpu_prices:
+            check_positive("gpu_price", price)
+        if self.gpu_prices and len(self.gpu_prices) != len(self.gpus):
+            raise InputError(f"{len(self.gpu_prices)} prices were given for {len(self.gpus)} GPUs; give one each.")
+        if self.mode is not None:
+            check_choice("mode", self.mode, MODES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRequest:
+    """`global_batch` counts sequences per optimizer step. Without it, each replica takes one micro-batch a step."""
+
+    model: str | Path
+    gpu: str | Path
+    gpus: int = 1
+    seq_len: int = 2048
+    global_batch: int | None = None
+    precision: str = "mixed"
+    compile: bool = False
+    tokens: float | None = None
+    top: int = 5
+    micro_batch: int | None = None
+    grad_accum: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    sharding: str | None = None
+    recompute: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count("gpus", self.gpus, MAX_TRAINING_GPUS)
+        for name in ("global_batch", "top", "micro_batch", "grad_accum", "tp", "pp"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Each configuration is a flat mapping of flags, metrics, and `_low` and `_high` ends of their ranges."""
+
+    inputs: Mapping[str, Any]
+    best: tuple[Mapping[str, Any], ...]
+    # Serving: tokens/s per GPU against per user, within the TTFT limit. Training: tokens/s against memory.
+    frontier: tuple[Mapping[str, Any], ...]
+    searched: int
+    qualified: int
+    commands: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The best configurations by `rank`, then the frontier."""
+        import pandas as pd
+
+        ranked = [{"list": "best", "rank": rank, **row} for rank, row in enumerate(self.best, start=1)]
+        return pd.DataFrame(ranked + [{"list": "frontier", **row} for row in self.frontier]).convert_dtypes()
