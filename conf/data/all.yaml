@@ -1,0 +1,8 @@
+defaults:
+  - default
+  - _self_
+
+name: all
+sample: false
+public: ["*"]
+drop_impossible: true

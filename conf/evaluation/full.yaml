@@ -1,0 +1,6 @@
+defaults:
+  - standard
+  - _self_
+
+tables_per_op: 3
+max_rows: 40000

@@ -1,0 +1,2 @@
+name: roofline
+settings: {}

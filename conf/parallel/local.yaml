@@ -1,0 +1,3 @@
+backend: local
+jobs: -1 # -1: every core
+address: null

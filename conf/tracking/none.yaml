@@ -1,0 +1,5 @@
+defaults:
+  - sqlite
+  - _self_
+
+enabled: false

@@ -1,0 +1,2 @@
+# Hydra overrides for `dvc repro`, such as ["model=forest", "data=sample"]. The defaults are in conf/.
+overrides: []

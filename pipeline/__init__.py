@@ -1,0 +1,1 @@
+"""Training stages, their config, and MLflow tracking."""

@@ -1,0 +1,165 @@
+"""Hydra's config as typed, frozen objects. Nothing past this module sees a DictConfig."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, with_config
+
+from opcost.errors import InputError, unknown_name
+
+_MAX_SWEEP_RUNS = 1000
+
+
+@dataclass(frozen=True)
+class PublicSource:
+    requirement: str
+    sha256: str
+    cache_dir: str | None
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    sample: bool
+    public: list[str]
+    paths: list[str]
+    drop_impossible: bool
+    gpu: str | None
+    engine: str | None
+    dtype: str | None
+    op: str | None
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    splits: list[Literal["random", "offgrid", "shapes", "beyond"]]
+    baselines: list[Literal["boosted", "roofline", "lightgbm", "forest"]]
+    tables_per_op: PositiveInt
+    max_rows: PositiveInt
+    transfer: bool
+
+
+@dataclass(frozen=True)
+class Tuning:
+    trials: int
+    max_rows: PositiveInt
+
+
+@dataclass(frozen=True)
+class Tracking:
+    enabled: bool
+    uri: str | None
+    experiment: str
+    run_name: str | None
+    registered_model: str
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    backend: Literal["local", "dask"]
+    jobs: int
+    address: str | None
+
+
+@with_config(ConfigDict(extra="forbid", coerce_numbers_to_str=True))
+@dataclass(frozen=True)
+class Config:
+    seed: NonNegativeInt
+    output_dir: str
+    source: PublicSource
+    data: Data
+    model: Model
+    evaluation: Evaluation
+    tuning: Tuning
+    tracking: Tracking
+    parallel: Parallelism
+
+    def flat(self) -> dict[str, Any]:
+        return dict(flatten(asdict(self), "."))
+
+
+def flatten(tree: Mapping[str, Any], separator: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}{separator}{inner}", leaf) for inner, leaf in flatten(value, separator))
+        else:
+            yield key, value
+
+
+def _typed(tree: Any) -> Config:
+    try:
+        return TypeAdapter(Config).validate_python(OmegaConf.to_container(tree, resolve=True))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = "there is no such key" if first["type"].startswith("unexpected") else first["msg"].lower()
+        raise InputError(f"config key '{key}' is {first['input']!r}: {cause}.") from error
+
+
+def _compose(overrides: Sequence[str]) -> DictConfig:
+    with initialize_config_module("opcost.conf", version_base="1.3"):
+        return compose("config", list(overrides))
+
+
+def compose_config(overrides: Sequence[str]) -> Config:
+    try:
+        return _typed(_compose(overrides))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explain(error) from error
+
+
+def _explain(error: Exception) -> InputError:
+    text = str(error)
+    if key := re.search(r"Could not override '([^']+)'", text):
+        defaults = _typed(_compose([]))
+        return unknown_name("config key", key[1], [*defaults.flat(), *asdict(defaults)])
+    if choice := re.search(r"Could not find '(\w+)/([^']+)'", text):
+        return unknown_name(f"{choice[1]} config", choice[2], sorted(getattr(error, "options", None) or []))
+    return InputError(f"cannot read the overrides: {text.splitlines()[0]}. They look like `model=forest` or `seed=1`.")
+
+
+def expand_sweep(overrides: Sequence[str], *, multirun: bool) -> list[list[str]]:
+    """One list of overrides for each run of a sweep such as `model=boosted,forest`."""
+    try:
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        choices = []
+        for override in parsed:
+            if not override.is_sweep_override():
+                choices.append([str(override.input_line)])
+            elif not multirun:
+                raise InputError(f"'{override.input_line}' lists several values; add -m to run each of them.")
+            else:
+                values = itertools.islice(override.sweep_string_iterator(), _MAX_SWEEP_RUNS + 1)
+                choices.append([f"{override.get_key_element()}={value}" for value in values])
+    except HydraException as error:
+        raise _explain(error) from error
+    runs = [list(run) for run in itertools.islice(itertools.product(*choices), _MAX_SWEEP_RUNS + 1)]
+    if len(runs) > _MAX_SWEEP_RUNS:
+        raise InputError(f"the sweep has more runs than the limit of {_MAX_SWEEP_RUNS:,}.")
+    return runs
+
+
+def save_config(config: Config, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    OmegaConf.save(OmegaConf.create(asdict(config)), path)
+
+
+def load_config(path: Path) -> Config:
+    return _typed(OmegaConf.load(path))

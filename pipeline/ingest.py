@@ -1,0 +1,121 @@
+"""Stage `ingest`: benchmark files to clean tables, with a report of every row left out."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet
+
+from opcost.features.columns import KNOWN_HEADERS
+from opcost.features.files.tabular import find_files, read_sheet
+from opcost.features.gpus import find_gpu
+from opcost.features.op_rows import SOURCE, OpRows, TableDefaults, parse_op_table, read_op_table
+from opcost.features.ops import OPS_BY_ALIAS
+from opcost.features.progress import progress
+from opcost.features.tables import QualityReport, Table, build_tables, measured_parts, require_rows
+from opcost.pipeline.config import Config
+from opcost.pipeline.workspace import TableFile, Workspace, save_table, write_index, write_json
+
+SAMPLE_FOLDER = Path(str(resources.files("opcost.sample")))
+_logger = logging.getLogger(__name__)
+
+
+def read_files(paths: Iterable[Path], defaults: TableDefaults, report: QualityReport) -> list[OpRows]:
+    files, passed_over = find_files(paths)
+    if passed_over:
+        names = ", ".join(sorted({file.name for file in passed_over})[:5])
+        _logger.warning("Passing over %d files that are not tables, such as %s.", len(passed_over), names)
+    return [part for file in files for part in measured_parts(read_op_table(file, defaults), report)]
+
+
+def fingerprint(tables: Iterable[Table]) -> str:
+    """A hash of the clean rows, so it is the same for any file format or row order."""
+    return combine_fingerprints(
+        hashlib.sha256(
+            table.name.encode() + pd.util.hash_pandas_object(table.rows, index=False).to_numpy().tobytes()
+        ).hexdigest()
+        for table in tables
+    )
+
+
+def combine_fingerprints(parts: Iterable[str]) -> str:
+    return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()[:16]
+
+
+def _public_by_op(folder: Path, report: QualityReport) -> dict[str, list[Path]]:
+    by_op = defaultdict(list)
+    for file in sorted(folder.rglob("*_perf.parquet")):
+        name = file.name.removesuffix("_perf.parquet")
+        if name in OPS_BY_ALIAS:
+            by_op[OPS_BY_ALIAS[name].name].append(file)
+        else:
+            rows = pyarrow.parquet.read_metadata(file).num_rows
+            report.add(file.relative_to(folder).as_posix(), f"skipped: op '{name}' is not modelled", rows)
+    return by_op
+
+
+def _read_named(file: Path, origin: str, defaults: TableDefaults, report: QualityReport) -> list[OpRows]:
+    """Read under a name that is the same on every machine."""
+    return measured_parts(parse_op_table(replace(read_sheet(file, KNOWN_HEADERS), origin=origin), defaults), report)
+
+
+def _read_public(file: Path, folder: Path, report: QualityReport) -> list[OpRows]:
+    """The folder names the GPU and version for the few files whose columns do not."""
+    relative = file.relative_to(folder)
+    defaults = TableDefaults(gpu=find_gpu(relative.parts[0]), engine_version=relative.parts[3])
+    return _read_named(file, relative.as_posix(), defaults, report)
+
+
+def _sources(part: OpRows) -> set[tuple[str, ...]]:
+    return set(part.rows[SOURCE].drop_duplicates().itertuples(index=False, name=None))
+
+
+def _batches(config: Config, public: Path, report: QualityReport) -> Iterator[Sequence[OpRows]]:
+    """One op's rows at a time, which bounds memory."""
+    data = config.data
+    if data.paths:
+        gpu = find_gpu(data.gpu) if data.gpu else None
+        defaults = TableDefaults(gpu=gpu, engine=data.engine, dtype=data.dtype, op=data.op)
+        yield read_files(map(Path, data.paths), defaults, report)
+        return
+    sample_files = sorted(SAMPLE_FOLDER.glob("*.csv")) if data.sample else []
+    sample = [
+        part for file in sample_files for part in _read_named(file, f"sample/{file.name}", TableDefaults(), report)
+    ]
+    by_op = _public_by_op(public, report)
+    op_names = sorted({*by_op, *(part.op.name for part in sample)})
+    for name in progress(op_names, len(op_names), "Reading tables"):
+        parts = [part for file in by_op[name] for part in _read_public(file, public, report)]
+        # The sample's excerpts of public tables would only repeat their rows.
+        covered = {source for part in parts for source in _sources(part)}
+        yield parts + [part for part in sample if part.op.name == name and not _sources(part) & covered]
+
+
+def run(config: Config, workspace: Workspace) -> None:
+    report, folder = QualityReport(), workspace.fresh_folder("tables")
+    files: list[TableFile] = []
+    fingerprints = []
+    for parts in _batches(config, workspace.folder("public"), report):
+        for table in build_tables(parts, report, drop_impossible=config.data.drop_impossible):
+            files.append(save_table(table, folder, len(files)))
+            fingerprints.append(fingerprint([table]))
+    write_index(require_rows(files, report), folder)
+    write_json(folder / "fingerprint.json", combine_fingerprints(fingerprints))
+    quality = report.to_frame()
+    quality.to_csv(folder / "data_quality.csv", index=False)
+    unmodelled = quality[quality.outcome.str.endswith("not modelled")]
+    totals = {outcome: rows for outcome, rows in report.totals().items() if not outcome.endswith("not modelled")}
+    workspace.write_metrics(
+        "data", {"tables": len(files), "rows": totals["kept"], "skipped_tables": unmodelled.source.nunique()}
+    )
+    _logger.info("%d tables. Rows: %s.", len(files), "; ".join(f"{rows:,} {name}" for name, rows in totals.items()))
+    if len(unmodelled):
+        names = ", ".join(sorted(set(unmodelled.outcome.str.split("'").str[1])))
+        _logger.info("Skipped %d tables of ops that are not modelled: %s.", unmodelled.source.nunique(), names)

@@ -1,0 +1,109 @@
+"""The public serving measurements, cleaned by stated rules."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+# Runs that share an architecture or a lineage are left out together.
+_FAMILIES = {
+    "llama": "Llama",
+    "qwen3.5": "Qwen3.5",
+    "qwen3": "Qwen3",
+    "deepseek": "DeepSeek and Kimi",
+    "kimi": "DeepSeek and Kimi",
+    "glm": "GLM",
+    "minimax": "MiniMax",
+    "gpt-oss": "gpt-oss",
+}
+_MODEL_NAMES = {
+    "Qwen/Qwen3-235B-A22B-FP8": "Qwen/Qwen3-235B-A22B",
+    "deepseek-ai/DeepSeek-V3": "deepseek-ai/DeepSeek-R1",
+    "meta-llama/Llama-3.1-8B-Instruct": "meta-llama/Llama-3.1-8B",
+    "nvidia/Llama-3.1-8B-Instruct-FP8": "meta-llama/Llama-3.1-8B",
+    "nvidia/Qwen3-32B-NVFP4": "Qwen/Qwen3-32B",
+    "zhipuai/GLM-5": "zai-org/GLM-5",
+}
+_BLOCK_SCALED = r"DeepSeek|MiniMax|Qwen3\.5|Qwen3-235B|GLM"
+_MAX_GPUS = 8
+_WORKER_COLUMNS = {
+    "num_workers": "workers",
+    "tp_size": "tp",
+    "pp_size": "pp",
+    "attention_dp_size": "attention_dp",
+    "moe_ep_size": "ep",
+    "batch_size": "batch",
+}
+
+
+def model_family(model: str) -> str:
+    return next((family for key, family in _FAMILIES.items() if key in model.lower()), model)
+
+
+def _weights(raw: pd.DataFrame) -> pd.Series:
+    weights = raw.precision.fillna("bf16").replace({"fp4": "nvfp4"})
+    block_scaled = raw.model_path.str.contains(_BLOCK_SCALED) | (raw.gemm_quant_mode == "fp8_block")
+    weights = weights.mask((weights == "fp8") & block_scaled, "fp8_block")
+    return weights.mask(raw.model_path.str.contains("gpt-oss"), "mxfp4")
+
+
+def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
+    stated = raw.silicon_data_source.str.extract(r"silicon_concurrency=(\d+)")[0].astype(float)
+    return pd.DataFrame(
+        {
+            "model": raw.model_path.replace(_MODEL_NAMES),
+            "gpu": raw.system,
+            "engine": raw.backend,
+            "engine_version": raw.backend_version.fillna(""),
+            "weights": _weights(raw),
+            "concurrency": stated,
+            "input_len": raw.isl,
+            "output_len": raw.osl,
+            "measured_ttft_ms": raw.silicon_ttft_ms,
+            "measured_tpot_ms": raw.silicon_tpot_ms,
+            "source_row": raw.index,
+        }
+    )
+
+
+def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
+    """Return the runs with prefill and decode together, and the rows left after each rule."""
+    raw = pd.read_csv(path)
+    runs, source = _common_columns(raw), raw.silicon_data_source
+    tp, dp = raw.tp_size, raw.attention_dp_size.fillna(1).replace(0, 1)
+    moe_tp, moe_ep = raw.moe_tp_size.fillna(0), raw.moe_ep_size.fillna(0)
+    concurrency = runs.concurrency.fillna(raw.batch_size * dp)
+    dense = raw.model_path.str.contains("Llama-3|Qwen3-32B")
+    doubled = ((moe_tp == moe_ep) & (moe_ep > 1)) | ((tp == dp) & (dp > 1))
+    speculative = raw.model_path.str.contains("DeepSeek") & source.str.contains(r"2026-03-25\.csv|2026-04-06\.csv")
+    rules = {
+        "prefill and decode together": raw["mode"] == "agg",
+        "GPU count and concurrency agree": (tp * dp <= _MAX_GPUS) & (concurrency == raw.batch_size * dp),
+        "the expert layout is possible": dense | (moe_tp * moe_ep == tp * dp),
+        "tp x ep not recorded as the GPU count": ~(source.str.contains(r"db-dump|2026-04-06\.csv") & doubled),
+        "no unmarked speculative decoding": ~speculative,
+    }
+    kept, left = pd.Series(True, index=raw.index), {"all rows": len(raw)}
+    for name, rule in rules.items():
+        kept &= rule
+        left[name] = int(kept.sum())
+    runs = runs.assign(concurrency=concurrency, tp=tp, attention_dp=dp, ep=np.where(dense, 1, moe_ep))[kept]
+    runs = runs[~runs[["measured_ttft_ms", "measured_tpot_ms"]].round(2).duplicated()]
+    left["first of equal measurements"] = len(runs)
+    counts = ["concurrency", "input_len", "output_len", "tp", "attention_dp", "ep"]
+    return runs.astype(dict.fromkeys(counts, int)).reset_index(drop=True), left
+
+
+def clean_disaggregated_runs(path: Path) -> pd.DataFrame:
+    """The runs on separate prefill and decode workers that say how many workers there were. None is dropped."""
+    raw = pd.read_csv(path)
+    raw = raw[(raw["mode"] == "disagg") & raw.prefill_num_workers.notna() & raw.decode_num_workers.notna()]
+    runs = _common_columns(raw)
+    for pool in ("prefill", "decode"):
+        for column, name in _WORKER_COLUMNS.items():
+            runs[f"{pool}_{name}"] = raw[f"{pool}_{column}"].fillna(1).replace(0, 1).astype(int)
+    slots = runs.decode_batch * runs.decode_attention_dp * runs.decode_workers
+    runs["concurrency"] = runs.concurrency.fillna(slots)
+    return runs.astype(dict.fromkeys(["concurrency", "input_len", "output_len"], int)).reset_index(drop=True)

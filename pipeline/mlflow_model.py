@@ -1,0 +1,34 @@
+"""An export as an MLflow model. MLflow runs this file to load it, so nothing is pickled."""
+
+from typing import Any, Literal
+
+import pandas as pd
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+import opcost
+
+_KINDS: dict[str, Literal["step", "serving", "training"]] = {
+    "concurrency": "serving",
+    "output_len": "serving",
+    "micro_batch": "training",
+    "seq_len": "training",
+}
+
+
+class OpcostModel(PythonModel):  # type: ignore[misc]
+    """Rows with a `model` and a `gpu` are cases of the kind that their columns suggest. Others are op rows."""
+
+    def load_context(self, context: Any) -> None:
+        self._predictor = opcost.load(context.artifacts["export"])
+
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would validate hints
+        rows = pd.DataFrame(model_input)
+        if "model" in rows and "gpu" in rows and "op_name" not in rows:
+            answers = self._predictor.runs(next((_KINDS[name] for name in rows if name in _KINDS), "step"), rows)
+        else:
+            answers = self._predictor.ops(rows)
+        return answers.astype(object).where(answers.notna(), None)  # JSON has no NaN
+
+
+set_model(OpcostModel())

@@ -1,0 +1,65 @@
+"""Run the stages that `dvc.yaml` lists, without DVC."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from opcost.models.export import check_destination
+from opcost.pipeline.config import Config, compose_config, expand_sweep, save_config
+from opcost.pipeline.store import quiet_mlflow
+from opcost.pipeline.workspace import Workspace
+
+STAGES = (
+    "fetch",
+    "ingest",
+    "featurize",
+    "train",
+    "evaluate",
+    "clean_runs",
+    "fit_engines",
+    "score_training",
+    "export",
+    "track",
+)
+_logger = logging.getLogger(__name__)
+
+
+def run_stage(name: str, config: Config, workspace: Workspace) -> None:
+    """Each stage is the module of its name, imported only now: DVC starts a process per stage."""
+    quiet_mlflow()
+    importlib.import_module(f"opcost.pipeline.{name}").run(config, workspace)
+
+
+def _distinct(configs: list[Config], runs: list[list[str]]) -> list[Config]:
+    """Runs of a sweep that would share a folder and a name get the swept values added to both."""
+    if len({config.output_dir for config in configs}) == len(configs):
+        return configs
+    renamed = []
+    for number, (config, overrides) in enumerate(zip(configs, runs, strict=True)):
+        swept = " ".join(override for override in overrides if any(override not in other for other in runs))
+        name = f"{config.tracking.run_name or f'{config.model.name}-{config.data.name}'} {swept}"
+        tracking = replace(config.tracking, run_name=name)
+        renamed.append(replace(config, output_dir=f"{config.output_dir}-{number}", tracking=tracking))
+    return renamed
+
+
+def run_pipeline(overrides: Sequence[str], *, multirun: bool = False) -> list[Path]:
+    """Return each run's export folder. Every run's config is checked before the first one starts."""
+    from opcost.pipeline.train import recipe_from
+
+    runs = expand_sweep(overrides, multirun=multirun)
+    configs = _distinct([compose_config(run) for run in runs], runs)
+    workspaces = [Workspace(Path(config.output_dir)) for config in configs]
+    for config, workspace in zip(configs, workspaces, strict=True):
+        recipe_from(config)
+        check_destination(workspace.folder("export"))
+    for config, workspace in zip(configs, workspaces, strict=True):
+        save_config(config, workspace.config_file)
+        for name in STAGES:
+            _logger.info("Stage %s (%s)", name, workspace.root)
+            run_stage(name, config, workspace)
+    return [workspace.folder("export") for workspace in workspaces]
