@@ -1,0 +1,81 @@
+"""The entry point. Commands import what they need when they run, so that start-up stays short."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import opcost
+from opcost.cli import catalog, estimate, plan, train
+from opcost.errors import DoesNotFitError, InputError
+
+EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
+_TRAIN_PACKAGES = (
+    "distributed",
+    "hydra",
+    "joblib",
+    "lightgbm",
+    "matplotlib",
+    "mlflow",
+    "omegaconf",
+    "optuna",
+    "pydantic",
+    "scipy",
+    "sklearn",
+    "threadpoolctl",
+)
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(estimate.app, name="estimate")
+app.add_typer(plan.app, name="plan")
+app.add_typer(catalog.app, name="list")
+app.command("inspect")(catalog.inspect_model)
+for command in (train.pipeline, train.fit, train.calibrate, train.ui):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opcost {opcost.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Estimate how fast an LLM will serve or train on GPUs, with a 90% range on every number."""
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(
+            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(),
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logger = logging.getLogger("opcost")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="opcost")
+    except (InputError, DoesNotFitError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_DOES_NOT_FIT if isinstance(error, DoesNotFitError) else EXIT_BAD_INPUT)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _TRAIN_PACKAGES:
+            raise
+        print(f"error: this command needs {error.name}. Install opcost with its `train` extra.", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {os.fsdecode(error.filename)}: {str(error.strerror).lower()}.", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)

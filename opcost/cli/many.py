@@ -1,0 +1,166 @@
+"""Commands that answer many rows: op tables, runs files and sweeps, compared with measurements where there are any."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from opcost.cli.output import Destination, write_rows
+from opcost.cli.page import Page, Table, number
+from opcost.cli.terminal import print_json, print_page
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.cases import TrainingCase
+from opcost.estimate.context import Context
+from opcost.estimate.op_queries import estimate_ops
+from opcost.estimate.results import flat_result
+from opcost.estimate.runs import METRICS, estimate_cases, join_answers, measured_columns, parse_cases, read_runs
+from opcost.estimate.training import estimate_training
+from opcost.features.files.sheet import Sheet
+from opcost.features.op_rows import TableDefaults, latency_header, read_op_table
+from opcost.features.ops.declaration import Floats
+from opcost.features.progress import progress
+from opcost.features.tables import check_units
+
+_SHOWN_ROWS = 50
+_WORST_ROWS = 5
+_SHOWN_COLUMNS = 8
+_logger = logging.getLogger(__name__)
+# By metric: (measured, predicted, low, high).
+Comparisons = Mapping[str, tuple[Floats, Floats, Floats, Floats]]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(int(value)) if value.is_integer() else number(value)
+    return "" if value is None else str(value)
+
+
+def _telling_columns(cells: pd.DataFrame) -> list[Any]:
+    """The inputs that tell rows apart."""
+    inputs = [name for name in cells if not str(name).lower().startswith(("measured", "latency"))]
+    return ([name for name in inputs if cells[name].astype("str").nunique() > 1] or inputs)[:_SHOWN_COLUMNS]
+
+
+def _compare(cells: pd.DataFrame, comparisons: Comparisons) -> tuple[dict[str, Any], list[Table]]:
+    summary, tables = {}, []
+    for metric, (measured, predicted, low, high) in comparisons.items():
+        error_pct = 100 * (predicted / measured - 1)
+        if not len(known := np.flatnonzero(np.isfinite(error_pct))):
+            continue
+        summary[metric] = {
+            "rows": len(known),
+            "mean_error_pct": float(np.abs(error_pct[known]).mean()),
+            "median_error_pct": float(np.median(np.abs(error_pct[known]))),
+            "bias_pct": float(np.median(error_pct[known])),
+            "in_range_pct": float(100 * ((low <= measured) & (measured <= high))[known].mean()),
+        }
+        columns = _telling_columns(cells)
+        rows = [
+            [
+                str(cells.index[row]),
+                *map(_cell, cells[columns].iloc[row]),
+                number(measured[row]),
+                number(predicted[row]),
+                f"{error_pct[row]:+.1f}%",
+            ]
+            for row in known[np.argsort(-np.abs(np.log(predicted / measured)[known]))[:_WORST_ROWS]]
+        ]
+        header = ["row", *map(str, columns), "measured", "predicted", "error"]
+        tables.append(Table(f"Worst rows: {metric}", header, rows, text_columns=len(columns) + 1))
+    rows = [
+        [metric, f"{errors['rows']:,}", *(f"{value:.1f}%" for value in list(errors.values())[1:])]
+        for metric, errors in summary.items()
+    ]
+    header = ["metric", "rows", "mean error", "median error", "median bias", "in 90% range"]
+    return summary, [Table("Against the measurements", header, rows), *tables] if rows else []
+
+
+def _deliver(
+    sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Comparisons, to: Destination
+) -> None:
+    rows, (errors, comparison_tables) = join_answers(sheet.cells, answers), _compare(sheet.cells, comparisons)
+    failed = np.flatnonzero(answers["error"].notna()) if "error" in answers else np.zeros(0, dtype=int)
+    if len(failed):
+        first = f"Row {sheet.cells.index[failed[0]]}: {answers['error'].iloc[failed[0]]}"
+        _logger.warning("%d of %d rows have no answer; see their `error` cell. %s", len(failed), len(rows), first)
+    columns = [name for name in _telling_columns(sheet.cells) if name in rows] + list(shown)
+    title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
+    listing = Table(
+        title, list(map(str, columns)), [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()], 0
+    )
+    to.write_report(Page(sheet.origin, [*comparison_tables, listing]))
+    if to.out:
+        write_rows(rows, to.out)
+        _logger.info("Wrote %s rows to %s.", f"{len(rows):,}", to.out)
+    if to.as_json:
+        print_json({"errors": errors, "rows": json.loads(rows.to_json(orient="records"))})
+    else:
+        print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables]))
+
+
+def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: Destination) -> None:
+    parsed = read_op_table(path, defaults)
+    for reason, count in parsed.sheet.skipped.items():
+        _logger.warning("%s: skipped: %s (%d row%s).", path, reason, count, "s" * (count > 1))
+    measured = np.full(len(parsed.sheet.cells), np.nan)
+    for part in parsed.parts:
+        check_units(part, str(latency_header(parsed.sheet)))
+        measured[part.rows.position.to_numpy()] = part.rows.latency_ms.replace(0, np.nan)
+    answers = estimate_ops(context.bank, parsed)
+    predicted, low, high = (answers[name].to_numpy() for name in ("predicted_ms", "low_ms", "high_ms"))
+    _deliver(parsed.sheet, answers, list(answers.columns[:4]), {"latency_ms": (measured, predicted, low, high)}, to)
+
+
+def estimate_runs(context: Context, kind: str, path: Path, flags: dict[str, Any], to: Destination) -> None:
+    sheet = read_runs(path, flags)
+    measured = measured_columns(kind, sheet)
+    answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, path.parent))
+    comparisons: Any = {
+        metric: (values, *(answers[metric + end].to_numpy(dtype=float) for end in ("", "_low", "_high")))
+        for metric, values in measured.items()
+    }
+    _deliver(sheet, answers, [*METRICS[kind][:4], "basis"], comparisons, to)
+
+
+def estimate_sweep(context: Context, flags: dict[str, Any], points: list[dict[str, Any]], to: Destination) -> None:
+    rows, failures = [], []
+    for point in progress(points, len(points), "Estimating"):
+        try:
+            rows.append(point | flat_result(estimate_training(context, TrainingCase(**flags | point))))
+        except (InputError, DoesNotFitError) as error:
+            failures.append(error)
+            rows.append(
+                point
+                | {
+                    "error": str(error),
+                    "remark": str(error).partition(" (")[0].replace(f"training {flags['model']} ", ""),
+                }
+            )
+    if len(failures) == len(points):
+        raise failures[0]
+    remarks = [row.pop("remark", "") for row in rows]
+    metrics = [*METRICS["training"], *(["days", "gpu_hours"] if "tokens" in flags else [])]
+    cells = [
+        [
+            *(str(row[name]) for name in points[0]),
+            *(number(row.get(name)) for name in metrics),
+            remark or f"{number(row['tokens_per_s_low'])} to {number(row['tokens_per_s_high'])}",
+        ]
+        for row, remark in zip(rows, remarks, strict=True)
+    ]
+    page = Page(
+        f"{flags['model']} on {flags['gpu']}", [Table("", [*points[0], *metrics, "90% range of tokens/s"], cells, 0)]
+    )
+    to.write_report(page)
+    if to.out:
+        write_rows(pd.DataFrame(rows), to.out)
+    if to.as_json:
+        print_json({"inputs": {name: value for name, value in flags.items() if name not in points[0]}, "rows": rows})
+    else:
+        print_page(page)

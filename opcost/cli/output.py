@@ -1,0 +1,127 @@
+"""Where a command's result goes: the terminal, JSON, a file of rows, or an HTML report."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opcost.cli.page import Page, Table
+from opcost.cli.pages import detail_tables, estimate_page, plan_page
+from opcost.cli.terminal import print_json, print_page
+from opcost.errors import InputError
+from opcost.estimate.cases import ServingCase, TrainingCase
+from opcost.estimate.results import Estimate, flat_result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from opcost.plan.request import Plan
+    from opcost.predictor import Predictor
+
+# A spreadsheet runs a cell that starts like this, unless it is a plain number.
+_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?[\d.,]*(?:[eE][+-]?\d+)?$)"
+
+
+def _replace_file(path: Path, write: Callable[[Path], object]) -> None:
+    if path.exists() and not path.is_file():  # a pipe or a device
+        write(path)
+        return
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({str(error.strerror or error).lower()}).") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _as_text(rows: pd.DataFrame) -> pd.DataFrame:
+    def quoted(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
+
+    safe = rows.copy()
+    for name in rows.select_dtypes(exclude=["number", "bool"]):
+        safe[name] = rows[name].map(quoted)
+    return safe.rename(columns=quoted)
+
+
+def write_rows(rows: pd.DataFrame, path: Path) -> None:
+    writers: dict[str, Callable[[Path], object]] = {
+        ".json": lambda file: rows.to_json(file, orient="records", indent=1),
+        ".jsonl": lambda file: rows.to_json(file, orient="records", lines=True),
+        ".parquet": lambda file: rows.to_parquet(file, index=False),
+        ".tsv": lambda file: _as_text(rows).to_csv(file, index=False, sep="\t"),
+    }
+    _replace_file(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
+
+
+def _winner_details(plan: Plan, predictor: Predictor) -> list[Table]:
+    """The time and memory breakdowns. For separate workers, those of a decode worker's batch."""
+    winner = plan.best[0]
+    flags = {**plan.inputs, **winner}
+    if "mode" not in winner:
+        return detail_tables(predictor.training(**{field.name: flags[field.name] for field in fields(TrainingCase)}))[
+            1:
+        ]
+    flags = {field.name: flags[field.name] for field in fields(ServingCase)}
+    if winner["mode"] == "aggregated":
+        return detail_tables(predictor.serving(**flags))[1:]
+    shared = {name: flags[name] for name in ("model", "gpu", "engine", "engine_version", "weights", "kv_cache")}
+    layouts = [
+        {name: winner[prefix + name] for name in ("tp", "pp", "ep", "attention_dp")} for prefix in ("prefill_", "")
+    ]
+    prefill = predictor.step(**shared, **layouts[0], batch=winner["prefill_batch"], input_len=flags["input_len"])
+    context_len = flags["input_len"] + flags["output_len"] // 2
+    decode = predictor.step(**shared, **layouts[1], batch=winner["decode_batch"], input_len=context_len)
+    return [detail_tables(prefill)[1], *detail_tables(decode)[2:]]
+
+
+@dataclass(frozen=True)
+class Destination:
+    as_json: bool
+    out: Path | None
+    report: Path | None
+    input_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        for path in filter(None, (self.out, self.report)):
+            if path.is_dir():
+                raise InputError(f"{path}: it is a folder; give a file name.")
+            if self.input_file and path.resolve() == self.input_file.resolve():
+                raise InputError(f"{path}: it is the input file, which is not overwritten. Choose another name.")
+        if self.out and self.out.suffix.lower() in (".xlsx", ".xls"):
+            raise InputError(f"{self.out}: rows are written as .csv, .tsv, .json, .jsonl or .parquet.")
+
+    def write_report(self, page: Page) -> None:
+        if self.report:
+            from opcost.cli.report import render_html
+
+            _replace_file(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
+
+    def _show(self, page: Page, result: Estimate | Plan) -> None:
+        if self.as_json:
+            print_json(result.to_dict())
+        else:
+            print_page(page)
+
+    def show_estimate(self, estimate: Estimate) -> None:
+        if self.out:
+            import pandas as pd
+
+            write_rows(pd.DataFrame([{**estimate.inputs, **flat_result(estimate)}]), self.out)
+        self.write_report(estimate_page(estimate))
+        self._show(estimate_page(estimate), estimate)
+
+    def show_plan(self, plan: Plan, predictor: Predictor) -> None:
+        if self.out:
+            write_rows(plan.to_frame(), self.out)
+        if self.report:
+            self.write_report(plan_page(plan, _winner_details(plan, predictor)))
+        self._show(plan_page(plan), plan)
