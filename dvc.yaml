@@ -55,7 +55,7 @@ stages:
       - pipeline/workspace.py
       - outputs/dvc/features
     params:
-      - outputs/dvc/config.yaml: [seed, model, tuning]
+      - outputs/dvc/config.yaml: [seed, model, tuning, data.enforce_physics]
     outs:
       - outputs/dvc/model
 
@@ -65,6 +65,7 @@ stages:
       - features
       - models
       - pipeline/evaluate.py
+      - pipeline/train.py
       - pipeline/workspace.py
       - outputs/dvc/features
       - outputs/dvc/model

@@ -28,6 +28,7 @@ from opcost.models.training import TrainedTable, describe
 # Above this, a table gets trees of its own.
 MAX_ADAPTED_ROWS = 600
 _MIN_ROWS_TO_TUNE = 12
+_OUTLIER_MEDIANS = 5
 _ROWS_TO_TRUST_BASE = 20
 _MIN_WIDTH_PER_DEVIATION = 1.645
 
@@ -64,6 +65,9 @@ def fit_adaptation(table: Table, rows: pd.DataFrame, bank: OpBank) -> Adaptation
     base_share = float(np.clip(slope, 0, 1) * len(rows) / (len(rows) + _ROWS_TO_TRUST_BASE))
     offset = float(np.median(gap - base_share * base_gap))
     residuals = gap - base_share * base_gap - offset
+    # A Gaussian process would spread one disturbed measurement over all its neighbours.
+    reach = _OUTLIER_MEDIANS * max(float(np.median(np.abs(residuals))), 0.02)
+    residuals = np.clip(residuals, -reach, reach)
     length_scales, signal_variance, noise_variance = _process_settings(points, residuals)
     limit_ms = np.concatenate([op.hardware_limit_ms(shape, gpu) for _, shape in groups])
     model = Adaptation(

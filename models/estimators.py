@@ -23,6 +23,9 @@ from opcost.models.table_model import TableModel
 from opcost.models.tree_fitting import Boosting, FittedTrees, fit_boosted_trees, fit_forest
 
 _MIN_ROWS_FOR_TREES = 8
+_FEW_ROWS = 3000
+_ROWS_TO_CHECK = 2000
+_MAX_COST_OF_MONOTONY = 0.015
 _CurveRows = tuple[Ints, Floats] | None
 
 
@@ -59,12 +62,26 @@ class LatencyRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         smooth_axes = op.sizes + op.smooth_geometry if self._base_kind == "terms" else ()
         knots = {name: measured_knots(X[name].to_numpy(dtype=float)) for name in smooth_axes}
         self.model_ = replace(model, trees=trees, curves=curves, knots=knots)
+        if knots and self._contradicts_monotony(X, np.exp(log_latency)):
+            self.model_ = replace(self.model_, monotone=False)
         self.feature_importances_ = dict(zip(inputs.columns, map(float, importances), strict=False))
         return self
 
     def predict(self, X: pd.DataFrame) -> Floats:
         check_is_fitted(self, "model_")
         return per_row(self.model_.op, X, lambda shape: self.model_.predict(shape).ms)
+
+    def _contradicts_monotony(self, X: pd.DataFrame, latency_ms: Floats) -> bool:
+        """Some engines switch to a much faster kernel as the work grows, across a good part of a table."""
+        rows = np.random.default_rng(self.random_state).permutation(len(X))[:_ROWS_TO_CHECK]
+        constrained, free = (
+            np.abs(
+                per_row(model.op, X.iloc[rows], lambda shape, model=model: model.predict(shape).ms) / latency_ms[rows]
+                - 1
+            ).mean()  # type: ignore[misc]
+            for model in (self.model_, replace(self.model_, monotone=False))
+        )
+        return bool(constrained - free > _MAX_COST_OF_MONOTONY)
 
     def _fit_base(self, groups: list[Any], log_latency: Floats, regime: Ints) -> Floats:
         if self._base_kind == "none":
@@ -98,7 +115,7 @@ class BoostedRegressor(LatencyRegressor):
         op: str = "gemm",
         gpu: Gpu | str = "h100_sxm",
         *,
-        n_estimators: int = 500,
+        n_estimators: int = 600,
         num_leaves: int = 64,
         learning_rate: float = 0.25,
         feature_fraction: float = 0.7,
@@ -118,13 +135,15 @@ class BoostedRegressor(LatencyRegressor):
         rows = len(target)
         if (rows < _MIN_ROWS_FOR_TREES and self._base_kind != "none") or not np.ptp(features, axis=0).any():
             return FittedTrees()
-        scale = min(1.0, rows / 60_000)
+        scale, few = min(1.0, rows / 60_000), rows < _FEW_ROWS
         settings = Boosting(
-            trees=max(1, round(self.n_estimators * scale**0.2)),
-            leaves=max(min(6, self.num_leaves), round(self.num_leaves * scale**0.3)),
-            learning_rate=self.learning_rate * scale**0.15,
-            min_leaf_rows=max(2, round(8 * scale**0.25)),
-            feature_fraction=self.feature_fraction,
+            trees=max(1, round(self.n_estimators * scale ** (0.1 if few else 0.2))),
+            leaves=max(min(6, self.num_leaves), round(self.num_leaves * scale ** (0.2 if few else 0.3))),
+            learning_rate=self.learning_rate * scale**0.2,
+            min_leaf_rows=2 if few else round(8 * scale**0.25),
+            # Random thresholds smooth a thin table; a dense one has the rows to place them.
+            random_splits=few,
+            feature_fraction=1.0 if few else self.feature_fraction,
             robust_scale=self.robust_scale,
             seed=self.random_state,
         )

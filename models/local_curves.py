@@ -17,7 +17,8 @@ from opcost.models.grid import bracket
 _OCTAVES_PER_POINT = 1.5
 _LEVEL_STEP = 0.015
 # In units of one well-fitted row's weight.
-_PULL_TO_ZERO = 0.05
+_PULL_TO_ZERO = 0.03
+_ROWS_TO_TRUST = 20
 _PULL_TO_NEIGHBOUR = 0.4
 
 
@@ -46,7 +47,9 @@ def fit_local_curves(geometry: Ints, sizes: Floats, residual: Floats, weight: Fl
         return np.asarray(sums, dtype=float).reshape(count, points)
 
     steps, diagonal = np.diff(np.eye(points), axis=0), np.arange(points)
-    normal = np.tile(_PULL_TO_ZERO * np.eye(points) + _PULL_TO_NEIGHBOUR * steps.T @ steps, (count, 1, 1))
+    # With a row or two per curve, an outlier cannot be told from a slow stretch.
+    pull = _PULL_TO_ZERO * (1 + _ROWS_TO_TRUST * count / len(sizes))
+    normal = np.tile(pull * np.eye(points) + _PULL_TO_NEIGHBOUR * steps.T @ steps, (count, 1, 1))
     normal[:, diagonal, diagonal] += summed((1 - share) ** 2, 0) + summed(share**2, 1)
     coupling = summed(share * (1 - share), 0)[:, :-1]
     normal[:, diagonal[:-1], diagonal[1:]] += coupling

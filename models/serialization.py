@@ -37,6 +37,7 @@ def table_model_to_bytes(model: TableModel) -> bytes:
         "base_parameters": model.base_parameters.tolist(),
         "knots": {name: knots.astype(int).tolist() for name, knots in model.knots.items()},
         "limit_share": (np.floor(model.limit_share * 1e4) / 1e4).tolist(),
+        "monotone": model.monotone,
         "lowest": coverage.lowest.tolist(),
         "highest": coverage.highest.tolist(),
         "ranges": asdict(model.ranges),
@@ -85,5 +86,6 @@ def _table_model(description: dict[str, Any], arrays: dict[str, Any], entry: Ent
         curves=LocalCurves(arrays["curve_sizes"], arrays["curve_levels"]) if "curve_sizes" in arrays else None,
         knots={name: np.array(knots, dtype=float) for name, knots in description["knots"].items()},
         limit_share=np.array(description["limit_share"]),
+        monotone=description["monotone"],
         ranges=Ranges(**description["ranges"]),
     )

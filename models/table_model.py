@@ -40,6 +40,8 @@ class TableModel:
     knots: dict[str, Floats] = field(default_factory=dict)
     # Per regime, the fastest measurement as a share of the hardware limit, at most 1.
     limit_share: Floats
+    # Whether ten times the work is kept from being cheaper. Not so for a table whose own rows show otherwise.
+    monotone: bool = True
     ranges: Ranges = field(default_factory=Ranges)
 
     @property
@@ -125,7 +127,7 @@ class TableModel:
         """
         base_ms = self._base_ms(shape, regime, gpu)
         row, points, point_base_ms = np.arange(len(regime)), dict(shape), base_ms
-        for name in self.op.sizes:
+        for name in self.op.sizes if self.monotone else ():
             growing, grown = row, points
             for _ in range(_MAX_DECADES):
                 grown = {**grown, name: grown[name] * _MORE_WORK}

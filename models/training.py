@@ -34,12 +34,16 @@ class Recipe:
     name: str = "boosted"
     settings: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
+    always_monotone: bool = False
 
     def fit(self, table: Table, rows: pd.DataFrame) -> LatencyRegressor:
         estimator = ESTIMATORS[self.name](table.op.name, table.gpu, random_state=self.seed, **self.settings)
         # One thread keeps sums in one order, and so results equal across machines.
         with threadpool_limits(1):
-            return estimator.fit(rows, rows.latency_ms)
+            estimator.fit(rows, rows.latency_ms)
+        if self.always_monotone:
+            estimator.model_ = replace(estimator.model_, monotone=True)
+        return estimator
 
 
 @dataclass(frozen=True)

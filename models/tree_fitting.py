@@ -30,6 +30,7 @@ class Boosting:
     min_leaf_rows: int
     feature_fraction: float
     robust_scale: float
+    random_splits: bool
     seed: int
 
 
@@ -90,7 +91,8 @@ def fit_boosted_trees(
     columns = features.T.astype(np.float32)
     edges = [_bin_edges(column) for column in columns]
     bins = np.column_stack([np.searchsorted(*pair) for pair in zip(edges, columns, strict=True)]).astype(np.float32)
-    objective = _Objective(target, settings, curve_rows)
+    centre = float(np.median(target))
+    objective = _Objective(target - centre, settings, curve_rows)
     parameters = {
         "objective": lambda predicted, data: objective(predicted, data),  # LightGBM would copy an object
         "num_leaves": min(settings.leaves, MAX_LEAVES),
@@ -106,10 +108,13 @@ def fit_boosted_trees(
         "force_col_wise": True,
         "num_threads": 1,
         "verbose": -1,
+        "extra_trees": settings.random_splits,
     }
     booster = lightgbm.train(parameters, lightgbm.Dataset(bins, target), settings.trees)
+    trees = _pack(booster.model_to_string(), edges)
+    trees.leaf_scale[0, 0] += centre
     gain = booster.feature_importance("gain")
-    return FittedTrees(_pack(booster.model_to_string(), edges), gain / max(gain.sum(), 1e-30), objective.curves)
+    return FittedTrees(trees, gain / max(gain.sum(), 1e-30), objective.curves)
 
 
 def _in_order(tree: dict[str, list[str]]) -> tuple[list[tuple[int, int, int]], list[float]]:

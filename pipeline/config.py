@@ -34,7 +34,7 @@ class Data:
     sample: bool
     public: list[str]
     paths: list[str]
-    drop_impossible: bool
+    enforce_physics: bool
     gpu: str | None
     engine: str | None
     dtype: str | None

@@ -22,6 +22,7 @@ from opcost.models.splits import hidden_rows
 from opcost.models.training import Recipe, error_summary, fit_with_ranges, run_parallel, scored_sample
 from opcost.pipeline.backends import joblib_backend
 from opcost.pipeline.config import Config
+from opcost.pipeline.train import recipe_from
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, read_json
 
 _MIN_ROWS = 20
@@ -108,7 +109,7 @@ def run(config: Config, workspace: Workspace) -> None:
     files, settings = read_index(workspace.folder("features")), config.evaluation
     export = read_export(workspace.folder("model") / "ops")
     tuned = read_json(workspace.folder("model") / "tuning.json")["settings"]
-    recipe, jobs = Recipe(name=config.model.name, settings=tuned, seed=config.seed), config.parallel.jobs
+    recipe, jobs = replace(recipe_from(config), settings=tuned), config.parallel.jobs
     pairs = [(file, split) for file in _spread(files, settings.tables_per_op) for split in settings.splits]
     left_out = _transfer_files(files) if settings.transfer else []
     with joblib_backend(config.parallel):
@@ -129,7 +130,7 @@ def run(config: Config, workspace: Workspace) -> None:
     metrics = {
         "holdout_error_pct": by_op | ({"all": round(float(np.mean(list(by_op.values()))), 2)} if by_op else {}),
         "split_error_pct": _nested_means(ours, ["split"], "mean_error_pct"),
-        "baseline_error_pct": _nested_means(splits[splits.model != recipe.name], ["model", "split"], "mean_error_pct"),
+        "vs_baseline_pct": _nested_means(splits[splits.model != recipe.name], ["model", "split"], "mean_error_pct"),
         "in_range_pct": _nested_means(ours, ["split"], "in_range_pct"),
         "left_out_gpu_error_pct": _nested_means(transfer[transfer.own_rows == 0], ["gpu", "op"], "mean_error_pct"),
     }

@@ -103,7 +103,7 @@ def run(config: Config, workspace: Workspace) -> None:
     files: list[TableFile] = []
     fingerprints = []
     for parts in _batches(config, workspace.folder("public"), report):
-        for table in build_tables(parts, report, drop_impossible=config.data.drop_impossible):
+        for table in build_tables(parts, report, drop_impossible=config.data.enforce_physics):
             files.append(save_table(table, folder, len(files)))
             fingerprints.append(fingerprint([table]))
     write_index(require_rows(files, report), folder)

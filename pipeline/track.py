@@ -65,7 +65,7 @@ def _log_ops(name: str, workspace: Workspace, splits: pd.DataFrame, model_name: 
             "holdout_mean_error_pct": tables.mean_error_pct.mean(),
             "holdout_median_error_pct": tables.median_error_pct.mean(),
             "split_error_pct": errors.pop(model_name, {}),
-            "baseline_error_pct": errors,
+            "vs_baseline_pct": errors,
         }
         with _run(f"{op} ({name})", {"op": op, "tables": len(tables), "rows": tables.rows.sum()}, metrics):
             rows = (

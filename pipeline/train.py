@@ -37,7 +37,7 @@ def recipe_from(config: Config) -> Recipe:
         if not isinstance(value, int if whole else int | float) or not (value >= 2 if whole else 0 < value <= 1):
             allowed = "a whole number from 2" if whole else "a number above 0 and at most 1"
             raise InputError(f"model.settings.{key} must be {allowed}, not '{value}'.")
-    return Recipe(name=name, settings=settings, seed=config.seed)
+    return Recipe(name=name, settings=settings, seed=config.seed, always_monotone=config.data.enforce_physics)
 
 
 def _train_and_summarise(table: Table, recipe: Recipe) -> TrainedTable:

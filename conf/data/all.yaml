@@ -5,4 +5,4 @@ defaults:
 name: all
 sample: false
 public: ["*"]
-drop_impossible: true
+enforce_physics: true

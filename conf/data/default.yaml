@@ -4,8 +4,9 @@ sample: true
 public: ["h100_sxm/*/vllm/*", "h100_sxm/comm/nccl/*"]
 # Your own files or folders. When given, they replace the sample and the public tables.
 paths: []
-# Leave out rows that beat the data sheet, instead of only reporting them.
-drop_impossible: false
+# Where rows and physics disagree, side with physics: leave out rows that beat the data sheet, and never
+# predict that ten times the work is cheaper, even if a table measured so.
+enforce_physics: false
 # What your files lack.
 gpu: null
 engine: null

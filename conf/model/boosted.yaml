@@ -1,7 +1,7 @@
 name: boosted
 # Sizes are for a table of 60,000 rows or more; smaller tables get fewer and smaller trees.
 settings:
-  n_estimators: 500
+  n_estimators: 600
   num_leaves: 64 # at most 64
   learning_rate: 0.25
   feature_fraction: 0.7

@@ -76,6 +76,18 @@ def _static_gemm(bank: OpBank, source: Source, shape: Shape) -> Latency:
     return replace(own, ms=np.median([own.ms, *others], axis=0))
 
 
+def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
+    """A table's row is a few draws of the routing, and a server sees thousands. Neighbouring rows stand in for them."""
+    moe, tokens = OPS["moe"], shape["num_tokens"]
+    reach = np.minimum(tokens, 2)
+    spread = {name: np.tile(shape[name], 3) for name in moe.geometry}
+    around = bank.predict(
+        moe, source, {**shape, **spread, "num_tokens": np.concatenate([tokens, tokens / reach, tokens * reach])}
+    )
+    smoothed_ms = np.exp(np.array([0.5, 0.25, 0.25]) @ np.log(around.ms).reshape(3, -1))
+    return Latency(smoothed_ms, around.log_width[: len(tokens)], around.basis[: len(tokens)])
+
+
 def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
     op, fixed = OPS[call.op], dict(call.fixed)
     if second is not None and len(op.sizes) == 1 and call.part == "prefill_attention":
@@ -85,7 +97,10 @@ def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second
     shape = fixed | sizes | constants
     if call.engine or not op.depends_on_engine:
         source = Source(source.gpu, call.engine or NO_ENGINE)
-    latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
+    if call.op == "moe":
+        latency = _over_routings(bank, source, shape)
+    else:
+        latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
     # Benchmarks find their operands in L2. In a model, the other layers have evicted them.
     cold_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False) / _BEST_BANDWIDTH_SHARE
     return replace(latency, ms=np.maximum(latency.ms, cold_ms))

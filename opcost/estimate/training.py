@@ -51,7 +51,7 @@ def _layer_parts(work: MicroBatchWork, gpu: Gpu, case: TrainingCase, costs: Trai
     phases = {"forward": forward, "recompute": again, "backward": backward}
     parts = {(phase, name): ms for phase, times in phases.items() for name, ms in times.items()}
     device_ms = sum(parts.values())
-    launch_ms = costs.layer_launch_ms * costs.launch_scale * (0.5 if case.compile else 1)
+    launch_ms = costs.layer_launch_ms * costs.launch_scale * (0.25 if case.compile else 1)
     launch_ms *= (1 + (case.recompute == "full") / 3) * (1 + (case.tp > 1) / 2)
     return parts | {("step", "host"): (device_ms**4 + launch_ms**4) ** 0.25 - device_ms}
 

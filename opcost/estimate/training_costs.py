@@ -14,23 +14,23 @@ class TrainingCosts:
     # Backward recomputes the scores and runs four more matrix products against forward's two.
     attention_backward: float = 2.7
     # From Hopper on, the serving kernels in the tables outrun FlashAttention-2, which most trainers use.
-    attention_slowdown: float = 2.05
+    attention_slowdown: float = 1.8
     # Uncompiled stacks range from FlashAttention-2 to older kernels of half its speed.
-    uncompiled_attention_slowdown: float = 1.6
+    uncompiled_attention_slowdown: float = 1.7
     # Element-wise traffic, as multiples of one pass each for norms, rotary embedding and the activation.
-    compiled_passes: float = 0.85
-    fused_kernel_passes: float = 1.9
+    compiled_passes: float = 1.0
+    fused_kernel_passes: float = 1.85
     unfused_passes: float = 3.0
     # Casting and transposing each GEMM's operands to fp8, beyond what the GEMM tables time.
     fp8_cast_passes: float = 1.0
-    # Host time to launch one layer's forward and backward without a compiler. A compiler halves it.
+    # Host time to launch one layer's forward and backward without a compiler. A compiler leaves a quarter.
     layer_launch_ms: float = 2.5
     # In a job, a collective waits for its slowest rank and shares the GPU with compute.
     communication_slowdown: float = 1.45
     # The share of data-parallel communication that can hide behind compute.
     overlap: float = 0.65
     # Passes over the optimizer's state: one for a fused update, the rest for clipping, zeroing and casts.
-    optimizer_passes: float = 1.5
+    optimizer_passes: float = 1.9
 
     # What `opcost calibrate` fits.
     time_scale: float = 1.0
