@@ -15,7 +15,7 @@ import pandas as pd
 from opcost.errors import InputError, unknown_name
 from opcost.features.columns import KNOWN_HEADERS, LATENCY_COLUMNS, SOURCE_COLUMNS, op_columns
 from opcost.features.dtypes import dtype_name
-from opcost.features.engines import NO_ENGINE, engine_key
+from opcost.features.engines import ENGINES, NO_ENGINE, engine_key
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import read_sheet
 from opcost.features.gpus import Gpu, find_gpu
@@ -66,6 +66,9 @@ def parse_op_table(sheet: Sheet, defaults: TableDefaults) -> ParsedTable:
     op_names = sheet.labels(sheet.headers(SOURCE_COLUMNS).get("op_name"), header_key, header_key(defaults.op or ""))
     if (op_names == "").any():
         op_names = op_names.replace("", _infer_op(sheet))
+    # NCCL's all-reduce shares its name with the engines' own, and differs in its dtype column.
+    from_nccl = sheet.labels(sheet.headers({"nccl_dtype": "nccl_dtype"}).get("nccl_dtype"), str) != ""
+    op_names = op_names.mask(from_nccl.to_numpy() & (op_names == "all_reduce").to_numpy(), "nccl")
     parsed = ParsedTable(sheet)
     for op_name in op_names.unique():
         chosen = (op_names == op_name).to_numpy()
@@ -104,13 +107,15 @@ def _infer_op(sheet: Sheet) -> str:
 
 def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults) -> OpRows:
     op = OPS_BY_ALIAS[op_name]
-    if op.name == "all_reduce" and "nccl_dtype" in map(header_key, sheet.cells.columns):
-        op = OPS["nccl"]
     headers = sheet.headers(op_columns(op))
     if missing := sorted(_required(op) - set(headers)):
         raise InputError(f"{sheet.origin}: a {op.name} table needs the column {', '.join(map(repr, missing))}.")
     gpus: dict[str, Gpu] = {}
     engines = sheet.labels(headers.get("framework"), engine_key, engine_key(defaults.engine or NO_ENGINE))
+    for name in set(engines.unique()) - {*ENGINES, NO_ENGINE} if op.depends_on_engine else ():
+        _logger.warning(
+            "%s: '%s' is none of %s, so it counts as an engine of its own.", sheet.origin, name, ", ".join(ENGINES)
+        )
     columns: dict[str, Any] = {
         "op_name": op_name,
         "gpu": _gpu_names(sheet, headers.get("device"), defaults, gpus),

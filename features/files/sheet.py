@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -22,8 +23,8 @@ _GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{group}\d{{3}})+(?:{mark}\d*)?"
 
 def header_key(header: object) -> str:
     """`Latency (µs)` and `batchSize` become `latency_us` and `batch_size`."""
-    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", str(header)).lower()
-    return re.sub(r"[^a-z0-9]+", "_", text.replace("\u00b5", "u").replace("\u03bc", "u")).strip("_")
+    text = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", str(header))).lower()
+    return re.sub(r"[^a-z0-9]+", "_", text.replace("\u03bc", "u")).strip("_")
 
 
 def _has_decimal(cells: pd.Series, mark: str) -> bool:
@@ -73,7 +74,7 @@ class Sheet:
         codes, distinct = pd.factorize(self.cells[header], use_na_sentinel=False)
         converted = []
         for code, value in enumerate(distinct):
-            text = "" if pd.isna(value) else " ".join(str(value).split())
+            text = "" if pd.isna(value) else " ".join(unicodedata.normalize("NFKC", str(value)).split())
             try:
                 converted.append(default if text.lower() in BLANK_WORDS else convert(text))
             except InputError as error:

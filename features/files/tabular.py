@@ -194,7 +194,7 @@ def _reason_to_skip(row: list[str], keys: list[str], above: list[list[str]]) -> 
         return "blank"
     if header_key(row[0]) == keys[0] and [header_key(cell) for cell in row] == keys:
         return "repeated header"
-    if row[0].startswith("#") or row in above or re.fullmatch(r"[-=: ]+", "".join(row)):
+    if row[0].startswith(("#", "```")) or row in above or re.fullmatch(r"[-=: ]+", "".join(row)):
         return "comment"
     return None
 

@@ -83,7 +83,7 @@ def parse_json_values(text: str, path: Path) -> list[tuple[int, Any]]:
         try:
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            cut = error.pos >= len(text.rstrip()) - 1 or error.msg.startswith("Unterminated")
+            cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
             cause = "the JSON is cut short" if cut else f"invalid JSON ({error.msg})"
             raise InputError(f"{path}, line {error.lineno}, column {error.colno}: {cause}.") from error
         except RecursionError as error:

@@ -131,7 +131,7 @@ def choose_formats(architecture: Architecture, gpu: Gpu, case: DeploymentCase, n
 def deploy(architecture: Architecture, gpu: Gpu, case: DeploymentCase) -> Deployment:
     layout, notes = Layout(case.tp, case.pp, case.ep, case.attention_dp), list(architecture.assumptions)
     check_layout(architecture, layout)
-    source = Source(gpu, engine_name(case.engine), case.engine_version.strip().lower().removeprefix("v"))
+    source = Source(gpu, engine_name(case.engine), (case.engine_version or "").strip().lower().removeprefix("v"))
     formats = choose_formats(architecture, gpu, case, notes)
     if layout.pp > 1 or layout.attention_dp > 1:
         notes.append("no body of measured runs validates pipeline or attention-data parallelism.")

@@ -95,6 +95,7 @@ def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
     wave_share = costs.wave_share + (1 - costs.wave_share) * persistence
     in_engine_ms = (1 - wave_share) * steady_ms + wave_share * wave_steps * total_ms(wave_parts)
     in_engine_ms = np.minimum(in_engine_ms, np.maximum(cycle_ms - gaps * decode_ms, own_steps * mixed_ms) + decode_ms)
+    in_engine_ms = np.where(work.output_len > 1, in_engine_ms, cycle_ms)
 
     queue_ms = (work.clients / work.admitted - 1) * cycle_ms
     tpot_ms = np.maximum((cycle_ms - in_engine_ms) / gaps, decode_ms)

@@ -9,7 +9,7 @@ from opcost.architectures.layers import Architecture, Attention, LatentAttention
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import TrainingCase
 from opcost.estimate.context import Context
-from opcost.estimate.deployment import check_length, check_pipeline, check_tensor_parallel
+from opcost.estimate.deployment import check_pipeline, check_tensor_parallel
 from opcost.estimate.memory import GB
 from opcost.estimate.results import Part, Range, TrainingEstimate
 from opcost.estimate.training_costs import TrainingCosts, training_costs
@@ -108,8 +108,6 @@ def resolve(context: Context, case: TrainingCase) -> tuple[Architecture, Gpu]:
     architecture, gpu = context.architecture(case.model), context.gpu(case.gpu)
     check_tensor_parallel(architecture, case.tp)
     check_pipeline(architecture, case.pp)
-    if architecture.learned_positions:
-        check_length(architecture, "seq_len", case.seq_len)
     if case.precision == "fp8" and not gpu.supports("fp8"):
         raise InputError(f"precision is fp8, but {gpu.name} has no fp8 unit. Use mixed.")
     return architecture, gpu

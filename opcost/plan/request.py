@@ -62,6 +62,10 @@ class ServingRequest:
             raise InputError(f"{len(self.gpu_prices)} prices were given for {len(self.gpus)} GPUs; give one each.")
         if self.mode is not None:
             check_choice("mode", self.mode, MODES)
+        if self.mode == "disaggregated" and (self.concurrency or self.output_len == 1):
+            raise InputError(
+                "separate workers need more than one output token, and their concurrency cannot be pinned."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,85 @@
+"""The project as others get it: a copy of the checkout under DVC, a wheel, and the manual's commands."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+GIT_USER = {
+    f"GIT_{role}_{key}": value for role in ("AUTHOR", "COMMITTER") for key, value in (("NAME", "t"), ("EMAIL", "t@t"))
+}
+ENVIRONMENT = os.environ | GIT_USER | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def shell(command, cwd):
+    done = subprocess.run(
+        ["bash", "-euc", command], cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(root, tmp_path):
+    ignored = shutil.ignore_patterns(
+        ".git", ".venv", ".*_cache", "outputs", "build", "ml[af]*.db", "mlartifacts", "*.egg-info", "cache", "tmp"
+    )
+    return shutil.copytree(root, tmp_path / "checkout", symlinks=True, ignore=ignored)
+
+
+def test_dvc_reruns_only_what_a_change_touches(checkout):
+    overrides = [
+        "data.paths=[data/sample/h100_trtllm_compute_scale.csv]",
+        "evaluation.splits=[beyond]",
+        "tracking=none",
+    ]
+    (checkout / "params.yaml").write_text(f"overrides: {json.dumps(overrides)}\n")
+    shell("git init -q && dvc repro && git add -A && git commit -qm baseline", checkout)
+    assert "Running stage" not in shell("dvc repro", checkout)
+    assert shell("git status --porcelain", checkout) == ""
+    log = shell(f"dvc exp run -S 'overrides={json.dumps([*overrides, 'model=roofline'])}'", checkout)
+    rerun = re.findall(r"Running stage '(\w+)'", log)
+    assert rerun[:2] == ["configure", "train"]
+    assert not {"fetch", "ingest", "featurize", "clean_runs"} & set(rerun)
+    changes = json.loads(shell("dvc metrics diff --json", checkout))["outputs/dvc/metrics/ops.json"]
+    assert changes["holdout_error_pct.compute_scale"]["diff"] > 0
+    shell("dvc plots show", checkout)
+    assert "hidden shapes" in (checkout / "dvc_plots/index.html").read_text()
+
+
+def test_the_wheel_holds_everything_under_one_name_and_works_alone(checkout, tmp_path):
+    shell(f"python -m build --wheel --no-isolation --outdir {tmp_path}", checkout)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        wheel.extractall(tmp_path / "site")
+    walked = [
+        Path(folder, file) for folder, _, files in os.walk(checkout / "opcost", followlinks=True) for file in files
+    ]
+    assert names == {path.relative_to(checkout).as_posix() for path in walked if path.suffix != ".pyc"}
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(['sklearn', 'lightgbm', 'scipy', 'mlflow', 'hydra', 'dvc', 'joblib']))
+import opcost, pandas
+opcost.load().plan_serving('gpt2', gpu='l4', input_len=8, max_gpus=1)
+opcost.load().ops(pandas.DataFrame(dict(m=[8], n=64, k=64)), gpu='l4', dtype='bf16')
+print(opcost.__file__)
+"""
+    assert shell(f'python -c "{script}"', tmp_path / "site").startswith(str(tmp_path / "site"))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/own-data.md", "docs/python.md"])
+def test_the_manuals_examples_run(root, tmp_path, page):
+    """Blocks marked `sh` and `python` run here. Those marked `console` install or serve, and other tests cover them."""
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", (root / page).read_text(), re.DOTALL)
+    (tmp_path / "data").symlink_to(root / "data")
+    output = ""
+    for language, code in blocks:
+        (tmp_path / "example.py").write_text(code)
+        output += shell(code if language == "sh" else "python example.py", tmp_path)
+    assert len(output.splitlines()) >= len(blocks) > 0
