@@ -74,14 +74,12 @@ class LatencyRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def _contradicts_monotony(self, X: pd.DataFrame, latency_ms: Floats) -> bool:
         """Some engines switch to a much faster kernel as the work grows, across a good part of a table."""
         rows = np.random.default_rng(self.random_state).permutation(len(X))[:_ROWS_TO_CHECK]
-        constrained, free = (
-            np.abs(
-                per_row(model.op, X.iloc[rows], lambda shape, model=model: model.predict(shape).ms) / latency_ms[rows]
-                - 1
-            ).mean()  # type: ignore[misc]
-            for model in (self.model_, replace(self.model_, monotone=False))
-        )
-        return bool(constrained - free > _MAX_COST_OF_MONOTONY)
+
+        def mean_error(model: TableModel) -> float:
+            predicted_ms = per_row(model.op, X.iloc[rows], lambda shape: model.predict(shape).ms)
+            return float(np.abs(predicted_ms / latency_ms[rows] - 1).mean())
+
+        return mean_error(self.model_) - mean_error(replace(self.model_, monotone=False)) > _MAX_COST_OF_MONOTONY
 
     def _fit_base(self, groups: list[Any], log_latency: Floats, regime: Ints) -> Floats:
         if self._base_kind == "none":

@@ -92,7 +92,8 @@ def calibrate(
 ) -> None:
     """Adjust a predictor to measured serving or training runs. Flags supply what the files omit."""
     flags = o.given(locals())
-    from opcost.pipeline.calibrate import calibrate, read_measured_runs
+    from opcost.pipeline.calibrate import calibrate
+    from opcost.pipeline.calibration_runs import read_measured_runs
 
     check_destination(out)
     export, outcomes = calibrate(open_context(predictor), read_measured_runs(files, flags))

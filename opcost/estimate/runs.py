@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 import math
 import os
@@ -34,6 +35,7 @@ METRICS = {
     "serving": RANGED_METRICS,
     "training": ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb"),
 }
+_WORKLOAD = ("batch", "concurrency", "input_len", "output_len", "seq_len", "micro_batch")
 _SERVING_CHUNK = 20_000
 _ALIASES = {"isl": "input_len", "osl": "output_len", "batch_size": "batch", "max_concurrency": "concurrency"}
 _TRUTH = dict.fromkeys(("true", "yes", "y", "1", "1.0", "on"), True) | dict.fromkeys(
@@ -98,6 +100,16 @@ def _column(sheet: Sheet, header: str, name: str, annotation: str, folder: Path 
     return _per_row(sheet, header, parse)
 
 
+def _point_out_defaults(sheet: Sheet, absent: list[str]) -> None:
+    """A misspelt column would otherwise pass through while its default decides the answer."""
+    others = [key for key in map(header_key, sheet.cells.columns) if key not in RUN_HEADERS]
+    for name in absent:
+        if similar := difflib.get_close_matches(name, others, n=1, cutoff=0.8):
+            _logger.warning("%s: the column '%s' is not read. Did you mean '%s'?", sheet.origin, similar[0], name)
+        elif name in _WORKLOAD:
+            _logger.warning("%s: no column or flag gives %s, so its default applies.", sheet.origin, name)
+
+
 def parse_cases(kind: str, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None) -> list[Any]:
     """One case or InputError per row. `defaults` fill absent columns and blank cells; paths start at `folder`."""
     annotations = {field.name: str(field.type) for field in fields(CASES[kind])}
@@ -109,6 +121,8 @@ def parse_cases(kind: str, sheet: Sheet, defaults: Mapping[str, Any], folder: Pa
     for name in ("model", "gpu"):
         if name not in headers and name not in defaults:
             raise InputError(f"{sheet.origin}: the column '{name}' is missing; add it, or give it on the command line.")
+    if folder is not None:
+        _point_out_defaults(sheet, [name for name in annotations if name not in headers and name not in defaults])
     columns = {name: _column(sheet, header, name, annotations[name], folder) for name, header in headers.items()}
     cases = []
     for values in zip(*columns.values(), strict=True) if columns else [()] * len(sheet.cells):

@@ -66,6 +66,13 @@ def test_an_op_table_with_measurements_shows_its_errors(cli, sample):
     assert "Worst rows" in result.out
 
 
+def test_a_misspelt_column_is_pointed_out(cli):
+    Path("runs.csv").write_text("model,gpu,concurency,input_len\ngpt2,h100,8,100\n")
+    warnings = cli("estimate serving --runs runs.csv").err
+    assert "'concurency' is not read. Did you mean 'concurrency'?" in warnings
+    assert "no column or flag gives output_len" in warnings
+
+
 def test_the_input_file_is_never_overwritten(cli):
     Path("runs.csv").write_text("model,gpu\ngpt2,h100\n")
     cli("estimate step --runs runs.csv --out runs.csv").assert_refused("it is the input file")
