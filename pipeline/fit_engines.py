@@ -113,7 +113,7 @@ def _measured_runs(workspace: Workspace, name: str, export: Export) -> pd.DataFr
         pd.read_csv(file, dtype={"engine_version": str}),
         {(e.gpu, e.engine) for e in export.entries if e.op == "gemm"},
     )
-    runs = runs[[lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]]
+    runs = runs.loc[[lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]]
     return runs.assign(family=runs.model.map(model_family))
 
 

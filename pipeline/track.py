@@ -156,8 +156,8 @@ def run(config: Config, workspace: Workspace) -> None:
         for logger in ("mlflow", "alembic"):
             logging.getLogger(logger).setLevel(logging.ERROR)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*Add type hints")
+            # MLflow asks for type hints on the model, and overrides any filter against that.
+            with warnings.catch_warnings(record=True):
                 _log(config, workspace)
         except (MlflowException, OSError) as error:
             cause = str(error).splitlines()[0][:300]

@@ -113,9 +113,10 @@ def test_one_more_sequence_moves_decode_attention_by_under_three_percent(shipped
 
 
 def test_a_measured_tile_step_stays_and_nothing_steps_between_grid_points(shipped):
-    rows = pd.DataFrame({"m": [128, 129, *range(4400, 8192)], "n": 5120, "k": 4096})
-    latency_ms = shipped.ops(rows, gpu="h100", engine="sglang", dtype="bf16").predicted_ms
-    assert latency_ms[1] / latency_ms[0] > 1.1  # measured: 1.27
+    rows = pd.DataFrame({"m": [128, 129, *range(4400, 8192)], "n": 10240, "k": 8192})
+    latency_ms = shipped.ops(rows, gpu="b200", engine="sglang", dtype="bf16").predicted_ms
+    # Measured: 1.26, and much the same in the other engines and at the neighbouring k.
+    assert latency_ms[1] / latency_ms[0] == pytest.approx(1.26, abs=0.06)
     assert latency_ms[2:].pct_change().abs().max() < 0.001
 
 
