@@ -6,6 +6,11 @@ INSTALLED := $(VENV)/.installed
 # DVC's stages call `python`.
 export PATH := $(BIN):$(PATH)
 export DVC_NO_ANALYTICS := 1
+# AVX-512 rounds differently. Keeping to AVX2 gives the hashes in dvc.lock on any x86 Linux machine that has it.
+ifneq ($(shell grep -s -m1 -ow avx2 /proc/cpuinfo),)
+export NPY_ENABLE_CPU_FEATURES := X86_V3
+export OPENBLAS_CORETYPE := Haswell
+endif
 
 .PHONY: all install test lint shipped
 
@@ -31,6 +36,6 @@ lint: $(INSTALLED)
 
 # Retrain the predictor that ships in the package, on every public table.
 shipped: $(INSTALLED)
-	$(BIN)/opcost pipeline data=all output_dir=outputs/shipped
+	$(BIN)/opcost pipeline data=all evaluation.max_rows=8000 output_dir=outputs/shipped
 	rm -rf opcost/shipped
 	cp -R outputs/shipped/export opcost/shipped

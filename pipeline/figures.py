@@ -31,6 +31,7 @@ def predicted_against_measured(
     axes.plot(ends, ends, color="black", linewidth=0.8)
     scale = "log" if ends[1] > 10 * ends[0] else "linear"
     axes.set(xscale=scale, yscale=scale, xlabel=f"measured ({unit})", ylabel=f"predicted ({unit})")
+    axes.minorticks_off()  # laying them out on a log scale takes most of a plot's time
     if rows[by].nunique() <= 10:
         axes.legend(title=by, fontsize="small", markerscale=1.5)
     return figure
@@ -45,6 +46,7 @@ def where_the_error_lies(held_out: pd.DataFrame, size_name: str, title: str) -> 
         each.scatter(held_out[column], error_pct, s=6, alpha=0.4, linewidths=0)
         each.axhline(0, color="black", linewidth=0.8)
         each.set(xscale="log", xlabel=label, ylabel="error (%)", ylim=(-reach, reach))
+        each.minorticks_off()
     return figure
 
 

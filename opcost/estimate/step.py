@@ -15,23 +15,36 @@ from opcost.estimate.elementwise import uncovered_work
 from opcost.estimate.engine_costs import EngineCosts, engine_profile
 from opcost.estimate.engines import default_scheduler
 from opcost.estimate.memory import GB, does_not_fit, footprint, sequence_bytes
-from opcost.estimate.pricing import price, total
+from opcost.estimate.pricing import hardware_floor_ms, price, total
 from opcost.estimate.results import Part, Range, StepEstimate
 from opcost.estimate.serving import deployment_inputs, range_factors
 from opcost.estimate.step_time import StepLoad, part_scale, untabled_ms
+from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency
 
 _MAX_PASS_TOKENS = 16384
 
 
-def _price_in_step(context: Context, deployment: Deployment, call: Call, load: StepLoad) -> Latency:
-    axis, bank, source = PARTS[call.part], context.bank, deployment.source
+def _sizes(call: Call, load: StepLoad) -> tuple[Floats, Floats | None, Floats | float]:
+    """A call's two sizes, and the share of it that the step runs: a chunk is part of one prompt's attention."""
+    axis = PARTS[call.part]
     if axis == "decode":
-        return price(bank, source, call, load.decoding, load.context_len)
+        return load.decoding, load.context_len, 1.0
     if axis == "prefill":
-        latency = price(bank, source, call, np.maximum(load.prompts, 1), load.prompt_len)
-        return replace(latency, ms=latency.ms * np.minimum(load.prompts, 1))
-    return price(bank, source, call, load.tokens if axis == "tokens" else np.maximum(load.decoding + load.prompts, 1))
+        return np.maximum(load.prompts, 1), load.prompt_len, np.minimum(load.prompts, 1)
+    return load.tokens if axis == "tokens" else np.maximum(load.decoding + load.prompts, 1), None, 1.0
+
+
+def _price_in_step(context: Context, deployment: Deployment, call: Call, load: StepLoad) -> Latency:
+    first, second, share = _sizes(call, load)
+    latency = price(context.bank, deployment.source, call, first, second)
+    return replace(latency, ms=latency.ms * share)
+
+
+def _floor_ms(deployment: Deployment, load: StepLoad) -> float:
+    """What the data sheet allows for a step's dense GEMMs, whose work no routing or cache layout can shrink."""
+    gemms = [call for call in forward_calls(deployment) if call.op == "gemm" and call.part != "prefill_attention"]
+    return sum(call.count * float(hardware_floor_ms(deployment.gpu, call, _sizes(call, load)[0])[0]) for call in gemms)
 
 
 def price_phase(
@@ -76,9 +89,10 @@ def estimate_step(context: Context, case: StepCase) -> StepEstimate:
         "decode_ms": price_phase(context, deployment, decode, profile.costs),
     }
     times_ms, ranges = {name: sum(part.ms for part in parts) for name, (parts, _) in phases.items()}, {}
+    floors_ms = {"prefill_ms": passes * _floor_ms(deployment, prefill), "decode_ms": _floor_ms(deployment, decode)}
     for name, (_, ops) in phases.items():
-        low, high = range_factors(profile.tpot_range, ops.log_width[0])
-        ranges[name] = Range(float(times_ms[name] * low), float(times_ms[name] * high))
+        low, high = (float(times_ms[name] * end) for end in range_factors(profile.tpot_range, ops.log_width[0]))
+        ranges[name] = Range(min(max(low, floors_ms[name]), times_ms[name]), high)
     memory = footprint(deployment, pass_tokens, batch, None)
     return StepEstimate(
         inputs=deployment_inputs(deployment) | {"batch": case.batch, "input_len": case.input_len},

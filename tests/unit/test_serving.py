@@ -1,9 +1,11 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import opcost
 from opcost import DoesNotFitError
 from opcost.architectures.loading import builtin_configs
 from opcost.estimate.batch import prepare
@@ -12,6 +14,7 @@ from opcost.estimate.engine_costs import EngineCosts
 from opcost.estimate.scheduling import schedule
 from opcost.estimate.step import price_phase
 from opcost.estimate.step_time import StepLoad, step_parts, total_ms
+from opcost.models.export import read_export, write_export
 from opcost.predictor import open_context
 
 LLAMA = {"model": "meta-llama/Llama-3.1-8B", "gpu": "h100"}
@@ -202,3 +205,12 @@ def test_a_batch_gives_what_single_calls_give(shipped):
     with pytest.raises(DoesNotFitError) as refused:
         shipped.serving("Llama-3.1-405B", gpu="h100")
     assert rows.error[1] == str(refused.value)
+
+
+def test_a_wide_range_stops_at_the_time_to_read_the_weights(tmp_path):
+    export = read_export(Path(opcost.__file__).with_name("shipped"))
+    unsure = export.sections["engines"]["vllm"] | {"tpot_range": [-3, 3]}
+    write_export(export.with_sections(engines={"vllm": unsure}), tmp_path / "unsure")
+    step = opcost.load(tmp_path / "unsure").step("Llama-3.1-8B", gpu="h100")
+    # 7.505e9 weights in GEMMs, at two bytes each and 3,350 GB/s.
+    assert step.ranges["decode_ms"].low == pytest.approx(4.48, rel=0.01)
