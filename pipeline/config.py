@@ -50,6 +50,7 @@ class Model:
 @dataclass(frozen=True)
 class Evaluation:
     splits: list[Literal["random", "offgrid", "shapes", "beyond"]]
+    range_splits: list[Literal["random", "offgrid", "shapes", "beyond"]]
     baselines: list[Literal["boosted", "roofline", "lightgbm", "forest"]]
     tables_per_op: PositiveInt
     max_rows: PositiveInt

@@ -21,7 +21,7 @@ from opcost.models.ranges import Latency
 from opcost.models.splits import hidden_rows
 from opcost.models.training import Recipe, error_summary, fit_with_ranges, run_parallel, scored_sample
 from opcost.pipeline.backends import joblib_backend
-from opcost.pipeline.config import Config
+from opcost.pipeline.config import Config, Evaluation
 from opcost.pipeline.train import recipe_from
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, read_json
 
@@ -43,19 +43,19 @@ def _score(table: Table, rows: pd.DataFrame, predict: Any) -> dict[str, float]:
     return error_summary(predicted_ms, rows.latency_ms) | {"in_range_pct": round(100 * inside.mean(), 2)}
 
 
-def score_split(table: Table, split: str, recipe: Recipe, baselines: list[str], max_rows: int) -> list[dict[str, Any]]:
+def score_split(table: Table, split: str, recipe: Recipe, settings: Evaluation) -> list[dict[str, Any]]:
     hidden = hidden_rows(table.op, table.rows, split, recipe.seed)
     if not hidden.any() or (~hidden).sum() < _MIN_ROWS:
         return []
-    seen = replace(table, rows=scored_sample(table.rows[~hidden], recipe.seed, max_rows))
-    scored, place = (
-        scored_sample(table.rows[hidden], recipe.seed),
-        {"op": table.op.name, "table": table.name, "split": split},
-    )
-    results = [place | {"model": recipe.name} | _score(table, scored, fit_with_ranges(seen, recipe)[0].predict)]
-    for name in (name for name in baselines if name != recipe.name):
-        model = Recipe(name=name, seed=recipe.seed).fit(seen, seen.rows).model_
-        results.append(place | {"model": name} | _score(table, scored, model.predict) | {"in_range_pct": np.nan})
+    seen = replace(table, rows=scored_sample(table.rows[~hidden], recipe.seed, settings.max_rows))
+    scored, results = scored_sample(table.rows[hidden], recipe.seed), []
+    baselines = [Recipe(name=name, seed=recipe.seed) for name in settings.baselines if name != recipe.name]
+    for each in (recipe, *baselines):
+        if each is recipe and split in settings.range_splits:
+            scores = _score(table, scored, fit_with_ranges(seen, each)[0].predict)
+        else:
+            scores = _score(table, scored, each.fit(seen, seen.rows).model_.predict) | {"in_range_pct": np.nan}
+        results.append({"op": table.op.name, "table": table.name, "split": split, "model": each.name} | scores)
     return results
 
 
@@ -113,7 +113,7 @@ def run(config: Config, workspace: Workspace) -> None:
     pairs = [(file, split) for file in _spread(files, settings.tables_per_op) for split in settings.splits]
     left_out = _transfer_files(files) if settings.transfer else []
     with joblib_backend(config.parallel):
-        tasks = ((file.load(), split, recipe, settings.baselines, settings.max_rows) for file, split in pairs)
+        tasks = ((file.load(), split, recipe, settings) for file, split in pairs)
         by_split = run_parallel(score_split, tasks, len(pairs), "Scoring splits", jobs)
         transfers = ((file.load(), _without_gpu(export, file), config.seed) for file in left_out)
         by_gpu = run_parallel(score_transfer, transfers, len(left_out), "Leaving GPUs out", jobs)

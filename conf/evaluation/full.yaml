@@ -2,5 +2,5 @@ defaults:
   - standard
   - _self_
 
-tables_per_op: 3
-max_rows: 40000
+range_splits: [random, offgrid, shapes, beyond]
+max_rows: 8000
