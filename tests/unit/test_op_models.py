@@ -18,10 +18,16 @@ from opcost.models import tree_fitting
 from opcost.models.estimators import ESTIMATORS
 from opcost.models.splits import hidden_rows
 from opcost.models.training import Recipe, train_table
+from opcost.pipeline.config import Evaluation
 from opcost.pipeline.evaluate import score_split
 
 LANES = st.sampled_from([("h100", "vllm"), ("b200", "sglang"), ("h200", "trtllm"), ("l40s", "vllm"), ("l4", "sglang")])
 DECODE = {"num_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "kv_cache_dtype": "fp8"}
+
+
+def score_on_all_rows(table, split, baselines):
+    settings = Evaluation([split], [split], baselines, tables_per_op=1, max_rows=10**6, transfer=False)
+    return score_split(table, split, Recipe(), settings)
 
 
 def log_uniform(highest):
@@ -44,14 +50,14 @@ def load_table(path):
     ],
 )
 def test_error_and_ranges_on_hidden_shapes(sample, file, limit_pct):
-    (score,) = score_split(load_table(sample / f"{file}.csv"), "random", Recipe(), [], max_rows=10**6)
+    (score,) = score_on_all_rows(load_table(sample / f"{file}.csv"), "random", [])
     assert score["mean_error_pct"] <= limit_pct
     assert 82 <= score["in_range_pct"] <= 97
 
 
 def test_the_base_extrapolates_where_trees_alone_cannot(sample):
     table = load_table(sample / "a100_trtllm_mla_context.csv")
-    boosted, plain = score_split(table, "beyond", Recipe(), ["lightgbm"], max_rows=10**6)
+    boosted, plain = score_on_all_rows(table, "beyond", ["lightgbm"])
     assert boosted["mean_error_pct"] < plain["mean_error_pct"] / 4
     assert boosted["in_range_pct"] >= 80
 
