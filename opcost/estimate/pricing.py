@@ -10,7 +10,6 @@ import numpy as np
 from opcost.estimate.calls import Call
 from opcost.estimate.network import across_nodes_ms, members_per_node
 from opcost.features.engines import ENGINES, NO_ENGINE
-from opcost.features.gpus import Gpu
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Shape, memory_ms
 from opcost.models.bank import OpBank
@@ -89,7 +88,7 @@ def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
     return Latency(smoothed_ms, around.log_width[: len(tokens)], around.basis[: len(tokens)])
 
 
-def _shape(call: Call, first: Floats, second: Floats | None) -> Shape:
+def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape:
     op, fixed = OPS[call.op], dict(call.fixed)
     if second is not None and len(op.sizes) == 1 and call.part == "prefill_attention":
         first = first * second
@@ -98,20 +97,16 @@ def _shape(call: Call, first: Floats, second: Floats | None) -> Shape:
     return fixed | sizes | constants
 
 
-def hardware_floor_ms(gpu: Gpu, call: Call, first: Floats, second: Floats | None = None) -> Floats:
-    """The data sheet's bound on a call. Benchmarks find their operands in L2; in a model, other layers evict them."""
-    return OPS[call.op].hardware_limit_ms(_shape(call, first, second), gpu, warm_l2=False)
-
-
 def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
-    op, shape = OPS[call.op], _shape(call, first, second)
+    op, shape = OPS[call.op], call_shape(call, first, second)
     if call.engine or not op.depends_on_engine:
         source = Source(source.gpu, call.engine or NO_ENGINE)
     if call.op == "moe":
         latency = _over_routings(bank, source, shape)
     else:
         latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
-    cold_ms = hardware_floor_ms(source.gpu, call, first, second) / _BEST_BANDWIDTH_SHARE
+    # Benchmarks find their operands in L2. In a model, the other layers have evicted them.
+    cold_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False) / _BEST_BANDWIDTH_SHARE
     return replace(latency, ms=np.maximum(latency.ms, cold_ms))
 
 

@@ -15,10 +15,11 @@ from opcost.estimate.elementwise import uncovered_work
 from opcost.estimate.engine_costs import EngineCosts, engine_profile
 from opcost.estimate.engines import default_scheduler
 from opcost.estimate.memory import GB, does_not_fit, footprint, sequence_bytes
-from opcost.estimate.pricing import hardware_floor_ms, price, total
+from opcost.estimate.pricing import call_shape, price, total
 from opcost.estimate.results import Part, Range, StepEstimate
 from opcost.estimate.serving import deployment_inputs, range_factors
 from opcost.estimate.step_time import StepLoad, part_scale, untabled_ms
+from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency
 
@@ -44,7 +45,11 @@ def _price_in_step(context: Context, deployment: Deployment, call: Call, load: S
 def _floor_ms(deployment: Deployment, load: StepLoad) -> float:
     """What the data sheet allows for a step's dense GEMMs, whose work no routing or cache layout can shrink."""
     gemms = [call for call in forward_calls(deployment) if call.op == "gemm" and call.part != "prefill_attention"]
-    return sum(call.count * float(hardware_floor_ms(deployment.gpu, call, _sizes(call, load)[0])[0]) for call in gemms)
+    floor_ms = 0.0
+    for call in gemms:
+        shape = call_shape(call, _sizes(call, load)[0])
+        floor_ms += call.count * float(OPS["gemm"].hardware_limit_ms(shape, deployment.gpu, warm_l2=False)[0])
+    return floor_ms
 
 
 def price_phase(
