@@ -13,7 +13,7 @@ stages:
   fetch:
     cmd: python -m opcost.pipeline fetch
     deps:
-      - pipeline/fetch.py
+      - pipeline/stages/fetch.py
       - pipeline/workspace.py
     params:
       - outputs/dvc/config.yaml: [source.requirement, source.sha256, data.public, data.paths]
@@ -25,7 +25,7 @@ stages:
     deps:
       - data
       - features
-      - pipeline/ingest.py
+      - pipeline/stages/ingest.py
       - pipeline/workspace.py
       - outputs/dvc/public
     params:
@@ -39,7 +39,7 @@ stages:
     cmd: python -m opcost.pipeline featurize
     deps:
       - features
-      - pipeline/featurize.py
+      - pipeline/stages/featurize.py
       - pipeline/workspace.py
       - outputs/dvc/tables
     outs:
@@ -50,8 +50,8 @@ stages:
     deps:
       - features
       - models
-      - pipeline/train.py
-      - pipeline/tune.py
+      - pipeline/stages/train.py
+      - pipeline/ops/tune.py
       - pipeline/workspace.py
       - outputs/dvc/features
     params:
@@ -64,8 +64,8 @@ stages:
     deps:
       - features
       - models
-      - pipeline/evaluate.py
-      - pipeline/train.py
+      - pipeline/stages/evaluate.py
+      - pipeline/stages/train.py
       - pipeline/workspace.py
       - outputs/dvc/features
       - outputs/dvc/model
@@ -81,8 +81,8 @@ stages:
   clean_runs:
     cmd: python -m opcost.pipeline clean_runs
     deps:
-      - pipeline/clean_runs.py
-      - pipeline/measured_runs.py
+      - pipeline/stages/clean_runs.py
+      - pipeline/runs/measured_runs.py
       - pipeline/workspace.py
       - outputs/dvc/public
     outs:
@@ -96,11 +96,11 @@ stages:
       - opcost/architectures
       - opcost/estimate
       - opcost/plan/space.py
-      - pipeline/engine_fitting.py
-      - pipeline/fit_engines.py
-      - pipeline/measured_runs.py
-      - pipeline/score_disaggregated.py
-      - pipeline/scoring.py
+      - pipeline/runs/engine_fitting.py
+      - pipeline/stages/fit_engines.py
+      - pipeline/runs/measured_runs.py
+      - pipeline/runs/score_disaggregated.py
+      - pipeline/runs/scoring.py
       - pipeline/workspace.py
       - outputs/dvc/model
       - outputs/dvc/runs
@@ -118,8 +118,8 @@ stages:
       - models
       - opcost/architectures
       - opcost/estimate
-      - pipeline/score_training.py
-      - pipeline/scoring.py
+      - pipeline/stages/score_training.py
+      - pipeline/runs/scoring.py
       - pipeline/workspace.py
       - outputs/dvc/model
     outs:
@@ -132,7 +132,7 @@ stages:
     cmd: python -m opcost.pipeline export
     deps:
       - models/export.py
-      - pipeline/export.py
+      - pipeline/stages/export.py
       - outputs/dvc/engines
       - outputs/dvc/metrics/ops.json
       - outputs/dvc/metrics/serving.json
@@ -147,10 +147,10 @@ stages:
   track:
     cmd: python -m opcost.pipeline track
     deps:
-      - pipeline/figures.py
-      - pipeline/mlflow_model.py
-      - pipeline/store.py
-      - pipeline/track.py
+      - pipeline/tracking/figures.py
+      - pipeline/tracking/model.py
+      - pipeline/tracking/store.py
+      - pipeline/stages/track.py
       - outputs/dvc/engines
       - outputs/dvc/evaluation
       - outputs/dvc/export

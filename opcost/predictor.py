@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from opcost.estimate.cases import ServingCase, StepCase, TrainingCase, check_choice
+from opcost.estimate.cases import ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
-from opcost.estimate.results import ServingEstimate, StepEstimate, TrainingEstimate
-from opcost.estimate.serving import estimate_serving
+from opcost.estimate.results import ServingEstimate, StepEstimate
+from opcost.estimate.steady.estimate import estimate_serving
 from opcost.estimate.step import estimate_step
-from opcost.estimate.training import estimate_training
+from opcost.estimate.training.case import TrainingCase
+from opcost.estimate.training.estimate import estimate_training
+from opcost.estimate.training.result import TrainingEstimate
 from opcost.models.export import SHIPPED, read_export
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from opcost.plan.request import Plan
+    from opcost.plan.result import Plan
 
 
 def _flags(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +156,7 @@ class Predictor:
 
     def plan_training(self, model: str | Path, *, gpu: str | Path, **options: Any) -> Plan:
         """The fastest training configurations that fit. `options` are the flags of `opcost plan training`."""
-        from opcost.plan.request import TrainingRequest
         from opcost.plan.training import plan_training
+        from opcost.plan.training_request import TrainingRequest
 
         return plan_training(self._context, TrainingRequest(model=model, gpu=gpu, **options))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opcost.models.export import check_destination
 from opcost.pipeline.config import Config, compose_config, expand_sweep, save_config
-from opcost.pipeline.store import quiet_mlflow
+from opcost.pipeline.tracking.store import quiet_mlflow
 from opcost.pipeline.workspace import Workspace
 
 STAGES = (
@@ -31,7 +31,7 @@ _logger = logging.getLogger(__name__)
 def run_stage(name: str, config: Config, workspace: Workspace) -> None:
     """Each stage is the module of its name, imported only now: DVC starts a process per stage."""
     quiet_mlflow()
-    importlib.import_module(f"opcost.pipeline.{name}").run(config, workspace)
+    importlib.import_module(f"opcost.pipeline.stages.{name}").run(config, workspace)
 
 
 def _distinct(configs: list[Config], runs: list[list[str]]) -> list[Config]:
@@ -49,7 +49,7 @@ def _distinct(configs: list[Config], runs: list[list[str]]) -> list[Config]:
 
 def run_pipeline(overrides: Sequence[str], *, multirun: bool = False) -> list[Path]:
     """Return each run's export folder. Every run's config is checked before the first one starts."""
-    from opcost.pipeline.train import recipe_from
+    from opcost.pipeline.stages.train import recipe_from
 
     runs = expand_sweep(overrides, multirun=multirun)
     configs = _distinct([compose_config(run) for run in runs], runs)

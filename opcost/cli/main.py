@@ -5,12 +5,23 @@ from __future__ import annotations
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import opcost
-from opcost.cli import catalog, estimate, plan, train
+from opcost.cli import (
+    calibrate,
+    catalog,
+    estimate,
+    estimate_ops,
+    estimate_training,
+    fit,
+    pipeline,
+    plan_serving,
+    plan_training,
+)
 from opcost.errors import DoesNotFitError, InputError
 
 EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
@@ -29,12 +40,33 @@ _TRAIN_PACKAGES = (
     "threadpoolctl",
 )
 
+
+def _group(text: str, *commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(no_args_is_help=True, help=text)
+    for command in commands:
+        group.command()(command)
+    return group
+
+
+_estimate = _group(
+    "Estimate ops, a static batch, a serving load or a training step.",
+    estimate_ops.ops,
+    estimate.step,
+    estimate.serving,
+    estimate_training.training,
+)
+_plan = _group(
+    "Search for the best configuration. Any estimate flag pins that choice.",
+    plan_serving.serving,
+    plan_training.training,
+)
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(estimate.app, name="estimate")
-app.add_typer(plan.app, name="plan")
+app.add_typer(_estimate, name="estimate")
+app.add_typer(_plan, name="plan")
 app.add_typer(catalog.app, name="list")
 app.command("inspect")(catalog.inspect_model)
-for command in (train.pipeline, train.fit, train.calibrate, train.ui):
+for command in (pipeline.pipeline, fit.fit, calibrate.calibrate, pipeline.ui):
     app.command()(command)
 
 

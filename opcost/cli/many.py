@@ -15,12 +15,12 @@ from opcost.cli.output import Destination, write_rows
 from opcost.cli.page import Page, Table, number
 from opcost.cli.terminal import print_json, print_page
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.cases import TrainingCase
 from opcost.estimate.context import Context
 from opcost.estimate.op_queries import estimate_ops
 from opcost.estimate.results import flat_result
 from opcost.estimate.runs import METRICS, estimate_cases, join_answers, measured_columns, parse_cases, read_runs
-from opcost.estimate.training import estimate_training
+from opcost.estimate.training.case import TrainingCase
+from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.sheet import Sheet
 from opcost.features.op_rows import TableDefaults, latency_header, read_op_table
 from opcost.features.ops.declaration import Floats

@@ -49,6 +49,8 @@ PredictorFolder = Annotated[str | None, option("An export folder.", "the shipped
 Json = Annotated[bool, option("Print one JSON object.", None, "--json")]
 Runs = Annotated[Path | None, option("A table with one case per row; flags fill what it lacks.", metavar="FILE")]
 Out = Annotated[Path | None, option("Write the rows to a .csv, .json or .parquet file.", metavar="FILE")]
+OutFolder = Annotated[Path, option("The export folder to write.", metavar="DIR")]
+Top = Annotated[int | None, option("Configurations to list.", 5)]
 Report = Annotated[Path | None, option("Write a self-contained HTML page.", metavar="FILE.html")]
 
 _NOT_INPUTS = ("predictor", "as_json", "runs", "out", "report", "files")

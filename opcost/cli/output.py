@@ -13,13 +13,14 @@ from opcost.cli.page import Page, Table
 from opcost.cli.pages import detail_tables, estimate_page, plan_page
 from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
-from opcost.estimate.cases import ServingCase, TrainingCase
+from opcost.estimate.cases import ServingCase
 from opcost.estimate.results import Estimate, flat_result
+from opcost.estimate.training.case import TrainingCase
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from opcost.plan.request import Plan
+    from opcost.plan.result import Plan
     from opcost.predictor import Predictor
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.

@@ -8,7 +8,7 @@ from typing import Any
 
 from opcost.cli.page import Chart, Page, Point, Table, number
 from opcost.estimate.results import Estimate, Part, ServingEstimate, StepEstimate
-from opcost.plan.request import Plan
+from opcost.plan.result import Plan
 
 _METRIC_LABELS = {
     "prefill_ms": "prefill (ms)",

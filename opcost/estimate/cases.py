@@ -13,9 +13,6 @@ from opcost.features.dtypes import dtype_name
 
 WEIGHT_DTYPES = ("bf16", "fp8", "fp8_block", "nvfp4", "mxfp4", "int4", "int8")
 CACHE_DTYPES = ("bf16", "fp8")
-PRECISIONS = ("amp", "mixed", "pure", "fp8")
-SHARDINGS = ("none", "zero1", "full")
-RECOMPUTES = ("none", "selective", "full")
 MAX_COUNT = 2**24
 
 
@@ -45,7 +42,7 @@ def checked_dtype(name: str, label: str, choices: Collection[str]) -> str:
     return dtype
 
 
-def _check_counts(case: Any, *names: str) -> None:
+def check_counts(case: Any, *names: str) -> None:
     for name in names:
         check_count(name, getattr(case, name))
 
@@ -75,7 +72,7 @@ class StepCase(DeploymentCase):
     input_len: int = 1024
 
     def __post_init__(self) -> None:
-        _check_counts(self, "batch", "input_len")
+        check_counts(self, "batch", "input_len")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,45 +85,6 @@ class ServingCase(DeploymentCase):
     memory_fraction: float | None = None
 
     def __post_init__(self) -> None:
-        _check_counts(self, "concurrency", "input_len", "output_len")
-        _check_counts(self, *(name for name in ("token_budget", "max_seqs") if getattr(self, name) is not None))
+        check_counts(self, "concurrency", "input_len", "output_len")
+        check_counts(self, *(name for name in ("token_budget", "max_seqs") if getattr(self, name) is not None))
         check_positive("memory_fraction", self.memory_fraction, 1)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TrainingCase:
-    model: str | Path
-    gpu: str | Path
-    gpus: int = 1
-    precision: str = "mixed"
-    seq_len: int = 2048
-    micro_batch: int = 1
-    grad_accum: int = 1
-    tp: int = 1
-    pp: int = 1
-    sharding: str = "none"
-    recompute: str = "none"
-    compile: bool = False
-    tokens: float | None = None
-
-    def __post_init__(self) -> None:
-        _check_counts(self, "gpus", "seq_len", "micro_batch", "grad_accum", "tp", "pp")
-        check_choice("precision", self.precision, PRECISIONS)
-        check_choice("sharding", self.sharding, SHARDINGS)
-        check_choice("recompute", self.recompute, RECOMPUTES)
-        check_positive("tokens", self.tokens)
-        if self.gpus % (self.tp * self.pp):
-            raise InputError(f"gpus is {self.gpus}; it must be a multiple of tp x pp = {self.tp * self.pp}.")
-
-    @property
-    def unfused(self) -> bool:
-        """Plain PyTorch. Trainers that keep an fp32 master copy bring fused norm, activation and loss kernels."""
-        return not self.compile and self.precision in ("amp", "pure")
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.micro_batch * self.seq_len * self.grad_accum * self.data_parallel
-
-    @property
-    def data_parallel(self) -> int:
-        return self.gpus // (self.tp * self.pp)

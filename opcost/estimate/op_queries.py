@@ -10,7 +10,7 @@ import pandas as pd
 
 from opcost.errors import InputError, unknown_name
 from opcost.estimate.context import Context
-from opcost.estimate.pricing import total
+from opcost.estimate.forward.pricing import total
 from opcost.features.op_rows import SOURCE, ParsedTable, TableDefaults, label_groups
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Op, Shape

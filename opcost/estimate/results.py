@@ -64,19 +64,6 @@ class ServingEstimate(Estimate):
     max_sequences: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingEstimate(Estimate):
-    """`days` and `gpu_hours` are None unless the run's tokens were given."""
-
-    step_ms: float
-    tokens_per_s: float
-    mfu: float
-    peak_memory_gb: float
-    tokens_per_step: int
-    days: float | None
-    gpu_hours: float | None
-
-
 def flat_result(estimate: Estimate) -> dict[str, Any]:
     """An estimate's numbers, each range's ends, and its basis."""
     row: dict[str, Any] = {name: value for name, value in vars(estimate).items() if isinstance(value, int | float)}

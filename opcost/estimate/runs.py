@@ -15,13 +15,14 @@ import numpy as np
 import pandas as pd
 
 from opcost.errors import DoesNotFitError, InputError, unknown_name
-from opcost.estimate.batch import prepare
-from opcost.estimate.cases import ServingCase, StepCase, TrainingCase
+from opcost.estimate.cases import ServingCase, StepCase
 from opcost.estimate.context import Context
 from opcost.estimate.results import flat_result
-from opcost.estimate.serving import RANGED_METRICS, evaluate
+from opcost.estimate.steady.batch import prepare
+from opcost.estimate.steady.estimate import RANGED_METRICS, evaluate
 from opcost.estimate.step import estimate_step
-from opcost.estimate.training import estimate_training
+from opcost.estimate.training.case import TrainingCase
+from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.bench_results import read_bench_results
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import read_sheet

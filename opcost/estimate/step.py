@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcost.estimate.calls import PARTS, Call, forward_calls
 from opcost.estimate.cases import StepCase
 from opcost.estimate.context import Context
-from opcost.estimate.deployment import Deployment, check_length
-from opcost.estimate.elementwise import uncovered_work
-from opcost.estimate.engine_costs import EngineCosts, engine_profile
-from opcost.estimate.engines import default_scheduler
-from opcost.estimate.memory import GB, does_not_fit, footprint, sequence_bytes
-from opcost.estimate.pricing import call_shape, price, total
+from opcost.estimate.engine.costs import EngineCosts, engine_profile
+from opcost.estimate.engine.memory import GB, does_not_fit, footprint, sequence_bytes
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.engine.step_time import StepLoad, part_scale, untabled_ms
+from opcost.estimate.forward.calls import PARTS, Call, forward_calls
+from opcost.estimate.forward.deployment import Deployment, check_length
+from opcost.estimate.forward.pricing import call_shape, price, total
+from opcost.estimate.forward.small_kernels import uncovered_work
 from opcost.estimate.results import Part, Range, StepEstimate
-from opcost.estimate.serving import deployment_inputs, range_factors
-from opcost.estimate.step_time import StepLoad, part_scale, untabled_ms
+from opcost.estimate.steady.estimate import deployment_inputs, range_factors
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency

@@ -8,10 +8,10 @@ from itertools import product
 
 import numpy as np
 
-from opcost.estimate.batch import ServingBatch, assemble
 from opcost.estimate.context import Context
-from opcost.estimate.deployment import Deployment
-from opcost.estimate.disaggregated import (
+from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.steady.batch import ServingBatch, assemble
+from opcost.estimate.steady.disaggregated import (
     DISAGGREGATED_WIDTH,
     MAX_PREFILL_LOAD,
     Workers,
@@ -21,7 +21,7 @@ from opcost.estimate.disaggregated import (
     prefill_workers,
     requests_per_ms,
 )
-from opcost.estimate.serving import RANGED_METRICS, evaluate, ranged_metrics
+from opcost.estimate.steady.estimate import RANGED_METRICS, evaluate, ranged_metrics
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import at_loads, unqueued_loads

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import shlex
 
-from opcost.estimate.deployment import Deployment
-from opcost.estimate.engines import default_scheduler
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.forward.deployment import Deployment
 from opcost.plan.request import ServingRequest
 
 _NIXL = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'

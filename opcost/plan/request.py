@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opcost.errors import InputError
 from opcost.estimate.cases import check_choice, check_count, check_positive
 
 if TYPE_CHECKING:
-    import pandas as pd
+    pass
 
 MODES = ("aggregated", "disaggregated")
 MAX_SERVING_GPUS = 4096
-MAX_TRAINING_GPUS = 2**17
 MAX_GPU_KINDS = 16
 
 
@@ -66,54 +65,3 @@ class ServingRequest:
             raise InputError(
                 "separate workers need more than one output token, and their concurrency cannot be pinned."
             )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingRequest:
-    """`global_batch` counts sequences per optimizer step. Without it, each replica takes one micro-batch a step."""
-
-    model: str | Path
-    gpu: str | Path
-    gpus: int = 1
-    seq_len: int = 2048
-    global_batch: int | None = None
-    precision: str = "mixed"
-    compile: bool = False
-    tokens: float | None = None
-    top: int = 5
-    micro_batch: int | None = None
-    grad_accum: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    sharding: str | None = None
-    recompute: str | None = None
-
-    def __post_init__(self) -> None:
-        check_count("gpus", self.gpus, MAX_TRAINING_GPUS)
-        for name in ("global_batch", "top", "micro_batch", "grad_accum", "tp", "pp"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Each configuration is a flat mapping of flags, metrics, and `_low` and `_high` ends of their ranges."""
-
-    inputs: Mapping[str, Any]
-    best: tuple[Mapping[str, Any], ...]
-    # Serving: tokens/s per GPU against per user, within the TTFT limit. Training: tokens/s against memory.
-    frontier: tuple[Mapping[str, Any], ...]
-    searched: int
-    qualified: int
-    commands: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def to_frame(self) -> pd.DataFrame:
-        """The best configurations by `rank`, then the frontier."""
-        import pandas as pd
-
-        ranked = [{"list": "best", "rank": rank, **row} for rank, row in enumerate(self.best, start=1)]
-        return pd.DataFrame(ranked + [{"list": "frontier", **row} for row in self.frontier]).convert_dtypes()

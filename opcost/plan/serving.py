@@ -10,15 +10,16 @@ import numpy as np
 
 from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
-from opcost.estimate.deployment import Deployment
-from opcost.estimate.serving import RANGED_METRICS, deployment_inputs
+from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.steady.estimate import RANGED_METRICS, deployment_inputs
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.grid import distinct_rows
 from opcost.models.ranges import Basis
 from opcost.plan.candidates import NO_WORKER, Candidates, aggregated, disaggregated
 from opcost.plan.commands import launch_command
 from opcost.plan.frontier import pareto_rows
-from opcost.plan.request import Plan, ServingRequest
+from opcost.plan.request import ServingRequest
+from opcost.plan.result import Plan
 from opcost.plan.space import deployments
 
 _PER_REPLICA = ("output_tokens_per_s", "requests_per_s")

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.batch import admission, case_rows, explain_failure
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
-from opcost.estimate.deployment import Deployment, Layout, check_layout
+from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
+from opcost.estimate.steady.batch import admission, case_rows, explain_failure
 from opcost.features.engines import ENGINES, engine_name
 from opcost.features.ops.declaration import Floats
 from opcost.plan.request import ServingRequest

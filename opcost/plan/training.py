@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.cases import RECOMPUTES, SHARDINGS, TrainingCase
 from opcost.estimate.context import Context
 from opcost.estimate.results import flat_result
-from opcost.estimate.training import estimate_training, resolve
-from opcost.estimate.training_costs import training_costs
-from opcost.estimate.training_memory import peak_memory_bytes, usable_bytes
+from opcost.estimate.training.case import RECOMPUTES, SHARDINGS, TrainingCase
+from opcost.estimate.training.costs import training_costs
+from opcost.estimate.training.estimate import estimate_training, resolve
+from opcost.estimate.training.memory import peak_memory_bytes, usable_bytes
 from opcost.features.progress import progress
 from opcost.plan.frontier import pareto_rows
-from opcost.plan.request import Plan, TrainingRequest
+from opcost.plan.result import Plan
+from opcost.plan.training_request import TrainingRequest
 
 _MAX_TP, _MAX_PP = 16, 64
 _USUAL_MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)

@@ -19,7 +19,7 @@ from opcost.models.estimators import ESTIMATORS
 from opcost.models.splits import hidden_rows
 from opcost.models.training import Recipe, train_table
 from opcost.pipeline.config import Evaluation
-from opcost.pipeline.evaluate import score_split
+from opcost.pipeline.stages.evaluate import score_split
 
 LANES = st.sampled_from([("h100", "vllm"), ("b200", "sglang"), ("h200", "trtllm"), ("l40s", "vllm"), ("l4", "sglang")])
 DECODE = {"num_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "kv_cache_dtype": "fp8"}

@@ -8,12 +8,12 @@ import pytest
 import opcost
 from opcost import DoesNotFitError
 from opcost.architectures.loading import builtin_configs
-from opcost.estimate.batch import prepare
 from opcost.estimate.cases import ServingCase, StepCase
-from opcost.estimate.engine_costs import EngineCosts
-from opcost.estimate.scheduling import schedule
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
+from opcost.estimate.steady.batch import prepare
+from opcost.estimate.steady.cycle import schedule
 from opcost.estimate.step import price_phase
-from opcost.estimate.step_time import StepLoad, step_parts, total_ms
 from opcost.models.export import read_export, write_export
 from opcost.predictor import open_context
 

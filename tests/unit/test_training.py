@@ -2,7 +2,7 @@ import pytest
 
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.training_memory import layer_parameters, stage_layers
+from opcost.estimate.training.memory import layer_parameters, stage_layers
 
 BIG = {"model": "Llama-3.1-8B", "gpu": "h100", "seq_len": 2048}
 

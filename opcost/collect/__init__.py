@@ -1,0 +1,1 @@
+"""Timing kernels on the local device. Only here is torch imported."""

@@ -1,0 +1,1 @@
+"""What opcost knows of TensorRT-LLM."""

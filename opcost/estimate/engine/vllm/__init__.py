@@ -1,0 +1,1 @@
+"""What opcost knows of vLLM."""

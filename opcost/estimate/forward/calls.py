@@ -1,0 +1,204 @@
+"""Layers to the op calls that one GPU makes in a forward pass. Sizes are filled in later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from opcost.architectures.layers import Attention, Experts, GatedDeltaNet, LatentAttention, Layer, Linear, Mixer, share
+from opcost.estimate.forward.deployment import Deployment, Formats
+from opcost.features.engines import version_position
+from opcost.features.ops import gdn, latent_modules, mla
+from opcost.features.ops.attention import FULL_WINDOW
+
+# What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
+Axis = Literal["tokens", "sequences", "prefill", "decode"]
+# The part of the time that each call counts toward, and that part's axis.
+PARTS: dict[str, Axis] = {
+    "projections": "tokens",
+    "mlp": "tokens",
+    "experts": "tokens",
+    "communication": "tokens",
+    "output_head": "sequences",
+    "prefill_attention": "prefill",
+    "decode_attention": "decode",
+}
+_ROUTING = "power_law_1.01"
+_STATIC_SCALES = ("fp8", "nvfp4")
+_BF16_ROLES = ("router", "decay_gates", "index_key", "output_head")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`count` runs of an op with these labels and this geometry. Its first size is `scale` times the axis."""
+
+    name: str
+    part: str
+    op: str
+    fixed: tuple[tuple[str, str | float], ...]
+    count: float = 1
+    scale: float = 1
+    # An engine whose newest table has the kernel that this one really serves with.
+    engine: str | None = None
+    # Whether the checkpoint stores its activation scales.
+    static_scales: bool = False
+
+
+def call(name: str, part: str, op: str, /, count: float = 1, scale: float = 1, **fixed: str | float) -> Call:
+    return Call(name, part, op, tuple(fixed.items()), count, scale)
+
+
+def gemm_call(name: str, part: str, outputs: int, inputs: int, dtype: str = "bf16", count: float = 1) -> Call:
+    return call(name, part, "gemm", count, gemm_dtype=dtype, launch="graph", n=outputs, k=inputs)
+
+
+def nccl_call(name: str, collective: str, gpus: int, elements: float, count: float = 1) -> Call:
+    return call(name, "communication", "nccl", count, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
+
+
+def stored_dtype(formats: Formats, linear: Linear) -> str:
+    if linear.role in _BF16_ROLES:
+        return "bf16"
+    return formats.dense_mlps if linear.role.startswith("mlp") else formats.attention
+
+
+def _linear_call(deployment: Deployment, linear: Linear, part: str) -> Call:
+    dtype = deployment.kernel_dtype(stored_dtype(deployment.formats, linear))
+    return replace(
+        gemm_call(linear.role, part, linear.outputs, linear.inputs, dtype), static_scales=dtype in _STATIC_SCALES
+    )
+
+
+def _attention_calls(deployment: Deployment, mixer: Attention) -> Iterator[Call]:
+    tp, name = deployment.layout.tp, "windowed_attention" if mixer.window else "attention"
+    fixed: dict[str, str | float] = {
+        "kv_cache_dtype": deployment.formats.kv_cache,
+        "num_heads": share(mixer.heads, tp),
+        "num_key_value_heads": share(mixer.kv_heads, tp),
+        "head_dim": mixer.head_dim,
+        "window": mixer.window or FULL_WINDOW,
+    }
+    yield call(name, "prefill_attention", "context_attention", 1, 1, attn_dtype="bf16", prefix=0, **fixed)
+    yield call(name, "decode_attention", "generation_attention", 1, 1, **fixed)
+
+
+def _latent_calls(deployment: Deployment, mixer: LatentAttention) -> Iterator[Call]:
+    """The tables have DeepSeek's widths; other widths scale the time with their work."""
+    heads, cache = share(mixer.heads, deployment.layout.tp), deployment.formats.kv_cache
+    expanded = 2 * (mixer.nope_dim + mixer.rope_dim + mixer.value_dim) / mla.EXPANDED_FLOPS_PER_PAIR
+    latent = (mixer.kv_rank + mixer.rope_dim) / mla.CACHED_DIM
+    yield call(
+        "attention", "prefill_attention", "mla_context", expanded,
+        kv_cache_dtype=cache, form="expanded", num_heads=heads, prefix=0,
+    )  # fmt: skip
+    yield call("attention", "decode_attention", "mla_generation", latent, kv_cache_dtype=cache, num_heads=heads)
+    for part in ("pre", "post"):
+        yield call(f"absorb_{part}", "decode_attention", "mla_bmm", bmm_dtype="bf16", part=part, num_heads=heads)
+
+
+def _sparse_calls(deployment: Deployment, mixer: LatentAttention) -> Iterator[Call]:
+    assert mixer.indexer is not None
+    fixed: dict[str, str | float] = {
+        "kv_cache_dtype": deployment.formats.kv_cache,
+        "gemm_type": deployment.kernel_dtype(deployment.formats.attention),
+        "mla_dtype": "bf16",
+        "indexer": "shared" if mixer.indexer.shared else "own",
+        "num_heads": share(mixer.heads, deployment.layout.tp),
+        "hidden_size": deployment.architecture.hidden,
+        "q_lora_rank": mixer.q_rank,
+        "qk_nope_head_dim": mixer.nope_dim,
+        "v_head_dim": mixer.value_dim,
+        "index_n_heads": mixer.indexer.heads * mixer.indexer.head_dim / latent_modules.INDEX_DIM,
+    }
+    yield call("sparse_attention_block", "prefill_attention", "dsa_context_module", 1, 1, prefix=0, **fixed)
+    yield call("sparse_attention_block", "decode_attention", "dsa_generation_module", 1, 1, **fixed)
+
+
+def _delta_net_calls(deployment: Deployment, mixer: GatedDeltaNet) -> Iterator[Call]:
+    tp = deployment.layout.tp
+    key_heads = share(share(mixer.key_heads, tp) * mixer.key_dim, gdn.HEAD_DIM)
+    value_heads = share(share(mixer.heads, tp) * mixer.value_dim, gdn.HEAD_DIM)
+    for part in gdn.Gdn.parts:
+        fixed: dict[str, str | float] = {"part": part, "num_k_heads": key_heads, "num_v_heads": value_heads}
+        yield call(part, "prefill_attention", "gdn", 1, 1, phase="context", **fixed)
+        yield call(part, "decode_attention", "gdn", 1, 1, phase="generation", seq_len=1, **fixed)
+
+
+def mixer_calls(deployment: Deployment, mixer: Mixer) -> Iterator[Call]:
+    if isinstance(mixer, LatentAttention) and mixer.indexer:
+        yield from _sparse_calls(deployment, mixer)  # the module's time includes its projections
+        return
+    for linear in mixer.linears(deployment.architecture.hidden, deployment.layout.tp):
+        projection = _linear_call(deployment, linear, "projections")
+        # Decode works on the latent and never expands it.
+        yield replace(projection, part="prefill_attention") if linear.role == "kv_up" else projection
+    if isinstance(mixer, Attention):
+        yield from _attention_calls(deployment, mixer)
+    elif isinstance(mixer, LatentAttention):
+        yield from _latent_calls(deployment, mixer)
+    else:
+        yield from _delta_net_calls(deployment, mixer)
+
+
+def _experts_call(deployment: Deployment, experts: Experts) -> Call:
+    layout, dtype = deployment.layout, deployment.kernel_dtype(deployment.formats.weights)
+    if dtype == "mxfp4" and deployment.gpu.supports("fp4"):
+        dtype = "w4a8_mxfp4"
+    experts_call = call(
+        "experts", "experts", "moe", scale=layout.attention_dp,
+        moe_dtype=dtype, distribution=_ROUTING,
+        hidden_size=deployment.architecture.hidden, inter_size=experts.expert.width, matrices=2 + experts.expert.gated,
+        topk=experts.topk, num_experts=experts.count, moe_tp_size=layout.expert_tp, moe_ep_size=layout.ep,
+    )  # fmt: skip
+    # On datacenter Blackwell, TensorRT-LLM serves these formats with the trtllm-gen kernels. Its own table times
+    # others, or leaves out the final combination; SGLang's times the whole of them.
+    blackwell_trtllm = deployment.source.engine == "trtllm" and deployment.gpu.sm_version // 10 == 10
+    generated = blackwell_trtllm and dtype in ("nvfp4", "fp8_block")
+    # Before 0.24, vLLM's benchmark timed a generic kernel, not the one that the engine picks.
+    generic = deployment.source.engine == "vllm" and version_position(deployment.source.version) < version_position(
+        "0.24"
+    )
+    return replace(experts_call, engine="sglang" if generated else "vllm" if generic else None)
+
+
+def compute_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
+    yield from mixer_calls(deployment, layer.mixer)
+    for linear in layer.feed_forward.linears(deployment.architecture.hidden, deployment.layout.tp):
+        yield _linear_call(deployment, linear, "mlp")
+    if isinstance(layer.feed_forward, Experts):
+        yield _experts_call(deployment, layer.feed_forward)
+
+
+def _communication_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
+    layout, hidden = deployment.layout, deployment.architecture.hidden
+    exchanges = layout.attention_dp > 1 and isinstance(layer.feed_forward, Experts)
+    if layout.tp > 1:
+        group: dict[str, str | float] = {"allreduce_dtype": "bf16", "launch": "graph", "num_gpus": layout.tp}
+        yield call("all_reduce", "communication", "all_reduce", 1 if exchanges else 2, hidden, **group)
+        if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm == "across_heads":
+            # The heads are spread over GPUs, so the norms' two fp32 sums per token must be reduced as well.
+            yield call("qk_norm_all_reduce", "communication", "all_reduce", 1, 4, **group)
+    if exchanges:
+        for collective in ("all_gather", "reduce_scatter"):
+            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+
+
+def head_call(deployment: Deployment) -> Call:
+    architecture = deployment.architecture
+    outputs = share(architecture.vocabulary, deployment.layout.tp)
+    return gemm_call("output_head", "output_head", outputs, architecture.hidden)
+
+
+def forward_calls(deployment: Deployment) -> list[Call]:
+    """Every call of a pass through all pipeline stages, equal ones merged."""
+    counts: dict[Call, float] = {}
+    for layer, layers in deployment.architecture.layers:
+        for each in (*compute_calls(deployment, layer), *_communication_calls(deployment, layer)):
+            key = replace(each, count=1)
+            counts[key] = counts.get(key, 0) + each.count * layers
+    calls = [*(replace(each, count=count) for each, count in counts.items()), head_call(deployment)]
+    if deployment.layout.tp > 1:
+        gather = nccl_call("gather_logits", "all_gather", deployment.layout.tp, deployment.architecture.vocabulary)
+        calls.append(replace(gather, part="output_head"))
+    return calls

@@ -1,0 +1,116 @@
+"""Each part's time, tabulated once per deployment and then read for any number of cases at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from opcost.estimate.forward.calls import PARTS, Axis, Call, forward_calls
+from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.pricing import price, total
+from opcost.estimate.forward.small_kernels import Uncovered, uncovered_work
+from opcost.features.ops import OPS
+from opcost.features.ops.declaration import Floats, Ints
+from opcost.models.bank import OpBank
+from opcost.models.catalog import Source
+from opcost.models.ranges import Latency
+
+MS, WIDTH, BASIS = range(3)
+_CACHED_CURVES = 8192
+_ABSENT_MS = 1e-9
+
+
+def _half_octaves(highest: int) -> Floats:
+    return np.unique(np.ceil(np.outer(2.0 ** np.arange(highest.bit_length()), [1, 1.5]).ravel()))[:-1]
+
+
+def _token_lattice() -> Floats:
+    """Both sides of every tile step that GEMM tables measure, and the points between that other ops measure."""
+    tiles = np.concatenate([np.arange(16, 128, 16), np.arange(128, 256, 32), np.arange(256, 4353, 256)])
+    between = np.concatenate([np.arange(1, 17), [20, 28, 40, 56, 288, 320, 448, 640, 5120, 7168]])
+    return np.unique(np.concatenate([tiles, tiles + 1, between, _half_octaves(2**16)]))
+
+
+_TOKENS = _token_lattice()
+_LATTICES: dict[Axis, tuple[Floats, Floats]] = {
+    "tokens": (_TOKENS, np.ones(1)),
+    "sequences": (_TOKENS[_TOKENS <= 4096], np.ones(1)),
+    "prefill": (_half_octaves(128), _half_octaves(2**18)),
+    "decode": (_half_octaves(2048), _half_octaves(2**18)[6:]),
+}
+_LOG_LATTICES = {axis: (np.log(first), np.log(second)) for axis, (first, second) in _LATTICES.items()}
+
+
+@dataclass(frozen=True)
+class Curves:
+    """`tables[part]` has shape (3, lattice points): log ms, log width and basis."""
+
+    tables: dict[str, Floats]
+    uncovered: Uncovered
+
+
+class CurveCache:
+    """Deployments that share a geometry, such as the same layout on another pipeline depth, share its curve."""
+
+    def __init__(self, bank: OpBank) -> None:
+        self._bank = bank
+        self._tabulated = lru_cache(_CACHED_CURVES)(self._tabulate)
+        self.curves = lru_cache(_CACHED_CURVES)(self._curves)
+
+    def _tabulate(self, source: Source, call: Call) -> Latency:
+        first, second = _LATTICES[PARTS[call.part]]
+        if call.part == "decode_attention" and (len(OPS[call.op].sizes) == 1 or call.op == "gdn"):
+            latency = price(self._bank, source, call, first)  # the same at every length
+            return Latency(*(np.repeat(values, len(second)) for values in vars(latency).values()))
+        return price(self._bank, source, call, np.repeat(first, len(second)), np.tile(second, len(first)))
+
+    def _curves(self, deployment: Deployment) -> Curves:
+        calls, tables = forward_calls(deployment), {}
+        for part, axis in PARTS.items():
+            tables[part] = np.zeros((3, len(_LATTICES[axis][0]) * len(_LATTICES[axis][1])))
+            tables[part][MS] = np.log(_ABSENT_MS)
+            if members := [call for call in calls if call.part == part]:
+                latencies = [self._tabulated(deployment.source, replace(call, name="", count=1)) for call in members]
+                summed = total(latencies, [call.count for call in members])
+                tables[part][:] = np.log(summed.ms), summed.log_width, summed.basis
+        return Curves(tables, uncovered_work(deployment, calls))
+
+
+def _segment(log_lattice: Floats, values: Floats) -> tuple[Ints, Floats]:
+    """Past the last point, the last segment continues."""
+    logs = np.log(np.maximum(values, 1))
+    below = np.clip(np.searchsorted(log_lattice, logs, "right") - 1, 0, len(log_lattice) - 2)
+    return below, np.maximum(logs - log_lattice[below], 0) / (log_lattice[below + 1] - log_lattice[below])
+
+
+class CurveStack:
+    """The curves of many cases: case i reads `curves[index[i]]`."""
+
+    def __init__(self, curves: Sequence[Curves], index: Ints) -> None:
+        self._tables = {part: np.concatenate([each.tables[part] for each in curves], axis=1) for part in PARTS}
+        self._index = index
+        self.uncovered = Uncovered(*np.array([list(vars(each.uncovered).values()) for each in curves])[index].T)
+
+    def read(self, axis: Axis, first: Floats, second: Floats | None = None, field: int = MS) -> dict[str, Floats]:
+        """Interpolate every part of an axis on log scales. For a width or basis, take the nearest point."""
+        log_first, log_second = _LOG_LATTICES[axis]
+        stride = len(log_second)
+        row, down = _segment(log_first, first)
+        column, right = (0 * row, 0 * down) if second is None else _segment(log_second, second)
+        corner: Ints = (self._index * len(log_first) + row) * stride + column
+        tables = {part: self._tables[part][field] for part, its_axis in PARTS.items() if its_axis == axis}
+        if field != MS:
+            return {part: table[corner + stride * (down > 0.5) + (right > 0.5)] for part, table in tables.items()}
+
+        def along_first(table: Floats, start: Ints) -> Floats:
+            return table[start] + down * (table[start + stride] - table[start])
+
+        if second is None:
+            return {part: np.exp(along_first(table, corner)) for part, table in tables.items()}
+        return {
+            part: np.exp((1 - right) * along_first(table, corner) + right * along_first(table, corner + 1))
+            for part, table in tables.items()
+        }

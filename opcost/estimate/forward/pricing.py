@@ -1,0 +1,127 @@
+"""The time of an op call inside a running model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from opcost.estimate.forward.calls import Call
+from opcost.estimate.forward.network import across_nodes_ms, members_per_node
+from opcost.features.engines import ENGINES, NO_ENGINE
+from opcost.features.ops import OPS
+from opcost.features.ops.declaration import Floats, Shape, memory_ms
+from opcost.models.bank import OpBank
+from opcost.models.catalog import Source
+from opcost.models.ranges import Basis, Latency
+
+# A basis below this share of the time does not name the whole answer.
+_DECISIVE_SHARE = 0.15
+_BEST_BANDWIDTH_SHARE = 0.95
+_NETWORK_WIDTH = 0.6
+
+
+def price_collective(bank: OpBank, source: Source, call: Call, size: Floats, stride: int = 1) -> Latency:
+    """A collective among ranks `stride` apart: the slower of its part within a node and its part across nodes."""
+    fixed = dict(call.fixed)
+    members = int(fixed["num_gpus"])
+    per_node = members_per_node(source.gpu, members, stride)
+    within = _from_tables(
+        bank, source, replace(call, fixed=tuple((fixed | {"num_gpus": max(per_node, 2)}).items())), size
+    )
+    if per_node == members:
+        return within
+    collective = str(fixed.get("collective", "all_reduce"))
+    across_ms = across_nodes_ms(source.gpu, collective, 2 * size * call.scale, members, per_node)
+    time_ms = np.maximum(across_ms, within.ms * (per_node > 1))
+    return Latency(time_ms, np.full(len(size), _NETWORK_WIDTH), np.full(len(size), Basis.ANALYTIC))
+
+
+def price(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
+    """One run of a call. `first` is tokens or sequences; `second` is the sequences' length, in attention."""
+    if OPS[call.op].is_collective:
+        return price_collective(bank, source, call, first)
+    return _from_tables(bank, source, call, first, second)
+
+
+def _with_static_scales(bank: OpBank, source: Source, shape: Shape) -> Latency:
+    """A quantized GEMM less its benchmark's scaling of the input, which a checkpoint's stored scales make needless.
+
+    That costs what a tiny quantized GEMM takes beyond a tiny bf16 one, and one pass over the input.
+    """
+    latency = bank.predict(OPS["gemm"], source, shape)
+    scaling_ms = _scaling_floor_ms(bank, source, shape["gemm_dtype"]) + memory_ms(
+        2 * shape["m"] * shape["k"], source.gpu
+    )
+    return replace(latency, ms=np.maximum(latency.ms - scaling_ms, latency.ms / 3))
+
+
+@lru_cache(maxsize=256)
+def _scaling_floor_ms(bank: OpBank, source: Source, dtype: str) -> float:
+    tiny = {"launch": "graph", "m": np.array([8.0]), "n": np.array([512.0]), "k": np.array([512.0])}
+    quantized, plain = (bank.predict(OPS["gemm"], source, tiny | {"gemm_dtype": name}) for name in (dtype, "bf16"))
+    return max(0.0, float(quantized.ms[0] - plain.ms[0]))
+
+
+def _static_gemm(bank: OpBank, source: Source, shape: Shape) -> Latency:
+    """Engines share these kernels and differ in the code that their benchmarks time around them: take the median."""
+    lanes = bank.lanes(OPS["gemm"], source, shape)
+    if not lanes or lanes[0].entries[0].layer > 0:  # a user's own rows stand as measured
+        return bank.predict(OPS["gemm"], source, shape)
+    own = _with_static_scales(bank, source, shape)
+    others = [
+        _with_static_scales(bank, Source(source.gpu, name), shape).ms for name in ENGINES if name != source.engine
+    ]
+    return replace(own, ms=np.median([own.ms, *others], axis=0))
+
+
+def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
+    """A table's row is a few draws of the routing, and a server sees thousands. Neighbouring rows stand in for them."""
+    moe, tokens = OPS["moe"], shape["num_tokens"]
+    reach = np.minimum(tokens, 2)
+    spread = {name: np.tile(shape[name], 3) for name in moe.geometry}
+    around = bank.predict(
+        moe, source, {**shape, **spread, "num_tokens": np.concatenate([tokens, tokens / reach, tokens * reach])}
+    )
+    smoothed_ms = np.exp(np.array([0.5, 0.25, 0.25]) @ np.log(around.ms).reshape(3, -1))
+    return Latency(smoothed_ms, around.log_width[: len(tokens)], around.basis[: len(tokens)])
+
+
+def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape:
+    op, fixed = OPS[call.op], dict(call.fixed)
+    if second is not None and len(op.sizes) == 1 and call.part == "prefill_attention":
+        first = first * second
+    sizes = dict(zip(op.sizes, (first * call.scale, second), strict=False))
+    constants = {name: np.full(len(first), float(fixed[name])) for name in op.numbers if name in fixed}
+    return fixed | sizes | constants
+
+
+def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
+    op, shape = OPS[call.op], call_shape(call, first, second)
+    if call.engine or not op.depends_on_engine:
+        source = Source(source.gpu, call.engine or NO_ENGINE)
+    if call.op == "moe":
+        latency = _over_routings(bank, source, shape)
+    else:
+        latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
+    # Benchmarks find their operands in L2. In a model, the other layers have evicted them.
+    cold_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False) / _BEST_BANDWIDTH_SHARE
+    return replace(latency, ms=np.maximum(latency.ms, cold_ms))
+
+
+def overall_basis(times_ms: Floats, bases: Floats) -> Floats:
+    """The weakest basis that, with those below it, carries a decisive share. Inputs have shape (parts, ...)."""
+    threshold = _DECISIVE_SHARE * times_ms.sum(axis=0)
+    return np.asarray(
+        np.sum([(times_ms * (bases >= basis)).sum(axis=0) > threshold for basis in list(Basis)[1:]], axis=0)
+    )
+
+
+def total(latencies: list[Latency], counts: list[float]) -> Latency:
+    """Errors of tables from one source go together, so widths are averaged by time, not added in quadrature."""
+    times_ms = np.array([latency.ms * count for latency, count in zip(latencies, counts, strict=True)])
+    total_ms = times_ms.sum(axis=0)
+    widths = (times_ms * [latency.log_width for latency in latencies]).sum(axis=0) / total_ms
+    basis = overall_basis(times_ms, np.array([latency.basis for latency in latencies], dtype=float))
+    return Latency(total_ms, widths, basis.astype(np.int64))

@@ -1,0 +1,1 @@
+"""The closed form for steady load."""

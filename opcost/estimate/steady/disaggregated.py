@@ -1,0 +1,102 @@
+"""Prefill and decode on separate workers, joined by a transfer of the cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
+from opcost.estimate.forward.network import NETWORK_EFFICIENCY
+from opcost.estimate.steady.batch import ServingBatch
+from opcost.estimate.steady.estimate import sureness
+from opcost.features.ops.declaration import Floats
+
+# Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
+MAX_PREFILL_LOAD = 0.9
+# Separate workers are predicted less well than the runs that the ranges come from.
+DISAGGREGATED_WIDTH = 0.35
+_HANDOVER_MS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    """One kind of worker for each case of a batch, at that case's concurrency."""
+
+    step_ms: Floats
+    sequences: Floats  # in progress on one worker
+    gpus: Floats
+    # For a prefill worker, the front end's time. For a decode worker, the cache's way to it.
+    delay_ms: Floats
+    wave_share: Floats
+    log_width: Floats
+    basis: Floats
+
+    def take(self, rows: Any) -> Self:
+        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
+
+
+def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
+    costs = batch.costs
+    parts = step_parts(batch.stack, load, costs, batch.work)
+    sure = sureness(batch.stack, [(load, parts)])
+    return Workers(
+        step_ms=total_ms(parts),
+        sequences=batch.columns["concurrency"],
+        gpus=batch.columns["total_gpus"],
+        delay_ms=delay_ms,
+        wave_share=costs.wave_share,
+        log_width=sure.log_width,
+        basis=sure.basis,
+    )
+
+
+def prefill_workers(batch: ServingBatch) -> Workers:
+    work, costs = batch.work, batch.costs
+    tokens = np.maximum(work.clients / work.pipeline_depth, 1) * work.input_len
+    load = StepLoad(decoding=0 * tokens, context_len=work.input_len, prompt_tokens=tokens, prompt_len=work.input_len)
+    return _workers(batch, load, costs.request_ms + costs.tokenize_ms_per_token * work.input_len)
+
+
+def decode_workers(batch: ServingBatch) -> Workers:
+    """Each GPU receives its own part of the cache, over NVLink inside a rack and otherwise over its network card."""
+    work = batch.work
+    load = StepLoad(
+        decoding=np.maximum(work.clients / work.pipeline_depth, 1), context_len=work.input_len + work.output_len / 2
+    )
+    line_rate = np.array([deployment.gpu.link_bytes_per_ms(np.inf) for deployment in batch.deployments])[batch.index]
+    prompt_bytes = batch.columns["sequence_bytes"] * work.input_len / (work.input_len + work.output_len)
+    return _workers(batch, load, _HANDOVER_MS + prompt_bytes / (line_rate * NETWORK_EFFICIENCY))
+
+
+def requests_per_ms(decode: Workers, count: Any, output_len: Any) -> Floats:
+    return np.asarray(count * decode.sequences / (np.maximum(output_len - 1, 1) * decode.step_ms))
+
+
+def prefill_load(prefill: Workers, count: Any, rate_per_ms: Floats) -> Floats:
+    return np.asarray(rate_per_ms * prefill.step_ms / (count * prefill.sequences))
+
+
+def first_token_ms(prefill: Workers, prefill_count: Any, decode: Workers, decode_count: Any, output_len: Any) -> Floats:
+    """TTFT while the decode workers run at their concurrency and the prefill workers keep up with them."""
+    load = np.minimum(prefill_load(prefill, prefill_count, requests_per_ms(decode, decode_count, output_len)), 0.97)
+    queue_steps = load / (2 * prefill_count * (1 - load))  # random arrivals, fixed service time
+    wave_steps = np.maximum(decode_count * decode.sequences / (prefill_count * prefill.sequences) - 1, 0) / 2
+    steps = 1 + (1 - prefill.wave_share) * queue_steps + prefill.wave_share * wave_steps
+    return np.asarray(prefill.delay_ms + steps * prefill.step_ms + decode.delay_ms + decode.step_ms)
+
+
+def closed_loop(
+    prefill: Workers, prefill_count: int, decode: Workers, decode_count: int, output_len: int, clients: int
+) -> tuple[float, float]:
+    """Return (TTFT, TPOT) for a fixed number of clients. `decode` lists one worker at rising concurrencies."""
+    rate = requests_per_ms(decode, decode_count, output_len)
+    ttft_ms = first_token_ms(prefill, prefill_count, decode, decode_count, output_len)
+    in_system = rate * ttft_ms + decode_count * decode.sequences
+    sustained = (prefill_load(prefill, prefill_count, rate) <= 1) & (in_system <= clients)
+    row = int(np.flatnonzero(sustained).max(initial=0))
+    # Clients that neither pool has room for wait in front of them.
+    saturated = row + 1 == len(rate) or in_system[row + 1] <= clients
+    waiting_ms = max(clients - in_system[row], 0) / rate[row] if saturated else 0
+    return float(ttft_ms[row] + waiting_ms), float(decode.step_ms[row])

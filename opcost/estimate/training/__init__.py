@@ -1,0 +1,1 @@
+"""What one optimizer step costs and holds."""

@@ -1,0 +1,1 @@
+"""Fitting and tuning op models."""

@@ -1,0 +1,1 @@
+"""Reading, scoring and fitting to measured runs."""

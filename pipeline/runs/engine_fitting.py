@@ -1,0 +1,116 @@
+"""Fit engine costs to measured serving runs, and turn held-out errors into ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import least_squares
+from scipy.special import expit, logit
+
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.steady.batch import ServingBatch
+from opcost.estimate.steady.cycle import schedule
+from opcost.features.ops.declaration import Floats, Ints
+from opcost.models.ranges import covering_quantile
+
+NAMES = [field.name for field in fields(EngineCosts)]
+_IS_SHARE = np.isin(NAMES, ("wave_share", "clumping", "wave_persistence"))
+# How far each cost may plausibly lie from its prior, in e-folds. Scales of benchmark times stay close to 1.
+_SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
+# Engines run much the same kernels, and differ in their hosts and front ends.
+_ON_DEVICE = np.array([name.endswith(("_scale", "_kernel_ms")) for name in NAMES])
+_OWN_SHARE = np.where(_ON_DEVICE, 0.1, 1.0)
+_ROBUST_SCALE = 0.1
+# TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
+_TTFT_WEIGHT = 0.6
+_TRUSTED_SCALE = 1.0
+_TRUSTED_TTFT_WEIGHT = 0.1
+_STEP = 1e-4
+_MIN_RANGE = 0.02
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Arrays in a batch's order. NaN is a value that was not measured."""
+
+    ttft_ms: Floats
+    tpot_ms: Floats
+
+
+def to_vector(costs: EngineCosts) -> Floats:
+    """Unbounded coordinates: logs of times and scales, logits of shares."""
+    values = np.array([getattr(costs, name) for name in NAMES], dtype=float)
+    return np.asarray(np.where(_IS_SHARE, logit(np.clip(values, 1e-6, 1 - 1e-6)), np.log(np.maximum(values, 1e-12))))
+
+
+def to_costs(vectors: Floats) -> EngineCosts:
+    """`vectors` has shape (costs,) or (cases, costs)."""
+    values = np.where(_IS_SHARE, expit(vectors), np.exp(vectors))
+    columns = values.T if values.ndim > 1 else [float(f"{value:.4g}") for value in values]
+    return EngineCosts(**dict(zip(NAMES, columns, strict=True)))
+
+
+def _misfit(
+    batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_], ttft_weight: float
+) -> Callable[[Floats], Floats]:
+    def misfit(vectors: Floats) -> Floats:
+        result = schedule(batch.stack, batch.work, to_costs(vectors))
+        tpot, ttft = np.log(result.tpot_ms / measured.tpot_ms), np.log(result.ttft_ms / measured.ttft_ms)
+        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], ttft_weight * ttft[used]])))
+
+    return misfit
+
+
+def fit_costs(
+    batch: ServingBatch,
+    measured: Measurements,
+    used: NDArray[np.bool_],
+    group: Ints,
+    prior: Floats,
+    pull: float,
+    *,
+    trusted: bool = False,
+) -> Floats:
+    """Return one vector per group: a shift from `prior` that all groups share, plus each group's own.
+
+    Moving a cost by its plausible spread is penalised like a log error of `pull` on one run. `trusted` runs
+    are a user's own: none is an outlier, and TPOT must not bend to suit a noisy TTFT.
+    """
+    groups = int(group.max()) + 1
+    membership = np.tile(np.column_stack([np.ones(used.sum()), np.eye(groups)[group[used]]]), (2, 1))
+
+    spreads = np.vstack([_SPREAD, np.tile(_SPREAD * _OWN_SHARE, (groups, 1))])
+    robust_scale, ttft_weight = (_TRUSTED_SCALE, _TRUSTED_TTFT_WEIGHT) if trusted else (_ROBUST_SCALE, _TTFT_WEIGHT)
+    misfit = _misfit(batch, measured, used, ttft_weight)
+
+    def vectors(shifts: Floats) -> Floats:
+        table = shifts.reshape(groups + 1, -1) * spreads
+        return np.asarray(prior + table[0] + table[1:])
+
+    def robust(errors: Floats) -> Floats:
+        """Squares to the Cauchy loss, so mislabelled runs cannot steer. scipy's `loss` would bend the penalty too."""
+        return np.asarray(np.sign(errors) * robust_scale * np.sqrt(np.log1p((errors / robust_scale) ** 2)))
+
+    def residuals(shifts: Floats) -> Floats:
+        return np.concatenate([robust(misfit(vectors(shifts)[group])), pull * shifts])
+
+    def jacobian(shifts: Floats) -> Floats:
+        # A run depends on its own group's costs only, so one evaluation per cost serves all groups.
+        per_run = vectors(shifts)[group]
+        here = robust(misfit(per_run))
+        slopes = np.column_stack([robust(misfit(per_run + _STEP * move)) - here for move in np.eye(len(NAMES))]) / _STEP
+        data = (membership[:, :, None] * slopes[:, None, :] * spreads).reshape(len(here), -1)
+        return np.vstack([data, pull * np.eye(len(shifts))])
+
+    return vectors(least_squares(residuals, np.zeros((groups + 1) * len(NAMES)), jacobian, ftol=1e-4, max_nfev=40).x)
+
+
+def excess_range(measured: Floats, predicted: Floats, op_width: Floats) -> tuple[float, float]:
+    """The 5% and 95% points of the log error that the ops' own ranges do not explain."""
+    error = np.log(measured / predicted)
+    excess = (np.sign(error) * np.sqrt(np.maximum(error**2 - op_width**2, 0)))[np.isfinite(error)]
+    low, high = (round(max(covering_quantile(sign * excess, 0.95), _MIN_RANGE), 4) for sign in (-1, 1))
+    return -low, high

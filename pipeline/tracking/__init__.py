@@ -1,0 +1,1 @@
+"""The MLflow store, its figures and its model."""
