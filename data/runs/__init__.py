@@ -1,0 +1,1 @@
+"""Measured runs, on which the pipeline scores every estimator."""
