@@ -103,3 +103,11 @@ def test_lists_print_a_sweep(cli, sample):
         (2048, 8, False),
         (2048, 64, True),
     ]
+
+
+def test_full_sharding_pays_for_its_traffic(shipped):
+    one_node, eight_nodes = (shipped.training(**BIG, gpus=gpus, sharding="full") for gpus in (8, 64))
+    # Two gathers and a scatter of 16.06 GB, through a node's eight network cards of 50 GB/s.
+    at_line_rate_ms = 3 * 16.06 * (63 / 64) / (8 * 50) * 1000
+    assert part_ms(eight_nodes, "data_parallel") > at_line_rate_ms
+    assert eight_nodes.step_ms > 1.3 * one_node.step_ms
