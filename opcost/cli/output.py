@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -16,6 +15,7 @@ from opcost.errors import InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.results import Estimate, flat_result
 from opcost.estimate.training.case import TrainingCase
+from opcost.features.files.writing import replace_file
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,22 +25,6 @@ if TYPE_CHECKING:
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?[\d.,]*(?:[eE][+-]?\d+)?$)"
-
-
-def _replace_file(path: Path, write: Callable[[Path], object]) -> None:
-    if path.exists() and not path.is_file():  # a pipe or a device
-        write(path)
-        return
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(partial)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({str(error.strerror or error).lower()}).") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def _as_text(rows: pd.DataFrame) -> pd.DataFrame:
@@ -60,7 +44,7 @@ def write_rows(rows: pd.DataFrame, path: Path) -> None:
         ".parquet": lambda file: rows.to_parquet(file, index=False),
         ".tsv": lambda file: _as_text(rows).to_csv(file, index=False, sep="\t"),
     }
-    _replace_file(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
+    replace_file(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
 
 
 def _winner_details(plan: Plan, predictor: Predictor) -> list[Table]:
@@ -104,7 +88,7 @@ class Destination:
         if self.report:
             from opcost.cli.report import render_html
 
-            _replace_file(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
+            replace_file(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 
     def _show(self, page: Page, result: Estimate | Plan) -> None:
         if self.as_json:

@@ -1,0 +1,88 @@
+"""What the calibrations in a format 1 export mean. Estimates may be corrected; these numbers keep their effect."""
+
+import copy
+from pathlib import Path
+
+import pytest
+
+import opcost
+from opcost.estimate.cases import ServingCase
+from opcost.estimate.context import Context
+from opcost.estimate.engine.costs import engine_profile
+from opcost.estimate.training.costs import training_costs
+from opcost.models.export import read_export
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"
+SERVING_COSTS = {
+    "step_host_ms": 0.6244,
+    "sequence_host_ms": 0.002977,
+    "small_kernel_ms": 0.003197,
+    "eager_launch_ms": 0.02499,
+    "prefill_scale": 0.9031,
+    "decode_scale": 0.9766,
+    "polling_steps": 1.005,
+    "wave_share": 0.2199,
+    "wave_persistence": 0.1743,
+    "clumping": 0.5278,
+}
+TRAINING_COSTS = {
+    "time_scale": 0.9657995,
+    "attention_scale": 1.0085070,
+    "optimizer_scale": 0.7750872,
+    "launch_scale": 0.9698054,
+    "state_memory_scale": 0.9807026,
+    "activation_memory_scale": 1.0183503,
+    "time_width": 0.0597,
+    "memory_width": 0.0809,
+}
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return read_export(FORMAT_1)
+
+
+def serve(export, **changed_costs):
+    calibrations = copy.deepcopy(export.sections["serving_calibrations"])
+    calibrations["h100_sxm/vllm"]["costs"].update(changed_costs)
+    predictor = opcost.Predictor(Context(export.with_sections(serving_calibrations=calibrations)))
+    return predictor.serving("Qwen3-8B", gpu="h100", input_len=4096)
+
+
+def train(export, **changed_costs):
+    calibrations = copy.deepcopy(export.sections["training_calibrations"])
+    calibrations["h100_sxm"].update(changed_costs)
+    predictor = opcost.Predictor(Context(export.with_sections(training_calibrations=calibrations)))
+    return predictor.training("Qwen3-0.6B", gpu="h100")
+
+
+def part_ms(estimate, name):
+    return sum(part.ms for part in estimate.breakdown if part.name == name)
+
+
+def test_the_stored_values_are_the_ones_in_use(stored):
+    context = Context(stored)
+    profile = engine_profile(stored.sections, context.deployment(ServingCase(model="Qwen3-8B", gpu="h100")).source)
+    assert {name: getattr(profile.costs, name) for name in SERVING_COSTS} == SERVING_COSTS
+    assert (profile.tpot_range, profile.ttft_range) == ((-0.3302, 0.3302), (-1.0, 1.0))
+    costs = training_costs(stored.sections, context.gpu("h100"))
+    assert {name: getattr(costs, name) for name in TRAINING_COSTS} == pytest.approx(TRAINING_COSTS)
+
+
+def test_stored_serving_costs_reach_the_estimate(stored):
+    calibrated = serve(stored)
+    assert calibrated.tpot_ms - serve(stored, step_host_ms=0).tpot_ms == pytest.approx(0.6244, rel=0.02)
+    assert calibrated.ttft_ms - serve(stored, request_ms=0).ttft_ms == pytest.approx(10, rel=0.02)
+    for scale, part in (("decode_scale", "decode_attention"), ("prefill_scale", "prefill_attention")):
+        ratio = part_ms(calibrated, part) / part_ms(serve(stored, **{scale: 1}), part)
+        assert ratio == pytest.approx(SERVING_COSTS[scale], rel=0.005)
+
+
+def test_stored_training_scales_reach_the_estimate(stored):
+    calibrated = train(stored)
+    assert calibrated.step_ms / train(stored, time_scale=1).step_ms == pytest.approx(0.9657995)
+    plain = train(stored, optimizer_scale=1, state_memory_scale=1, activation_memory_scale=1)
+    assert part_ms(calibrated, "optimizer") / part_ms(plain, "optimizer") == pytest.approx(0.7750872)
+    assert calibrated.memory_gb["weights"] / plain.memory_gb["weights"] == pytest.approx(0.9807026)
+    assert calibrated.memory_gb["activations"] / plain.memory_gb["activations"] == pytest.approx(1.0183503)
+    assert calibrated.ranges["peak_memory_gb"].high / calibrated.peak_memory_gb == pytest.approx(1.08426, rel=1e-4)
