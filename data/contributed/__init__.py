@@ -1,0 +1,1 @@
+"""Op tables from other projects, for GPUs that the public tables lack."""
