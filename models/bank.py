@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opcost.features.gpus import Gpu, current_spec
 from opcost.features.ops.declaration import Floats, Op, Shape
 from opcost.models.adaptation import Adaptation
 from opcost.models.catalog import Entry, Lane, Source, choose_lanes, is_other_version
@@ -33,6 +34,7 @@ class OpBank:
         self._entries: dict[str, list[Entry]] = defaultdict(list)
         for entry in export.entries:
             self._entries[entry.op].append(entry)
+        self._gpus = {name: current_spec(gpu) for name, gpu in export.gpus.items()}
         self._models: dict[str, TableModel | Adaptation] = {}
         self._lanes: dict[tuple[object, ...], list[Lane]] = {}
 
@@ -52,7 +54,7 @@ class OpBank:
         key = (op.name, source, below_layer, *(shape[name] for name in op.labels))
         if key not in self._lanes:
             entries = [entry for entry in self._entries[op.name] if entry.layer < below_layer]
-            self._lanes[key] = choose_lanes(op, source, shape, entries, self.export.gpus)
+            self._lanes[key] = choose_lanes(op, source, shape, entries, self._gpus)
         return self._lanes[key]
 
     def model(self, entry: Entry) -> TableModel | Adaptation:
@@ -84,13 +86,17 @@ class OpBank:
             return np.full(len(shape[model.op.sizes[0]]), np.inf)
         return model.coverage.locate(shape)[1]
 
+    def _spec_for(self, entry: Entry, asked: Gpu) -> Gpu:
+        """A model's weights go with the figures that it was fitted to, whatever the catalogue has corrected since."""
+        return self.export.gpus[entry.gpu] if asked == self._gpus[entry.gpu] else asked
+
     def _from_entry(self, entry: Entry, source: Source, shape: Shape) -> Latency:
         model = self.model(entry)
         if isinstance(model, Adaptation):
             prior = self.predict(model.op, Source(source.gpu, entry.engine, entry.version), shape, entry.layer)
-            answer = model.predict(shape, source.gpu, prior)
+            answer = model.predict(shape, self._spec_for(entry, source.gpu), prior)
         else:
-            answer = model.predict(shape, source.gpu)
+            answer = model.predict(shape, self._spec_for(entry, source.gpu))
         if not is_other_version(source.version, entry.version):
             return answer
         wider = np.hypot(answer.log_width, _OTHER_VERSION_WIDTH)

@@ -15,7 +15,7 @@ from opcost.errors import unknown_name
 from opcost.estimate.cases import CACHE_DTYPES, check_count, checked_dtype
 from opcost.features.dtypes import DTYPES
 from opcost.features.engines import engine_key
-from opcost.features.gpus import builtin_gpus
+from opcost.features.gpus import builtin_gpus, current_spec
 from opcost.features.ops import OPS
 from opcost.models.catalog import Entry
 from opcost.predictor import open_context
@@ -35,7 +35,7 @@ def _show(as_json: bool, key: str, rows: list[dict[str, Any]], table: Table) -> 
 def gpus(predictor: o.PredictorFolder = None, as_json: o.Json = False) -> None:
     """GPUs by name. Those without tables are predicted from their data sheets."""
     export = open_context(predictor).export
-    known = {gpu.name: gpu for gpu in builtin_gpus()} | dict(export.gpus)
+    known = {gpu.name: current_spec(gpu) for gpu in (*builtin_gpus(), *export.gpus.values())}
     rows = [asdict(gpu) | {"tables": sum(e.gpu == name for e in export.entries)} for name, gpu in known.items()]
     columns = ("memory_gib", "mem_bw_gb_s", "bf16_tflops", "fp8_tflops", "fp4_tflops", "tables")
     cells = [[str(row["name"]), *(f"{row[name]:,.0f}" if row[name] else "-" for name in columns)] for row in rows]
