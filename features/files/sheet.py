@@ -81,14 +81,15 @@ class Sheet:
                 raise self.error(codes == code, header, str(error)) from error
         return pd.Series(pd.array(converted, dtype="str").take(codes), index=self.cells.index)
 
-    def numbers(self, header: str, *, whole: bool = False) -> Floats:
+    def numbers(self, header: str, *, whole: bool = False, infinite: bool = False) -> Floats:
         """Parse a column of numbers that are not negative. Blank cells give NaN."""
         column = self.cells[header]
         if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
             values = column.to_numpy(dtype=float, na_value=np.nan)
         else:
             values = self._parse(header, whole)
-        self._reject(np.isinf(values), header, "{value} is not a finite number")
+        if not infinite:
+            self._reject(np.isinf(values), header, "{value} is not a finite number")
         self._reject(values < 0, header, "{value} is negative")
         if whole:
             self._reject(values % 1 > 0, header, "{value} is not a whole number")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,16 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.op_queries import estimate_ops
 from opcost.estimate.results import flat_result
-from opcost.estimate.runs import METRICS, estimate_cases, join_answers, measured_columns, parse_cases, read_runs
+from opcost.estimate.runs import (
+    KINDS,
+    RunKind,
+    estimate_cases,
+    join_answers,
+    measured_columns,
+    parse_cases,
+    read_runs,
+    run_kind,
+)
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.sheet import Sheet
@@ -29,10 +39,35 @@ from opcost.features.tables import check_units
 
 _SHOWN_ROWS = 50
 _WORST_ROWS = 5
+_WORST_METRICS = 4
 _SHOWN_COLUMNS = 8
 _logger = logging.getLogger(__name__)
-# By metric: (measured, predicted, low, high).
-Comparisons = Mapping[str, tuple[Floats, Floats, Floats, Floats]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One metric over all rows. NaN stands for no measurement, no answer or no range."""
+
+    measured: Floats
+    predicted: Floats
+    low: Floats
+    high: Floats
+
+    @property
+    def error_pct(self) -> Floats:
+        return 100 * (self.predicted / self.measured - 1)
+
+    def summary(self) -> dict[str, float | None]:
+        known = np.isfinite(self.error_pct)
+        error_pct = self.error_pct[known]
+        in_range = (self.low <= self.measured) & (self.measured <= self.high)
+        return {
+            "rows": len(error_pct),
+            "mean_error_pct": float(np.abs(error_pct).mean()),
+            "median_error_pct": float(np.median(np.abs(error_pct))),
+            "bias_pct": float(np.median(error_pct)),
+            "in_range_pct": None if np.isnan(self.low).all() else float(100 * in_range[known].mean()),
+        }
 
 
 def _cell(value: object) -> str:
@@ -47,53 +82,64 @@ def _telling_columns(cells: pd.DataFrame) -> list[Any]:
     return ([name for name in inputs if cells[name].astype("str").nunique() > 1] or inputs)[:_SHOWN_COLUMNS]
 
 
-def _compare(cells: pd.DataFrame, comparisons: Comparisons) -> tuple[dict[str, Any], list[Table]]:
-    summary, tables = {}, []
-    for metric, (measured, predicted, low, high) in comparisons.items():
-        error_pct = 100 * (predicted / measured - 1)
-        if not len(known := np.flatnonzero(np.isfinite(error_pct))):
-            continue
-        summary[metric] = {
-            "rows": len(known),
-            "mean_error_pct": float(np.abs(error_pct[known]).mean()),
-            "median_error_pct": float(np.median(np.abs(error_pct[known]))),
-            "bias_pct": float(np.median(error_pct[known])),
-            "in_range_pct": float(100 * ((low <= measured) & (measured <= high))[known].mean()),
-        }
-        columns = _telling_columns(cells)
-        rows = [
-            [
-                str(cells.index[row]),
-                *map(_cell, cells[columns].iloc[row]),
-                number(measured[row]),
-                number(predicted[row]),
-                f"{error_pct[row]:+.1f}%",
-            ]
-            for row in known[np.argsort(-np.abs(np.log(predicted / measured)[known]))[:_WORST_ROWS]]
-        ]
-        header = ["row", *map(str, columns), "measured", "predicted", "error"]
-        tables.append(Table(f"Worst rows: {metric}", header, rows, text_columns=len(columns) + 1))
+def _worst_rows(cells: pd.DataFrame, metric: str, comparison: Comparison) -> Table:
+    error_pct = comparison.error_pct
+    known = np.flatnonzero(np.isfinite(error_pct))
+    with np.errstate(divide="ignore"):  # a count may be predicted as 0
+        distance = np.abs(np.log1p(error_pct[known] / 100))
+    columns = _telling_columns(cells)
     rows = [
-        [metric, f"{errors['rows']:,}", *(f"{value:.1f}%" for value in list(errors.values())[1:])]
-        for metric, errors in summary.items()
+        [
+            str(cells.index[row]),
+            *map(_cell, cells[columns].iloc[row]),
+            number(comparison.measured[row]),
+            number(comparison.predicted[row]),
+            f"{error_pct[row]:+.1f}%",
+        ]
+        for row in known[np.argsort(-distance)[:_WORST_ROWS]]
     ]
+    header = ["row", *map(str, columns), "measured", "predicted", "error"]
+    return Table(f"Worst rows: {metric}", header, rows, text_columns=len(columns) + 1)
+
+
+def _compare(cells: pd.DataFrame, comparisons: Mapping[str, Comparison]) -> tuple[dict[str, Any], list[Table]]:
+    """The errors by metric, and the tables that show them."""
+    scored = {metric: each for metric, each in comparisons.items() if np.isfinite(each.error_pct).any()}
+    if not scored:
+        return {}, []
+    summaries = {metric: each.summary() for metric, each in scored.items()}
+    rows = []
+    for metric, summary in summaries.items():
+        count, *shares = summary.values()
+        rows.append([metric, f"{count:,}", *("-" if share is None else f"{share:.1f}%" for share in shares)])
     header = ["metric", "rows", "mean error", "median error", "median bias", "in 90% range"]
-    return summary, [Table("Against the measurements", header, rows), *tables] if rows else []
+    worst = [_worst_rows(cells, metric, each) for metric, each in scored.items()]
+    return summaries, [Table("Against the measurements", header, rows), *worst[:_WORST_METRICS]]
+
+
+def _warn_of_failures(sheet: Sheet, answers: pd.DataFrame) -> None:
+    if "error" not in answers:
+        return
+    failed = np.flatnonzero(answers["error"].notna())
+    if len(failed):
+        first = f"Row {sheet.cells.index[failed[0]]}: {answers['error'].iloc[failed[0]]}"
+        _logger.warning("%d of %d rows have no answer; see their `error` cell. %s", len(failed), len(answers), first)
+
+
+def _listing(rows: pd.DataFrame, columns: list[Any]) -> Table:
+    title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
+    cells = [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()]
+    return Table(title, list(map(str, columns)), cells, 0)
 
 
 def _deliver(
-    sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Comparisons, to: Destination
+    sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Mapping[str, Comparison], to: Destination
 ) -> None:
-    rows, (errors, comparison_tables) = join_answers(sheet.cells, answers), _compare(sheet.cells, comparisons)
-    failed = np.flatnonzero(answers["error"].notna()) if "error" in answers else np.zeros(0, dtype=int)
-    if len(failed):
-        first = f"Row {sheet.cells.index[failed[0]]}: {answers['error'].iloc[failed[0]]}"
-        _logger.warning("%d of %d rows have no answer; see their `error` cell. %s", len(failed), len(rows), first)
-    columns = [name for name in _telling_columns(sheet.cells) if name in rows] + list(shown)
-    title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
-    listing = Table(
-        title, list(map(str, columns)), [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()], 0
-    )
+    rows = join_answers(sheet.cells, answers)
+    errors, comparison_tables = _compare(sheet.cells, comparisons)
+    _warn_of_failures(sheet, answers)
+    inputs = [name for name in _telling_columns(sheet.cells) if name in rows and name not in shown]
+    listing = _listing(rows, [*inputs, *shown])
     to.write_report(Page(sheet.origin, [*comparison_tables, listing]))
     if to.out:
         write_rows(rows, to.out)
@@ -114,18 +160,20 @@ def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: 
         measured[part.rows.position.to_numpy()] = part.rows.latency_ms.replace(0, np.nan)
     answers = estimate_ops(context.bank, parsed)
     predicted, low, high = (answers[name].to_numpy() for name in ("predicted_ms", "low_ms", "high_ms"))
-    _deliver(parsed.sheet, answers, list(answers.columns[:4]), {"latency_ms": (measured, predicted, low, high)}, to)
+    comparisons = {"latency_ms": Comparison(measured, predicted, low, high)}
+    _deliver(parsed.sheet, answers, list(answers.columns[:4]), comparisons, to)
 
 
-def estimate_runs(context: Context, kind: str, path: Path, flags: dict[str, Any], to: Destination) -> None:
+def estimate_runs(context: Context, kind: RunKind | str, path: Path, flags: dict[str, Any], to: Destination) -> None:
+    kind = run_kind(kind)
     sheet = read_runs(path, flags)
-    measured = measured_columns(kind, sheet)
+    measured_columns(kind, sheet)  # a bad cell should stop the command before the long work
     answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, path.parent))
-    comparisons: Any = {
-        metric: (values, *(answers[metric + end].to_numpy(dtype=float) for end in ("", "_low", "_high")))
-        for metric, values in measured.items()
-    }
-    _deliver(sheet, answers, [*METRICS[kind][:4], "basis"], comparisons, to)
+    comparisons = {}
+    for name, measured in measured_columns(kind, sheet, list(answers.select_dtypes("number"))).items():
+        predicted, low, high = answers.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(dtype=float).T
+        comparisons[name] = Comparison(measured, predicted, low, high)
+    _deliver(sheet, answers, [*kind.metrics[:4], "basis"], comparisons, to)
 
 
 def estimate_sweep(context: Context, flags: dict[str, Any], points: list[dict[str, Any]], to: Destination) -> None:
@@ -145,7 +193,7 @@ def estimate_sweep(context: Context, flags: dict[str, Any], points: list[dict[st
     if len(failures) == len(points):
         raise failures[0]
     remarks = [row.pop("remark", "") for row in rows]
-    metrics = [*METRICS["training"], *(["days", "gpu_hours"] if "tokens" in flags else [])]
+    metrics = [*KINDS["training"].metrics, *(["days", "gpu_hours"] if "tokens" in flags else [])]
     cells = [
         [
             *(str(row[name]) for name in points[0]),

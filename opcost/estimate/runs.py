@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import difflib
 import logging
-import math
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from opcost.errors import DoesNotFitError, InputError, unknown_name
-from opcost.estimate.cases import ServingCase, StepCase
+from opcost.estimate.case_table import build_cases, read_column, settings_of
+from opcost.estimate.cases import ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
-from opcost.estimate.results import flat_result
+from opcost.estimate.results import Estimate, flat_result
 from opcost.estimate.steady.batch import prepare
 from opcost.estimate.steady.estimate import RANGED_METRICS, evaluate
 from opcost.estimate.step import estimate_step
@@ -26,24 +25,79 @@ from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.bench_results import read_bench_results
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import read_sheet
+from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis
 
-CASES: dict[str, Any] = {"step": StepCase, "serving": ServingCase, "training": TrainingCase}
-METRICS = {
-    "step": ("prefill_ms", "decode_ms"),
-    "serving": RANGED_METRICS,
-    "training": ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb"),
-}
 _WORKLOAD = ("batch", "concurrency", "input_len", "output_len", "seq_len", "micro_batch")
 _SERVING_CHUNK = 20_000
 _ALIASES = {"isl": "input_len", "osl": "output_len", "batch_size": "batch", "max_concurrency": "concurrency"}
-_TRUTH = dict.fromkeys(("true", "yes", "y", "1", "1.0", "on"), True) | dict.fromkeys(
-    ("false", "no", "n", "0", "0.0", "off"), False
-)
 _logger = logging.getLogger(__name__)
-RUN_HEADERS = {field.name for case in CASES.values() for field in fields(case)} | set(_ALIASES)
+
+Answerer = Callable[[Context, Sequence[Any]], pd.DataFrame]
+
+
+@dataclass(frozen=True)
+class RunKind:
+    """What a table of runs needs to know about one estimator."""
+
+    # A dataclass whose fields are the flags, and so the columns.
+    case: type
+    # The results that have ranges. They lead the output, and the terminal lists the first four.
+    metrics: tuple[str, ...]
+    # One row of results for each case, in order. A case with no answer has only an `error`.
+    answer: Answerer
+
+
+def one_by_one(estimate: Callable[[Context, Any], Estimate]) -> Answerer:
+    """The `answer` of an estimator that takes one case at a time."""
+
+    def answer(context: Context, cases: Sequence[Any]) -> pd.DataFrame:
+        rows = []
+        for case in progress(cases, len(cases), "Estimating"):
+            try:
+                rows.append(flat_result(estimate(context, case)))
+            except (InputError, DoesNotFitError) as error:
+                rows.append({"error": str(error)})
+        return pd.DataFrame(rows)
+
+    return answer
+
+
+def _serving_chunk(context: Context, cases: Sequence[ServingCase]) -> pd.DataFrame:
+    batch, failures = prepare(context, cases)
+    answers = pd.DataFrame()
+    if batch is not None:
+        answers = pd.DataFrame(evaluate(batch)[0], index=batch.positions)
+        answers["basis"] = np.array([basis.label for basis in Basis])[answers.basis.to_numpy()]
+    errors = [str(failures[position]) if position in failures else None for position in range(len(cases))]
+    return answers.reindex(range(len(cases))).assign(error=pd.array(errors, dtype="str"))
+
+
+def _answer_serving(context: Context, cases: Sequence[ServingCase]) -> pd.DataFrame:
+    parts = chunks_of(max(len(cases), 1), _SERVING_CHUNK)
+    chunks = [_serving_chunk(context, cases[part]) for part in progress(parts, len(parts), "Estimating")]
+    return pd.concat(chunks, ignore_index=True)
+
+
+KINDS = {
+    "step": RunKind(StepCase, ("prefill_ms", "decode_ms"), one_by_one(estimate_step)),
+    "serving": RunKind(ServingCase, RANGED_METRICS, _answer_serving),
+    "training": RunKind(
+        TrainingCase, ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb"), one_by_one(estimate_training)
+    ),
+}
+CASES = {name: kind.case for name, kind in KINDS.items()}
+RUN_HEADERS = {name for kind in KINDS.values() for name in settings_of(kind.case)} | set(_ALIASES)
+
+
+def run_kind(kind: RunKind | str) -> RunKind:
+    """A kind, or the name of one in KINDS."""
+    if isinstance(kind, RunKind):
+        return kind
+    check_choice("kind", kind, KINDS)
+    return KINDS[kind]
 
 
 def read_runs(path: Path, flags: Mapping[str, Any]) -> Sheet:
@@ -64,43 +118,6 @@ def read_runs(path: Path, flags: Mapping[str, Any]) -> Sheet:
     return replace(sheet, cells=cells)
 
 
-def _per_row(sheet: Sheet, header: str, parse: Callable[[Sheet], Sequence[Any]]) -> list[Any]:
-    """Parse a column. A bad cell becomes its error, by halving until it is alone."""
-    try:
-        return list(parse(sheet))
-    except InputError as error:
-        if len(sheet.cells) == 1:
-            return [error]
-    first = np.arange(len(sheet.cells)) < len(sheet.cells) // 2
-    narrow = Sheet(sheet.origin, sheet.cells[[header]])
-    return _per_row(narrow.select(first), header, parse) + _per_row(narrow.select(~first), header, parse)
-
-
-def _truth(label: str) -> str:
-    if label.lower() not in _TRUTH:
-        raise InputError(f"'{label}' is neither true nor false")
-    return label.lower()
-
-
-def _column(sheet: Sheet, header: str, name: str, annotation: str, folder: Path | None) -> list[Any]:
-    """One value per row: None for a blank cell, or an InputError."""
-
-    def locate(label: str) -> str:
-        return str(folder / label) if folder and os.path.exists(folder / label) else label  # noqa: PTH110
-
-    def parse(part: Sheet) -> Sequence[Any]:
-        if annotation.startswith(("int", "float")):
-            kind = int if annotation.startswith("int") else float
-            return [None if math.isnan(x) else kind(x) for x in part.numbers(header, whole=kind is int).tolist()]
-        if annotation == "bool":
-            return [_TRUTH.get(label) for label in part.labels(header, _truth)]
-        if name in ("sharding", "recompute"):  # here `none` is a value, not a blank
-            return [str(cell).strip().lower() or None for cell in part.cells[header].fillna("")]
-        return [label or None for label in part.labels(header, locate if "Path" in annotation else str.lower).tolist()]
-
-    return _per_row(sheet, header, parse)
-
-
 def _point_out_defaults(sheet: Sheet, absent: list[str]) -> None:
     """A misspelt column would otherwise pass through while its default decides the answer."""
     others = [key for key in map(header_key, sheet.cells.columns) if key not in RUN_HEADERS]
@@ -111,74 +128,41 @@ def _point_out_defaults(sheet: Sheet, absent: list[str]) -> None:
             _logger.warning("%s: no column or flag gives %s, so its default applies.", sheet.origin, name)
 
 
-def parse_cases(kind: str, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None) -> list[Any]:
+def parse_cases(
+    kind: RunKind | str, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None
+) -> list[Any]:
     """One case or InputError per row. `defaults` fill absent columns and blank cells; paths start at `folder`."""
-    annotations = {field.name: str(field.type) for field in fields(CASES[kind])}
-    aliases = {name: name for name in annotations} | {k: v for k, v in _ALIASES.items() if v in annotations}
+    case = run_kind(kind).case
+    settings = settings_of(case)
+    aliases = {name: name for name in settings} | {alias: name for alias, name in _ALIASES.items() if name in settings}
     headers = sheet.headers(aliases)
-    for name in defaults.keys() - RUN_HEADERS:
-        raise unknown_name("argument", name, annotations)
-    defaults = {name: value for name, value in defaults.items() if value is not None and name in annotations}
+    if unknown := sorted(defaults.keys() - RUN_HEADERS - settings.keys()):
+        raise unknown_name("argument", unknown[0], settings)
+    defaults = {name: value for name, value in defaults.items() if value is not None and name in settings}
     for name in ("model", "gpu"):
         if name not in headers and name not in defaults:
             raise InputError(f"{sheet.origin}: the column '{name}' is missing; add it, or give it on the command line.")
     if folder is not None:
-        _point_out_defaults(sheet, [name for name in annotations if name not in headers and name not in defaults])
-    columns = {name: _column(sheet, header, name, annotations[name], folder) for name, header in headers.items()}
-    cases = []
-    for values in zip(*columns.values(), strict=True) if columns else [()] * len(sheet.cells):
-        given = defaults | {name: value for name, value in zip(columns, values, strict=True) if value is not None}
-        try:
-            cases.append(_build_case(kind, given))
-        except InputError as error:
-            cases.append(error)
-    return cases
+        _point_out_defaults(sheet, [name for name in settings if name not in headers and name not in defaults])
+    columns = {name: read_column(sheet, header, settings[name], folder) for name, header in headers.items()}
+    return build_cases(case, columns, defaults, len(sheet.cells))
 
 
-def _build_case(kind: str, given: dict[str, Any]) -> Any:
-    for value in given.values():
-        if type(value) is InputError:
-            raise value
-    if "model" not in given or "gpu" not in given:
-        raise InputError(f"the cell '{'gpu' if 'model' in given else 'model'}' is blank.")
-    return CASES[kind](**given)
-
-
-def _one_by_one(context: Context, kind: str, cases: list[Any]) -> pd.DataFrame:
-    estimate: Any = estimate_step if kind == "step" else estimate_training
-    rows = []
-    for case in progress(cases, len(cases), "Estimating"):
-        try:
-            rows.append({"error": str(case)} if isinstance(case, InputError) else flat_result(estimate(context, case)))
-        except (InputError, DoesNotFitError) as error:
-            rows.append({"error": str(error)})
-    return pd.DataFrame(rows)
-
-
-def _serving_chunk(context: Context, cases: list[Any]) -> pd.DataFrame:
-    valid = np.flatnonzero([not isinstance(case, InputError) for case in cases])
-    batch, failures = prepare(context, [cases[position] for position in valid])
-    errors = [str(case) if isinstance(case, InputError) else None for case in cases]
-    for position, failure in failures.items():
-        errors[valid[position]] = str(failure)
-    answers = pd.DataFrame()
-    if batch is not None:
-        answers = pd.DataFrame(evaluate(batch)[0], index=valid[batch.positions])
-        answers["basis"] = np.array([basis.label for basis in Basis])[answers.basis.to_numpy()]
-    return answers.reindex(range(len(cases))).assign(error=pd.array(errors, dtype="str"))
-
-
-def estimate_cases(context: Context, kind: str, cases: list[Any]) -> pd.DataFrame:
-    """One row per case. A row with no answer has an `error` and no numbers."""
-    if kind == "serving":
-        parts = chunks_of(max(len(cases), 1), _SERVING_CHUNK)
-        chunks = [_serving_chunk(context, cases[part]) for part in progress(parts, len(parts), "Estimating")]
-        answers = pd.concat(chunks, ignore_index=True)
-    else:
-        answers = _one_by_one(context, kind, cases)
-    always = [name + end for name in METRICS[kind] for end in ("", "_low", "_high")]
-    others = [name for name in answers if name not in (*always, "basis", "error")]
-    return answers.reindex(columns=[*always, *others, "basis", "error"])
+def estimate_cases(context: Context, kind: RunKind | str, cases: Sequence[Any]) -> pd.DataFrame:
+    """One row per case or InputError. A row with no answer has an `error` and no numbers."""
+    kind = run_kind(kind)
+    valid = [position for position, case in enumerate(cases) if not isinstance(case, InputError)]
+    answers = kind.answer(context, [cases[position] for position in valid]).set_axis(valid)
+    leading = [name + end for name in kind.metrics for end in ("", "_low", "_high")]
+    others = [name for name in answers if name not in (*leading, "basis", "error")]
+    answers = answers.reindex(index=range(len(cases)), columns=[*leading, *others, "basis", "error"])
+    if len(valid) == len(cases):
+        return answers
+    errors = [
+        str(case) if isinstance(case, InputError) else error
+        for case, error in zip(cases, answers["error"].tolist(), strict=True)
+    ]
+    return answers.assign(error=pd.array(errors, dtype="str"))
 
 
 def join_answers(cells: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
@@ -192,13 +176,19 @@ def join_answers(cells: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([cells.rename(columns=renamed), answers.set_axis(cells.index)], axis=1)
 
 
-def measured_columns(kind: str, sheet: Sheet) -> dict[str, Any]:
-    """Measurements by metric, from columns such as `measured_tpot_ms`, or `tpot_ms` in a file that we did not write."""
+def measured_columns(kind: RunKind | str, sheet: Sheet, others: Sequence[str] = ()) -> dict[str, Floats]:
+    """Measurements of the kind's metrics and of `others`, from columns such as `measured_tpot_ms`.
+
+    In a file that opcost did not write, a metric's bare name counts too.
+    """
+    metrics = run_kind(kind).metrics
     headers = {header_key(header): header for header in sheet.cells.columns}
     found = {}
-    for metric in METRICS[kind]:
-        header = headers.get(f"measured_{metric}") or (None if "basis" in headers else headers.get(metric))
-        if header:
+    for name in dict.fromkeys((*metrics, *others)):
+        header = headers.get(f"measured_{name}")
+        if header is None and name in metrics and "basis" not in headers:
+            header = headers.get(name)
+        if header is not None:
             values = sheet.numbers(header)
-            found[metric] = np.where(values > 0, values, np.nan)
+            found[name] = np.where(values > 0, values, np.nan)
     return found
