@@ -18,7 +18,8 @@ from opcost.estimate.forward.deployment import Deployment, check_length
 from opcost.estimate.forward.pricing import call_shape, price, total
 from opcost.estimate.forward.small_kernels import uncovered_work
 from opcost.estimate.results import Part, Range, StepEstimate
-from opcost.estimate.steady.estimate import deployment_inputs, range_factors
+from opcost.estimate.steady.estimate import deployment_inputs
+from opcost.estimate.steady.ranges import range_factors
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency

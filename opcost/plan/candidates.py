@@ -10,6 +10,7 @@ import numpy as np
 
 from opcost.estimate.context import Context
 from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.steady.admission import Loads
 from opcost.estimate.steady.batch import ServingBatch, assemble
 from opcost.estimate.steady.disaggregated import (
     DISAGGREGATED_WIDTH,
@@ -21,7 +22,8 @@ from opcost.estimate.steady.disaggregated import (
     prefill_workers,
     requests_per_ms,
 )
-from opcost.estimate.steady.estimate import RANGED_METRICS, evaluate, ranged_metrics
+from opcost.estimate.steady.estimate import evaluate
+from opcost.estimate.steady.ranges import RANGED_METRICS, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import at_loads, unqueued_loads
@@ -30,13 +32,13 @@ NO_WORKER = -1
 _METRICS = [name + end for name in RANGED_METRICS for end in ("", "_low", "_high")]
 _MAX_DECODE_WORKERS = 8
 _PREFILL_STEP_TOKENS = 8192
-Found = list[tuple[Deployment, Floats]]
+Found = list[tuple[Deployment, Loads]]
 # `deployment` and `prefill_deployment` are positions in the list of deployments found.
 Candidates = dict[str, Floats]
 
 
 def aggregated(context: Context, request: ServingRequest, found: Found) -> Candidates:
-    def loads(deployment: Deployment, row: Floats) -> Floats:
+    def loads(deployment: Deployment, row: Loads) -> Floats:
         return np.array([request.concurrency]) if request.concurrency else unqueued_loads(deployment, row, 1.02)
 
     batch = assemble(context, [(each, at_loads(each, row, loads(each, row))) for each, row in found])
@@ -48,12 +50,12 @@ def aggregated(context: Context, request: ServingRequest, found: Found) -> Candi
         "prefill_batch": none,
         "decode_workers": none,
         "decode_batch": none,
-        "concurrency": batch.columns["concurrency"],
+        "concurrency": batch.admission.loads.concurrency,
         "replica_gpus": metrics["total_gpus"],
     }
 
 
-def _prefill_loads(deployment: Deployment, row: Floats, input_len: int) -> Floats:
+def _prefill_loads(deployment: Deployment, row: Loads, input_len: int) -> Floats:
     """One prompt per step for latency, and a full step for throughput."""
     lanes = deployment.layout.attention_dp * deployment.layout.pp
     most = unqueued_loads(deployment, row, 2, every_up_to=8)[-1]
@@ -111,7 +113,12 @@ def disaggregated(context: Context, request: ServingRequest, found: Found) -> Ca
     gpus, index = prefill_count * prefill.gpus + decode_count * decode.gpus, decodes.index[decode_row]
     width = np.hypot(decode.log_width, DISAGGREGATED_WIDTH)
     return ranged_metrics(
-        ttft_ms, decode.step_ms, decodes.profiles, index, width, clients, request.output_len, gpus
+        ttft_ms,
+        decode.step_ms,
+        decodes.profiles,
+        index,
+        width,
+        Served(clients=clients, output_len=request.output_len, gpus=gpus),
     ) | {
         "basis": np.maximum(prefill.basis, decode.basis),
         "deployment": index.astype(float),

@@ -11,7 +11,8 @@ import numpy as np
 from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
 from opcost.estimate.forward.deployment import Deployment
-from opcost.estimate.steady.estimate import RANGED_METRICS, deployment_inputs
+from opcost.estimate.steady.estimate import deployment_inputs
+from opcost.estimate.steady.ranges import RANGED_METRICS
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.grid import distinct_rows
 from opcost.models.ranges import Basis

@@ -13,7 +13,7 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
-from opcost.estimate.steady.batch import admission, case_rows, explain_failure
+from opcost.estimate.steady.admission import Admission, Loads, admit, explain_failure
 from opcost.features.engines import ENGINES, engine_name
 from opcost.features.ops.declaration import Floats
 from opcost.plan.request import ServingRequest
@@ -62,8 +62,8 @@ def base_case(request: ServingRequest, gpu: str | Path, engine: str, layout: Lay
     return ServingCase(gpu=gpu, engine=engine, **given, **{f.name: getattr(layout, f.name) for f in fields(layout)})
 
 
-def deployments(context: Context, request: ServingRequest) -> list[tuple[Deployment, Floats]]:
-    """Those that hold at least one request, each with its row of `case_rows`. Raises the reason if there are none."""
+def deployments(context: Context, request: ServingRequest) -> list[tuple[Deployment, Loads]]:
+    """Those that hold at least one request, each with the load asked for. Raises the reason if there are none."""
     architecture, found = context.architecture(request.model), []
     engines = [engine_name(request.engine)] if request.engine else ENGINES
     invalid: list[InputError] = []
@@ -77,9 +77,10 @@ def deployments(context: Context, request: ServingRequest) -> list[tuple[Deploym
                 continue
             for engine in (engine for engine in engines if _can_launch(engine, layout)):
                 case = base_case(request, gpu, engine, layout)
-                deployment, row = context.deployment(case), case_rows([case])
+                deployment = context.deployment(case)
+                row = Loads.of(deployment, [case])
                 too_long = case.input_len + case.output_len > architecture.max_positions
-                if too_long or admission(deployment, row)["admitted"][0] < 1:
+                if too_long or admit(deployment, row).work.admitted[0] < 1:
                     too_small.append((deployment, case))
                 else:
                     found.append((deployment, row))
@@ -96,17 +97,15 @@ def deployments(context: Context, request: ServingRequest) -> list[tuple[Deploym
     raise invalid[-1] if invalid else InputError(f"no layout with {pinned} can be launched on {request.max_gpus} GPUs.")
 
 
-def at_loads(deployment: Deployment, row: Floats, concurrencies: Floats) -> dict[str, Floats]:
-    """The `admission` columns of one deployment at each concurrency."""
-    rows = np.repeat(row, len(concurrencies), axis=0)
-    rows[:, 0] = concurrencies
-    return admission(deployment, rows)
+def at_loads(deployment: Deployment, row: Loads, concurrencies: Floats) -> Admission:
+    """What one deployment admits at each concurrency."""
+    return admit(deployment, row.at(concurrencies))
 
 
-def unqueued_loads(deployment: Deployment, row: Floats, growth: float, every_up_to: int = _EVERY_LOAD_UP_TO) -> Floats:
+def unqueued_loads(deployment: Deployment, row: Loads, growth: float, every_up_to: int = _EVERY_LOAD_UP_TO) -> Floats:
     """Concurrencies up to the most that run at once: each small one, then steps of `growth`, on graph sizes."""
     groups = deployment.layout.attention_dp
-    most = at_loads(deployment, row, np.array([_MAX_LOAD * groups]))["admitted"][0]
+    most = at_loads(deployment, row, np.array([_MAX_LOAD * groups])).work.admitted[0]
     large = np.round(every_up_to * growth ** np.arange(np.log(_MAX_LOAD / every_up_to) / np.log(growth)) / 8) * 8
     per_group = np.unique(np.concatenate([np.arange(1, every_up_to), large, [most]]))
     return np.asarray(per_group[(per_group >= 1) & (per_group <= most)] * groups)

@@ -11,9 +11,10 @@ import pandas as pd
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
-from opcost.estimate.steady.batch import ServingBatch, assemble, case_rows, explain_failure
+from opcost.estimate.steady.admission import Loads, explain_failure
+from opcost.estimate.steady.batch import ServingBatch, assemble
 from opcost.estimate.steady.disaggregated import DISAGGREGATED_WIDTH, closed_loop, decode_workers, prefill_workers
-from opcost.estimate.steady.estimate import range_factors
+from opcost.estimate.steady.ranges import range_factors
 from opcost.plan.space import at_loads, unqueued_loads
 
 _SHARED = ("model", "gpu", "engine", "weights", "input_len", "output_len")
@@ -26,7 +27,8 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
         layout["ep"] = 1
     version = run["engine_version"] if isinstance(run["engine_version"], str) else ""
     case = ServingCase(**{name: run[name] for name in _SHARED}, **layout, engine_version=version)
-    deployment, row = context.deployment(case), case_rows([case])
+    deployment = context.deployment(case)
+    row = Loads.of(deployment, [case])
     loads = unqueued_loads(deployment, row, 1.02)
     if not len(loads):
         raise explain_failure(deployment, case)

@@ -15,7 +15,7 @@ from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.runs import parse_cases
 from opcost.estimate.steady.batch import ServingBatch, prepare
 from opcost.estimate.steady.cycle import schedule
-from opcost.estimate.steady.estimate import range_factors, schedule_sureness
+from opcost.estimate.steady.ranges import range_factors, sureness
 from opcost.features.files.sheet import Sheet
 from opcost.features.progress import progress
 from opcost.models.export import Export, read_export
@@ -77,7 +77,8 @@ def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[dict[str, Any],
     for family in progress(families, len(families), "Leaving families out"):
         left_out = (answered.family == family).to_numpy()
         out_of_fold[left_out] = fit_costs(batch, measured, ~left_out, group, prior, _PULL)[group[left_out]]
-    op_width = schedule_sureness(batch, schedule(batch.stack, batch.work, to_costs(out_of_fold))).log_width
+    cycle = schedule(batch.stack, batch.work, to_costs(out_of_fold)).cycle
+    op_width = sureness(batch.stack, [cycle.mixed, cycle.decode]).log_width
     answered = answered.assign(
         **_predict(batch, out_of_fold, ""),
         **_predict(batch, fitted[group], "in_sample_"),

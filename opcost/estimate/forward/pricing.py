@@ -9,6 +9,7 @@ import numpy as np
 
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.network import across_nodes_ms, members_per_node
+from opcost.estimate.forward.substitutions import substitution
 from opcost.features.engines import ENGINES, NO_ENGINE
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Shape, memory_ms
@@ -98,16 +99,20 @@ def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape
 
 
 def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
-    op, shape = OPS[call.op], call_shape(call, first, second)
-    if call.engine or not op.depends_on_engine:
-        source = Source(source.gpu, call.engine or NO_ENGINE)
+    op = OPS[call.op]
+    shape = call_shape(call, first, second)
+    if borrowed := substitution(source, call):
+        source = Source(source.gpu, borrowed.engine)
+    elif not op.depends_on_engine:
+        source = Source(source.gpu, NO_ENGINE)
     if call.op == "moe":
         latency = _over_routings(bank, source, shape)
     else:
         latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
     # Benchmarks find their operands in L2. In a model, the other layers have evicted them.
     cold_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False) / _BEST_BANDWIDTH_SHARE
-    return replace(latency, ms=np.maximum(latency.ms, cold_ms))
+    basis = np.maximum(latency.basis, borrowed.basis) if borrowed else latency.basis
+    return Latency(np.maximum(latency.ms, cold_ms), latency.log_width, basis)
 
 
 def overall_basis(times_ms: Floats, bases: Floats) -> Floats:

@@ -1,143 +1,101 @@
-"""Serving cases as arrays: resolved, checked against memory, and ready to schedule together."""
+"""Serving cases of many deployments, joined so that the closed form answers them all at once."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from opcost.errors import DoesNotFitError, InputError
+from opcost.errors import InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts, EngineProfile, engine_profile
-from opcost.estimate.engine.memory import does_not_fit, footprint, sequence_bytes
-from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.forward.curves import CurveStack
-from opcost.estimate.forward.deployment import Deployment, check_length
+from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.steady.admission import Admission, Failure, Loads, admit, explain_failure
 from opcost.estimate.steady.cycle import Workload
-from opcost.features.ops.declaration import Floats, Ints
-
-Failure = InputError | DoesNotFitError
+from opcost.features.ops.declaration import Ints
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServingBatch:
-    """Arrays cover the cases that have an answer; `positions` are their places among those given."""
+    """Arrays cover the cases that have an answer."""
 
-    positions: Ints
+    positions: Ints  # each case's place among those given
     deployments: list[Deployment]
-    profiles: list[EngineProfile]
+    profiles: list[EngineProfile]  # one per deployment
     index: Ints  # each case's deployment
     stack: CurveStack
-    work: Workload
-    columns: dict[str, Floats]
+    admission: Admission
+
+    @property
+    def work(self) -> Workload:
+        return self.admission.work
 
     @property
     def costs(self) -> EngineCosts:
-        rows = np.array([list(vars(profile.costs).values()) for profile in self.profiles])[self.index]
-        return EngineCosts(**{field.name: column for field, column in zip(fields(EngineCosts), rows.T, strict=True)})
+        """Each cost as an array over the cases."""
+        columns = {}
+        for cost in fields(EngineCosts):
+            by_deployment = np.array([getattr(profile.costs, cost.name) for profile in self.profiles])
+            columns[cost.name] = by_deployment[self.index]
+        return EngineCosts(**columns)
 
 
-def case_rows(cases: Sequence[ServingCase]) -> Floats:
-    """Shape (cases, 6). A limit of 0 stands for the engine's default."""
-    rows = [
-        (c.concurrency, c.input_len, c.output_len, c.token_budget or 0, c.max_seqs or 0, c.memory_fraction or 0)
-        for c in cases
-    ]
-    return np.array(rows, dtype=float)
-
-
-def admission(deployment: Deployment, rows: Floats) -> dict[str, Floats]:
-    """Limits with the engine's defaults filled in, memory in bytes, and the sequences that may run."""
-    scheduler, layout = default_scheduler(deployment), deployment.layout
-    defaults = (0, 0, 0, scheduler.token_budget, scheduler.max_seqs, scheduler.memory_fraction)
-    concurrency, input_len, output_len, budget, max_seqs, fraction = np.where(rows > 0, rows, defaults).T
-    step_tokens = budget if scheduler.chunks_prompts else np.maximum(budget, input_len)
-    memory = footprint(deployment, step_tokens, max_seqs, fraction)
-    per_sequence = sequence_bytes(deployment, input_len + output_len)
-    capacity = np.floor(np.maximum(memory.cache_pool, 0) / per_sequence)
-    clients = np.maximum(concurrency / layout.attention_dp, 1)
-    columns = {
-        "concurrency": concurrency,
-        "clients": clients,
-        "admitted": np.minimum.reduce([clients, capacity, np.minimum(max_seqs, budget) * layout.pp]),
-        "input_len": input_len,
-        "output_len": output_len,
-        "pipeline_depth": layout.pp,
-        "token_budget": budget,
-        "chunks_prompts": scheduler.chunks_prompts,
-        "mixes_steps": scheduler.mixes_steps,
-        "graph_prefill_tokens": scheduler.graph_prefill_tokens,
-        "overlaps_host": scheduler.overlaps_host,
-        "max_seqs": max_seqs,
-        "memory_fraction": fraction,
-        "total_gpus": layout.gpus,
-        "max_sequences": capacity * layout.attention_dp,
-        "sequence_bytes": per_sequence,
-        "weights": memory.weights,
-        "activations": memory.activations,
-        "reserve": memory.reserve,
-        "cache_pool": memory.cache_pool,
-    }
-    return {name: np.full(len(rows), value) if np.ndim(value) == 0 else value for name, value in columns.items()}
-
-
-def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
-    """Why a case that admits no sequence has no answer."""
-    tokens = case.input_len + case.output_len
-    try:
-        check_length(deployment.architecture, "input_len", case.input_len)
-        check_length(deployment.architecture, "input_len + output_len", tokens)
-    except InputError as error:
-        return error
-
-    def room_bytes(candidate: Deployment) -> float:
-        columns = admission(candidate, case_rows([case]))
-        return float(columns["cache_pool"][0] - columns["sequence_bytes"][0])
-
-    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
-
-
-def assemble(context: Context, groups: Sequence[tuple[Deployment, dict[str, Floats]]]) -> ServingBatch:
-    """Join the `admission` columns of several deployments."""
-    deployments, counts = [deployment for deployment, _ in groups], [len(part["admitted"]) for _, part in groups]
-    columns = {name: np.concatenate([part[name] for _, part in groups]) for name in groups[0][1]}
-    index = np.repeat(np.arange(len(groups)), counts)
+def assemble(context: Context, groups: Sequence[tuple[Deployment, Admission]]) -> ServingBatch:
+    """Join the admitted cases of several deployments."""
+    deployments = [deployment for deployment, _ in groups]
+    admissions = [admission for _, admission in groups]
+    index = np.repeat(np.arange(len(groups)), [len(admission.total_gpus) for admission in admissions])
     return ServingBatch(
-        positions=columns.pop("position", np.arange(len(index))).astype(np.int64),
+        positions=np.arange(len(index)),
         deployments=deployments,
         profiles=[engine_profile(context.export.sections, deployment.source) for deployment in deployments],
         index=index,
         stack=CurveStack([context.curve_cache.curves(deployment) for deployment in deployments], index),
-        work=Workload(**{field.name: columns[field.name] for field in fields(Workload)}),
-        columns=columns,
+        admission=Admission.join(admissions),
     )
 
 
+def _explain_failures(deployment: Deployment, cases: Sequence[ServingCase]) -> list[Failure]:
+    """Concurrency has no part in the cause, so a sweep over it is explained once."""
+    explained: dict[ServingCase, Failure] = {}
+    alone = [replace(case, concurrency=1) for case in cases]
+    for case in alone:
+        if case not in explained:
+            explained[case] = explain_failure(deployment, case)
+    return [explained[case] for case in alone]
+
+
 def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatch | None, dict[int, Failure]]:
-    """Return the cases that can be answered, and why each of the others cannot."""
-    groups: dict[object, list[int]] = defaultdict(list)
+    """Return the cases that can be answered, and by position why each of the others cannot."""
+    positions_by_deployment: dict[object, list[int]] = defaultdict(list)
     for position, case in enumerate(cases):
-        groups[case.deployment_key].append(position)
+        positions_by_deployment[case.deployment_key].append(position)
+
     failures: dict[int, Failure] = {}
-    answerable = []
-    for positions in groups.values():
+    groups = []
+    answered_positions = []
+    for members in positions_by_deployment.values():
         try:
-            deployment = context.deployment(cases[positions[0]])
+            deployment = context.deployment(cases[members[0]])
         except InputError as error:
-            failures |= dict.fromkeys(positions, error)
+            failures |= dict.fromkeys(members, error)
             continue
-        rows = case_rows([cases[position] for position in positions])
-        columns = admission(deployment, rows) | {"position": np.array(positions)}
-        tokens = columns["input_len"] + columns["output_len"]
-        answered = (columns["admitted"] >= 1) & (tokens <= deployment.architecture.max_positions)
-        explained: dict[bytes, Failure] = {}
-        for row in np.flatnonzero(~answered):
-            key = rows[row, 1:].tobytes()  # concurrency has no part in the cause
-            explained[key] = explained.get(key) or explain_failure(deployment, cases[positions[row]])
-            failures[positions[row]] = explained[key]
+        loads = Loads.of(deployment, [cases[position] for position in members])
+        admission = admit(deployment, loads)
+        short_enough = loads.input_len + loads.output_len <= deployment.architecture.max_positions
+        answered = short_enough & (admission.work.admitted >= 1)
+        positions = np.array(members)
+        refused = positions[~answered].tolist()
+        causes = _explain_failures(deployment, [cases[position] for position in refused])
+        failures.update(zip(refused, causes, strict=True))
         if answered.any():
-            answerable.append((deployment, {name: values[answered] for name, values in columns.items()}))
-    return assemble(context, answerable) if answerable else None, failures
+            groups.append((deployment, admission.take(answered)))
+            answered_positions.append(positions[answered])
+
+    if not groups:
+        return None, failures
+    return replace(assemble(context, groups), positions=np.concatenate(answered_positions)), failures

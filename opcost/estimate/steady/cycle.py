@@ -1,19 +1,15 @@
-"""Closed-loop continuous batching in closed form, for many cases at once.
-
-A cycle is the time in which every admitted sequence is served once. It is a count of steps with prompts and
-a count of pure decode steps. A request's wait for its first token and its decode gaps add up to the cycle.
-"""
+"""Closed-loop continuous batching in closed form, for many cases at once."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
 from opcost.estimate.forward.curves import CurveStack
+from opcost.estimate.steady.case_arrays import CaseArrays, Flags
 from opcost.features.ops.declaration import Floats
 
 # Real requests differ in length, by more the longer they are. Around this output length, groups stop ending together.
@@ -21,19 +17,68 @@ _DISPERSAL_TOKENS = 700
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
-    """Arrays over cases. `clients` and `admitted` count one attention group's."""
+class Workload(CaseArrays):
+    """What one attention group serves, and by which rules."""
 
     clients: Floats
-    admitted: Floats
+    admitted: Floats  # the clients whose requests run; the others queue
     input_len: Floats
     output_len: Floats
     pipeline_depth: Floats
     token_budget: Floats
-    chunks_prompts: Any
-    mixes_steps: Any
+    chunks_prompts: Flags
+    mixes_steps: Flags
     graph_prefill_tokens: Floats
-    overlaps_host: Any
+    overlaps_host: Flags
+
+    @property
+    def running(self) -> Floats:
+        """Sequences in one micro-batch. A pipeline keeps one in each stage, and each passes through all layers."""
+        return np.maximum(self.admitted / self.pipeline_depth, 1)
+
+    @property
+    def gaps(self) -> Floats:
+        """A request's decode steps. Its first token comes from its prompt's last step."""
+        return np.maximum(self.output_len - 1, 1e-6)
+
+    @property
+    def context_len(self) -> Floats:
+        return self.input_len + self.output_len / 2
+
+    @property
+    def stays_together(self) -> Floats:
+        """How far requests that started together also end together."""
+        return np.exp(-((self.gaps / _DISPERSAL_TOKENS) ** 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """`count` equal steps, and each part's time in one of them."""
+
+    count: Floats
+    load: StepLoad
+    parts: dict[str, Floats]
+
+    @property
+    def step_ms(self) -> Floats:
+        return total_ms(self.parts)
+
+    @property
+    def summed_parts(self) -> dict[str, Floats]:
+        return {part: ms * self.count for part, ms in self.parts.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cycle:
+    """The steps in which every running sequence is served once."""
+
+    mixed: Steps  # those that hold prompt tokens
+    decode: Steps
+    own_steps: Floats  # of the mixed steps, those that hold one request's prompt
+
+    @property
+    def ms(self) -> Floats:
+        return self.mixed.count * self.mixed.step_ms + self.decode.count * self.decode.step_ms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,70 +86,108 @@ class Schedule:
     ttft_ms: Floats
     tpot_ms: Floats
     queue_ms: Floats
-    mixed: StepLoad
-    decode: StepLoad
-    # Each part's time within a cycle, for the two kinds of step.
-    mixed_parts: dict[str, Floats]
-    decode_parts: dict[str, Floats]
+    cycle: Cycle
 
 
 def _prompt_room(work: Workload, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
-    room = np.maximum(work.token_budget - decoding * work.mixes_steps, 1)
-    return np.asarray(
-        np.where(work.chunks_prompts, room, np.maximum(np.floor(room / work.input_len), 1) * work.input_len)
+    room = np.maximum(work.token_budget - np.where(work.mixes_steps, decoding, 0), 1)
+    whole_prompts = np.maximum(np.floor(room / work.input_len), 1)
+    return np.where(work.chunks_prompts, room, whole_prompts * work.input_len)
+
+
+def _prompt_tokens_per_step(work: Workload, costs: EngineCosts) -> Floats:
+    """Prompts share a step when they arrive within it, or when they left together last time."""
+    running = work.running
+    most_decoding = work.token_budget * work.gaps / (work.input_len + work.gaps)
+    room = _prompt_room(work, np.minimum(running - 1, most_decoding))
+
+    arrivals_per_step = running / (work.gaps + 1)
+    by_chance = arrivals_per_step / -np.expm1(-arrivals_per_step)  # a Poisson mean, given at least one
+    companions = np.maximum(np.minimum(running, room / work.input_len) - 1, 0)
+    by_habit = 1 + costs.clumping * work.stays_together * companions
+    prompts = np.minimum(np.maximum(by_habit, by_chance), running)
+    return np.minimum(prompts * work.input_len, room)
+
+
+def _cycle(stack: CurveStack, work: Workload, costs: EngineCosts) -> Cycle:
+    running = work.running
+    prompt_tokens = _prompt_tokens_per_step(work, costs)
+    own_steps = np.maximum(work.input_len / prompt_tokens, 1)
+    mixed_steps = running * work.input_len / prompt_tokens
+
+    # Where steps mix, decoding goes on beside the prompts, and only what is left of it needs steps of its own.
+    decode_steps = np.where(work.mixes_steps, np.maximum(work.gaps + own_steps - mixed_steps, 0), work.gaps)
+    decoding = np.where(work.mixes_steps, np.minimum(running * work.gaps / mixed_steps, running), running)
+    not_prefilling = running - np.maximum(prompt_tokens / work.input_len, 1)
+    beside_prompts = np.where(work.mixes_steps, np.clip(not_prefilling, 0, decoding), 0)
+
+    mixed = StepLoad(
+        decoding=beside_prompts, context_len=work.context_len, prompt_tokens=prompt_tokens, prompt_len=work.input_len
+    )
+    decode = StepLoad(decoding=decoding, context_len=work.context_len)
+    return Cycle(
+        mixed=Steps(count=mixed_steps, load=mixed, parts=step_parts(stack, mixed, costs, work)),
+        decode=Steps(count=decode_steps, load=decode, parts=step_parts(stack, decode, costs, work)),
+        own_steps=own_steps,
     )
 
 
-def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
-    # A pipeline keeps one micro-batch in each stage, and each passes through all the layers.
-    running = np.maximum(work.admitted / work.pipeline_depth, 1)
-    prompt, gaps = work.input_len, np.maximum(work.output_len - 1, 1e-6)
-    context_len = prompt + work.output_len / 2
+def _lone_wait_ms(work: Workload, costs: EngineCosts, cycle: Cycle) -> Floats:
+    """The time to the first token of a request that arrives by itself."""
+    mixed_ms = cycle.mixed.step_ms
+    decode_ms = cycle.decode.step_ms
+    # It waits out the step in progress, which is a long one in proportion to their share of the time.
+    meets_a_prompt = (cycle.mixed.count - cycle.own_steps) * mixed_ms / cycle.ms
+    other_decode_ms = np.where(work.running > 1, decode_ms, 0)
+    in_progress_ms = meets_a_prompt * mixed_ms + (1 - meets_a_prompt) * other_decode_ms
+    # When prompts need more steps than decoding does, they queue for the budget.
+    backlog_steps = np.where(work.mixes_steps, np.maximum(cycle.mixed.count - work.gaps - cycle.own_steps, 0), 0)
+    return np.asarray(in_progress_ms + costs.polling_steps * decode_ms + (cycle.own_steps + backlog_steps) * mixed_ms)
 
-    # Prompts share a step when they arrive within it, or when they left together last time.
-    budget_bound = work.token_budget * gaps / (prompt + gaps)
-    room = _prompt_room(work, np.minimum(running - 1, budget_bound))
-    arrivals = running / (gaps + 1)
-    together = np.exp(-((gaps / _DISPERSAL_TOKENS) ** 2))
-    clump = 1 + costs.clumping * together * np.maximum(np.minimum(running, room / prompt) - 1, 0)
-    prompts_per_step = np.minimum(np.maximum(clump, arrivals / -np.expm1(-arrivals)), running)
-    prompt_tokens = np.minimum(prompts_per_step * prompt, room)
-    own_steps, mixed_steps = np.maximum(prompt / prompt_tokens, 1), running * prompt / prompt_tokens
-    steps = np.where(work.mixes_steps, np.maximum(gaps + own_steps, mixed_steps), gaps + mixed_steps)
-    decoding = np.where(work.mixes_steps, np.minimum(running * gaps / mixed_steps, running), running)
-    beside_prompts = work.mixes_steps * np.clip(running - np.maximum(prompt_tokens / prompt, 1), 0, decoding)
 
-    mixed = StepLoad(decoding=beside_prompts, context_len=context_len, prompt_tokens=prompt_tokens, prompt_len=prompt)
-    decode = StepLoad(decoding=decoding, context_len=context_len)
-    wave_tokens = np.minimum(running * prompt, _prompt_room(work, 0 * running))
-    wave = StepLoad(decoding=0 * running, context_len=context_len, prompt_tokens=wave_tokens, prompt_len=prompt)
-    mixed_parts, decode_parts, wave_parts = (step_parts(stack, load, costs, work) for load in (mixed, decode, wave))
-    mixed_ms, decode_ms = total_ms(mixed_parts), total_ms(decode_parts)
-    cycle_ms = mixed_steps * mixed_ms + (steps - mixed_steps) * decode_ms
+def _wave_wait_ms(stack: CurveStack, work: Workload, costs: EngineCosts) -> Floats:
+    """The mean time to the first token when all arrive at once: the j-th prompt waits for the j - 1 before it."""
+    nobody = np.zeros_like(work.running)
+    all_tokens = work.running * work.input_len
+    step_tokens = np.minimum(all_tokens, _prompt_room(work, nobody))
+    load = StepLoad(decoding=nobody, context_len=work.context_len, prompt_tokens=step_tokens, prompt_len=work.input_len)
+    first_waits = np.maximum(work.input_len / step_tokens, 1)
+    last_waits = all_tokens / step_tokens
+    return (first_waits + last_waits) / 2 * total_ms(step_parts(stack, load, costs, work))
 
-    # A new request waits out the step in progress, which is a long one in proportion to their share of the time.
-    others_prefilling = (mixed_steps - own_steps) * mixed_ms / cycle_ms
-    step_in_progress_ms = others_prefilling * mixed_ms + (1 - others_prefilling) * decode_ms * (running > 1)
-    backlog_steps = work.mixes_steps * (steps - gaps - own_steps)
-    steady_ms = step_in_progress_ms + costs.polling_steps * decode_ms + (own_steps + backlog_steps) * mixed_ms
-    # In a wave, the j-th prompt waits for the j - 1 before it.
-    wave_steps = (running * prompt / wave_tokens + np.maximum(prompt / wave_tokens, 1)) / 2
+
+def _wave_share(work: Workload, costs: EngineCosts) -> Floats:
+    """The share of requests that arrive in a wave: the opening one, and what re-forms of it."""
     # When prefill pauses decode, a whole wave starts decoding in one step, and so comes back as a wave.
-    persistence = together * np.where(work.mixes_steps, costs.wave_persistence, 1)
-    wave_share = costs.wave_share + (1 - costs.wave_share) * persistence
-    in_engine_ms = (1 - wave_share) * steady_ms + wave_share * wave_steps * total_ms(wave_parts)
-    in_engine_ms = np.minimum(in_engine_ms, np.maximum(cycle_ms - gaps * decode_ms, own_steps * mixed_ms) + decode_ms)
-    in_engine_ms = np.where(work.output_len > 1, in_engine_ms, cycle_ms)
+    persistence = work.stays_together * np.where(work.mixes_steps, costs.wave_persistence, 1)
+    return np.asarray(costs.wave_share + (1 - costs.wave_share) * persistence)
 
+
+def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
+    """Mean TTFT and TPOT of clients that each send a new request as their last one ends.
+
+    A cycle is the time in which every running sequence is served once: some steps with prompts, and the rest
+    pure decode steps. A request spends one cycle in the engine. Its wait for the first token is worked out,
+    and what remains of the cycle is shared among its other tokens. Clients beyond those admitted queue, one
+    cycle for each further multiple.
+    """
+    cycle = _cycle(stack, work, costs)
+    cycle_ms = cycle.ms
+    decode_ms = cycle.decode.step_ms
+    decodes = work.output_len > 1
+
+    in_wave = _wave_share(work, costs)
+    wait_ms = (1 - in_wave) * _lone_wait_ms(work, costs, cycle) + in_wave * _wave_wait_ms(stack, work, costs)
+    longest_wait_ms = np.maximum(cycle_ms - work.gaps * decode_ms, cycle.own_steps * cycle.mixed.step_ms) + decode_ms
+    wait_ms = np.where(decodes, np.minimum(wait_ms, longest_wait_ms), cycle_ms)
+
+    front_end_ms = costs.request_ms + costs.tokenize_ms_per_token * work.input_len
     queue_ms = (work.clients / work.admitted - 1) * cycle_ms
-    tpot_ms = np.maximum((cycle_ms - in_engine_ms) / gaps, decode_ms)
+    tpot_ms = np.maximum((cycle_ms - wait_ms) / work.gaps, decode_ms)
     return Schedule(
-        ttft_ms=costs.request_ms + costs.tokenize_ms_per_token * prompt + queue_ms + in_engine_ms,
-        tpot_ms=np.where(work.output_len > 1, tpot_ms, decode_ms),
+        ttft_ms=front_end_ms + queue_ms + wait_ms,
+        tpot_ms=np.where(decodes, tpot_ms, decode_ms),
         queue_ms=queue_ms,
-        mixed=mixed,
-        decode=decode,
-        mixed_parts={part: ms * mixed_steps for part, ms in mixed_parts.items()},
-        decode_parts={part: ms * (steps - mixed_steps) for part, ms in decode_parts.items()},
+        cycle=cycle,
     )

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Self
 
 import numpy as np
 
 from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
 from opcost.estimate.forward.network import NETWORK_EFFICIENCY
 from opcost.estimate.steady.batch import ServingBatch
-from opcost.estimate.steady.estimate import sureness
-from opcost.features.ops.declaration import Floats
+from opcost.estimate.steady.case_arrays import CaseArrays
+from opcost.estimate.steady.cycle import Steps
+from opcost.estimate.steady.ranges import sureness
+from opcost.features.ops.declaration import Floats, Ints
 
 # Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
 MAX_PREFILL_LOAD = 0.9
@@ -21,30 +22,27 @@ _HANDOVER_MS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workers:
+class Workers(CaseArrays):
     """One kind of worker for each case of a batch, at that case's concurrency."""
 
     step_ms: Floats
     sequences: Floats  # in progress on one worker
-    gpus: Floats
+    gpus: Ints
     # For a prefill worker, the front end's time. For a decode worker, the cache's way to it.
     delay_ms: Floats
     wave_share: Floats
     log_width: Floats
     basis: Floats
 
-    def take(self, rows: Any) -> Self:
-        return type(self)(**{name: values[rows] for name, values in vars(self).items()})
-
 
 def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
     costs = batch.costs
     parts = step_parts(batch.stack, load, costs, batch.work)
-    sure = sureness(batch.stack, [(load, parts)])
+    sure = sureness(batch.stack, [Steps(count=np.ones_like(delay_ms), load=load, parts=parts)])
     return Workers(
         step_ms=total_ms(parts),
-        sequences=batch.columns["concurrency"],
-        gpus=batch.columns["total_gpus"],
+        sequences=batch.admission.loads.concurrency,
+        gpus=batch.admission.total_gpus,
         delay_ms=delay_ms,
         wave_share=costs.wave_share,
         log_width=sure.log_width,
@@ -53,7 +51,8 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
 
 
 def prefill_workers(batch: ServingBatch) -> Workers:
-    work, costs = batch.work, batch.costs
+    work = batch.work
+    costs = batch.costs
     tokens = np.maximum(work.clients / work.pipeline_depth, 1) * work.input_len
     load = StepLoad(decoding=0 * tokens, context_len=work.input_len, prompt_tokens=tokens, prompt_len=work.input_len)
     return _workers(batch, load, costs.request_ms + costs.tokenize_ms_per_token * work.input_len)
@@ -66,19 +65,21 @@ def decode_workers(batch: ServingBatch) -> Workers:
         decoding=np.maximum(work.clients / work.pipeline_depth, 1), context_len=work.input_len + work.output_len / 2
     )
     line_rate = np.array([deployment.gpu.link_bytes_per_ms(np.inf) for deployment in batch.deployments])[batch.index]
-    prompt_bytes = batch.columns["sequence_bytes"] * work.input_len / (work.input_len + work.output_len)
+    prompt_bytes = batch.admission.memory.per_sequence * work.input_len / (work.input_len + work.output_len)
     return _workers(batch, load, _HANDOVER_MS + prompt_bytes / (line_rate * NETWORK_EFFICIENCY))
 
 
-def requests_per_ms(decode: Workers, count: Any, output_len: Any) -> Floats:
+def requests_per_ms(decode: Workers, count: Ints | int, output_len: int) -> Floats:
     return np.asarray(count * decode.sequences / (np.maximum(output_len - 1, 1) * decode.step_ms))
 
 
-def prefill_load(prefill: Workers, count: Any, rate_per_ms: Floats) -> Floats:
+def prefill_load(prefill: Workers, count: Ints | int, rate_per_ms: Floats) -> Floats:
     return np.asarray(rate_per_ms * prefill.step_ms / (count * prefill.sequences))
 
 
-def first_token_ms(prefill: Workers, prefill_count: Any, decode: Workers, decode_count: Any, output_len: Any) -> Floats:
+def first_token_ms(
+    prefill: Workers, prefill_count: Ints | int, decode: Workers, decode_count: Ints | int, output_len: int
+) -> Floats:
     """TTFT while the decode workers run at their concurrency and the prefill workers keep up with them."""
     load = np.minimum(prefill_load(prefill, prefill_count, requests_per_ms(decode, decode_count, output_len)), 0.97)
     queue_steps = load / (2 * prefill_count * (1 - load))  # random arrivals, fixed service time

@@ -1,0 +1,127 @@
+"""How many of a case's clients the engine runs at once, given its limits and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.cases import ServingCase
+from opcost.estimate.engine.memory import does_not_fit, footprint, sequence_bytes
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.forward.deployment import Deployment, check_length
+from opcost.estimate.steady.case_arrays import CaseArrays
+from opcost.estimate.steady.cycle import Workload
+from opcost.features.ops.declaration import Floats, Ints
+
+Failure = InputError | DoesNotFitError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loads(CaseArrays):
+    """What the cases of one deployment ask for, with the engine's defaults filled in."""
+
+    concurrency: Floats
+    input_len: Floats
+    output_len: Floats
+    token_budget: Floats
+    max_seqs: Floats
+    memory_fraction: Floats
+
+    @classmethod
+    def of(cls, deployment: Deployment, cases: Sequence[ServingCase]) -> Self:
+        default = default_scheduler(deployment)
+        return cls(
+            concurrency=np.array([case.concurrency for case in cases], dtype=float),
+            input_len=np.array([case.input_len for case in cases], dtype=float),
+            output_len=np.array([case.output_len for case in cases], dtype=float),
+            token_budget=np.array([case.token_budget or default.token_budget for case in cases], dtype=float),
+            max_seqs=np.array([case.max_seqs or default.max_seqs for case in cases], dtype=float),
+            memory_fraction=np.array([case.memory_fraction or default.memory_fraction for case in cases], dtype=float),
+        )
+
+    def at(self, concurrencies: Floats) -> Self:
+        """The first case, at each of these concurrencies."""
+        repeated = self.take(np.zeros(len(concurrencies), dtype=np.int64))
+        return replace(repeated, concurrency=np.asarray(concurrencies, dtype=float))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse(CaseArrays):
+    """Bytes on the fullest GPU."""
+
+    weights: Floats
+    activations: Floats
+    reserve: Floats
+    cache_pool: Floats
+    per_sequence: Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission(CaseArrays):
+    loads: Loads
+    work: Workload
+    memory: MemoryUse
+    total_gpus: Ints
+    max_sequences: Floats  # that the cache holds, over all attention groups
+
+
+def admit(deployment: Deployment, loads: Loads) -> Admission:
+    """A sequence runs if the cache has room for its prompt and whole output, and the engine's caps allow one more."""
+    scheduler = default_scheduler(deployment)
+    layout = deployment.layout
+    count = len(loads.concurrency)
+
+    step_tokens = loads.token_budget
+    if not scheduler.chunks_prompts:
+        step_tokens = np.maximum(step_tokens, loads.input_len)
+    held = footprint(deployment, step_tokens, loads.max_seqs, loads.memory_fraction)
+    memory = MemoryUse(
+        weights=np.full(count, held.weights),
+        activations=np.full(count, held.activations),
+        reserve=np.full(count, held.reserve),
+        cache_pool=np.full(count, held.cache_pool),
+        per_sequence=np.full(count, sequence_bytes(deployment, loads.input_len + loads.output_len)),
+    )
+
+    cache_holds = np.floor(np.maximum(memory.cache_pool, 0) / memory.per_sequence)
+    caps_allow = np.minimum(loads.max_seqs, loads.token_budget) * layout.pp
+    clients = np.maximum(loads.concurrency / layout.attention_dp, 1)
+    work = Workload(
+        clients=clients,
+        admitted=np.minimum(clients, np.minimum(cache_holds, caps_allow)),
+        input_len=loads.input_len,
+        output_len=loads.output_len,
+        pipeline_depth=np.full(count, float(layout.pp)),
+        token_budget=loads.token_budget,
+        chunks_prompts=np.full(count, scheduler.chunks_prompts),
+        mixes_steps=np.full(count, scheduler.mixes_steps),
+        graph_prefill_tokens=np.full(count, float(scheduler.graph_prefill_tokens)),
+        overlaps_host=np.full(count, scheduler.overlaps_host),
+    )
+    return Admission(
+        loads=loads,
+        work=work,
+        memory=memory,
+        total_gpus=np.full(count, layout.gpus),
+        max_sequences=cache_holds * layout.attention_dp,
+    )
+
+
+def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
+    """Why a case that admits no sequence has no answer."""
+    tokens = case.input_len + case.output_len
+    try:
+        check_length(deployment.architecture, "input_len", case.input_len)
+        check_length(deployment.architecture, "input_len + output_len", tokens)
+    except InputError as error:
+        return error
+
+    def room_bytes(candidate: Deployment) -> float:
+        memory = admit(candidate, Loads.of(candidate, [case])).memory
+        return float(memory.cache_pool[0] - memory.per_sequence[0])
+
+    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
