@@ -6,7 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opcost.features.ops.declaration import Floats
 from opcost.models.catalog import Source
+
+# One number, or an array over cases.
+Cost = float | Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,32 +18,32 @@ class EngineCosts:
     """Numbers, or arrays over cases. The defaults are estimates made with nothing fitted."""
 
     # Host time that the GPU waits for, per step and per running sequence.
-    step_host_ms: Any = 0.3
-    sequence_host_ms: Any = 0.005
+    step_host_ms: Cost = 0.3
+    sequence_host_ms: Cost = 0.005
     # How many times larger both are in releases that schedule only after a step has ended.
-    unoverlapped_host_factor: Any = 3.0
+    unoverlapped_host_factor: Cost = 3.0
     # One norm, rotary or activation kernel at its floor, and one kernel between those of a compound layer.
-    small_kernel_ms: Any = 0.002
-    glue_kernel_ms: Any = 0.002
+    small_kernel_ms: Cost = 0.002
+    glue_kernel_ms: Cost = 0.002
     # Host time per kernel in a step that runs outside a CUDA graph.
-    eager_launch_ms: Any = 0.025
+    eager_launch_ms: Cost = 0.025
     # The same for the Python around a call of routed experts, latent attention or a delta net.
-    compound_call_ms: Any = 0.5
+    compound_call_ms: Cost = 0.5
     # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, real routing, rank skew.
-    prefill_scale: Any = 1.0
-    decode_scale: Any = 1.0
-    experts_scale: Any = 1.0
-    communication_scale: Any = 1.0
+    prefill_scale: Cost = 1.0
+    decode_scale: Cost = 1.0
+    experts_scale: Cost = 1.0
+    communication_scale: Cost = 1.0
     # The front end: HTTP and scheduling per request, and tokenizing.
-    request_ms: Any = 10.0
-    tokenize_ms_per_token: Any = 0.002
+    request_ms: Cost = 10.0
+    tokenize_ms_per_token: Cost = 0.002
     # Decode steps that pass before the scheduler sees a new request.
-    polling_steps: Any = 1.0
+    polling_steps: Cost = 1.0
     # The share of requests that belong to the opening burst: one over the requests that each client sends.
-    wave_share: Any = 0.1
+    wave_share: Cost = 0.1
     # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
-    wave_persistence: Any = 0.1
-    clumping: Any = 0.5
+    wave_persistence: Cost = 0.1
+    clumping: Cost = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)

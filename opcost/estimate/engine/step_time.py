@@ -1,13 +1,18 @@
-"""One engine step's time, from its ops' times and the engine's own costs."""
+"""One engine step's time, from its ops' times and the engine's own costs.
+
+The time on the device is separable: a function of the step's tokens, one of its sequences, decode attention and
+prefill attention. The host adds its scheduling, and its launches where a step runs outside a CUDA graph.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.costs import Cost, EngineCosts
 from opcost.estimate.engine.rules import MAX_GRAPH_BATCH
 from opcost.estimate.forward.curves import MS, CurveStack
 from opcost.estimate.forward.small_kernels import Uncovered
@@ -16,16 +21,17 @@ from opcost.features.ops.declaration import Floats
 # Around here a step turns from memory-bound to compute-bound, and the GPU starts to hit its power limit.
 _COMPUTE_BOUND_TOKENS = 512
 _GRAPH_STEP = 8
+Time = TypeVar("Time", float, Floats)
 
 
 class HostRules(Protocol):
     """The scheduler's rules that a step's time depends on, as numbers or as arrays over cases."""
 
     @property
-    def graph_prefill_tokens(self) -> Any: ...
+    def graph_prefill_tokens(self) -> int | Floats: ...
 
     @property
-    def overlaps_host(self) -> Any: ...
+    def overlaps_host(self) -> bool | NDArray[np.bool_] | Floats: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,51 +65,71 @@ class StepLoad:
 def read_tables(stack: CurveStack, load: StepLoad, field: int = MS) -> dict[str, Floats]:
     """Each part's benchmark time, or with `field` its width or basis."""
     prompts = load.prompts
-    parts = stack.read("tokens", load.tokens, field=field) | stack.read(
-        "sequences", load.decoding + prompts, field=field
-    )
+    parts = stack.read("tokens", load.tokens, field=field)
+    parts |= stack.read("sequences", load.decoding + prompts, field=field)
     parts |= stack.read("decode", load.decoding, load.context_len, field)
-    parts |= stack.read("prefill", prompts, load.prompt_len, field) if prompts.any() else {"prefill_attention": prompts}
+    if prompts.any():
+        parts |= stack.read("prefill", prompts, load.prompt_len, field)
+    else:
+        parts["prefill_attention"] = prompts
     if field == MS:
         parts["decode_attention"] *= np.minimum(load.decoding, 1)
         parts["prefill_attention"] = parts["prefill_attention"] * np.minimum(prompts, 1)
     return parts
 
 
-def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Any:
-    compute_bound = tokens**2 / (tokens**2 + _COMPUTE_BOUND_TOKENS**2)
-    if part == "communication":
-        return costs.communication_scale ** (1 - compute_bound) * costs.prefill_scale**compute_bound
+def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
+    """A part's time in a model over its time in the benchmark. Only parts along tokens may depend on `tokens`."""
     if part == "prefill_attention":
         return costs.prefill_scale
     if part in ("decode_attention", "output_head"):
         return costs.decode_scale
+    compute_bound = tokens**2 / (tokens**2 + _COMPUTE_BOUND_TOKENS**2)
+    if part == "communication":
+        return costs.communication_scale ** (1 - compute_bound) * costs.prefill_scale**compute_bound
     light = costs.decode_scale * (costs.experts_scale if part == "experts" else 1)
     return light + (costs.prefill_scale - light) * compute_bound
+
+
+def untabled_by_tokens(tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
+    floors_ms = uncovered.small_kernels * costs.small_kernel_ms + uncovered.glue_kernels * costs.glue_kernel_ms
+    return {
+        "elementwise": np.hypot(floors_ms, uncovered.elementwise_ms_per_token * tokens),
+        "pipeline_transfer": uncovered.transfer_ms + uncovered.transfer_ms_per_token * tokens,
+    }
+
+
+def untabled_by_sequences(sequences: Floats, uncovered: Uncovered) -> dict[str, Floats]:
+    return {"sampling": uncovered.sampling_ms_per_sequence * sequences}
+
+
+def launching_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
+    """What the host needs to launch a whole pass, kernel by kernel."""
+    return uncovered.launches * costs.eager_launch_ms + uncovered.compound_calls * costs.compound_call_ms
+
+
+def with_launches(device_ms: Time, launches_ms: Time) -> Time:
+    """Launches run ahead of the GPU, but not perfectly: a soft maximum."""
+    slower_ms: Time = (device_ms**4 + launches_ms**4) ** 0.25
+    return slower_ms
+
+
+def scheduling_ms(sequences: Floats, costs: EngineCosts, rules: HostRules) -> Floats:
+    exposure = np.where(rules.overlaps_host, 1, costs.unoverlapped_host_factor)
+    return (costs.step_host_ms + costs.sequence_host_ms * sequences) * exposure
 
 
 def untabled_ms(
     table_ms: Floats, load: StepLoad, uncovered: Uncovered, costs: EngineCosts, rules: HostRules
 ) -> dict[str, Floats]:
     """The rest of a step, given the scaled time of its ops."""
-    tokens, sequences = load.tokens, load.decoding + load.prompts
-    floors_ms = uncovered.small_kernels * costs.small_kernel_ms + uncovered.glue_kernels * costs.glue_kernel_ms
-    parts = {
-        "elementwise": np.hypot(floors_ms, uncovered.elementwise_ms_per_token * tokens),
-        "sampling": uncovered.sampling_ms_per_sequence * sequences,
-        "pipeline_transfer": uncovered.transfer_ms + uncovered.transfer_ms_per_token * tokens,
-    }
-    device_ms = table_ms + sum(parts.values())
+    tokens = load.tokens
+    sequences = load.decoding + load.prompts
+    parts = untabled_by_tokens(tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered)
+    device_ms = table_ms + total_ms(parts)
     eager = (load.prompt_tokens is not None) & (tokens > rules.graph_prefill_tokens)
-    launching_ms = eager * (
-        uncovered.launches * costs.eager_launch_ms + uncovered.compound_calls * costs.compound_call_ms
-    )
-    # Launches run ahead of the GPU, but not perfectly: a soft maximum.
-    starved_ms = (device_ms**4 + launching_ms**4) ** 0.25 - device_ms
-    scheduling_ms = costs.step_host_ms + costs.sequence_host_ms * sequences
-    return parts | {
-        "host": starved_ms + scheduling_ms * np.where(rules.overlaps_host, 1, costs.unoverlapped_host_factor)
-    }
+    starved_ms = with_launches(device_ms, np.where(eager, launching_ms(uncovered, costs), 0)) - device_ms
+    return parts | {"host": starved_ms + scheduling_ms(sequences, costs, rules)}
 
 
 def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: HostRules) -> dict[str, Floats]:
