@@ -6,11 +6,15 @@ import math
 import re
 from functools import lru_cache
 
+from packaging.version import Version
+
 from opcost.errors import unknown_name
 
 ENGINES = ("vllm", "sglang", "trtllm")
 NO_ENGINE = ""
 _ALIASES = {"tensorrtllm": "trtllm", "trt": "trtllm", "sgl": "sglang"}
+_NUMBERED = re.compile(r"v?\d+\.\d+(\.\d+)?([.-]?rc\d+)?")
+NEWEST = Version("1!0")  # an epoch sorts after every plain number
 _NEIGHBOURS_PER_LEVEL = 100.0
 
 
@@ -26,6 +30,17 @@ def engine_name(label: str) -> str:
     if key not in ENGINES:
         raise unknown_name("engine", label, ENGINES)
     return key
+
+
+@lru_cache(maxsize=1024)
+def release(version: str) -> Version:
+    """The release that a build belongs to, whatever follows its number. Blank and unnumbered builds are `NEWEST`."""
+    number = _NUMBERED.match(version.strip().lower())
+    return Version(number.group()) if number else NEWEST
+
+
+def is_before(version: str, first_with_change: str) -> bool:
+    return release(version) < release(first_with_change)
 
 
 @lru_cache(maxsize=1024)

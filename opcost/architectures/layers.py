@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
+from opcost.architectures.cache_use import CacheUse, total_use
 
 _STATE_ELEMENT_BYTES = 4
 _INDEX_SCALE_BYTES = 4
@@ -54,9 +55,16 @@ class Attention:
         biases = self.qkv_bias * self.linears(hidden)[0].outputs + self.output_bias * hidden
         return biases + normed_heads * self.head_dim + self.sinks * self.heads
 
-    def cache_bytes(self, tokens: Any, element_bytes: float, tp: int = 1) -> Any:
-        kept = np.minimum(tokens, self.window) if self.window else tokens
-        return 2 * share(self.kv_heads, tp) * self.head_dim * element_bytes * kept
+    def cache(self, element_bytes: float, tp: int = 1) -> CacheUse:
+        token_bytes = 2 * share(self.kv_heads, tp) * self.head_dim * element_bytes
+        return CacheUse(windows=((self.window, token_bytes),)) if self.window else CacheUse(token_bytes)
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return 4 * self.heads * self.head_dim * min(seq_len, self.window or seq_len)
+
+    def describe(self) -> str:
+        window = f", window {self.window}" if self.window else ""
+        return f"{self.heads} heads, {self.kv_heads} KV, width {self.head_dim}{window}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,9 +109,15 @@ class LatentAttention:
     def vector_parameters(self, hidden: int) -> int:
         return self.q_rank + self.kv_rank + (2 * self.own_indexer.head_dim if self.own_indexer else 0)
 
-    def cache_bytes(self, tokens: Any, element_bytes: float, tp: int = 1) -> Any:
+    def cache(self, element_bytes: float, tp: int = 1) -> CacheUse:
         index_bytes = self.own_indexer.head_dim + _INDEX_SCALE_BYTES if self.own_indexer else 0  # keys are fp8
-        return ((self.kv_rank + self.rope_dim) * element_bytes + index_bytes) * tokens
+        return CacheUse((self.kv_rank + self.rope_dim) * element_bytes + index_bytes)
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return 2 * self.heads * (self.nope_dim + self.rope_dim + self.value_dim) * seq_len
+
+    def describe(self) -> str:
+        return f"{'sparse ' if self.indexer else ''}latent attention, {self.heads} heads"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,9 +144,15 @@ class GatedDeltaNet:
     def vector_parameters(self, hidden: int) -> int:
         return self.channels() * self.conv_width + 2 * self.heads + self.value_dim
 
-    def cache_bytes(self, tokens: Any, element_bytes: float, tp: int = 1) -> Any:
+    def cache(self, element_bytes: float, tp: int = 1) -> CacheUse:
         state = share(self.heads, tp) * self.key_dim * self.value_dim * _STATE_ELEMENT_BYTES
-        return state + 2 * self.channels(tp) * (self.conv_width - 1) + 0 * tokens
+        return CacheUse(state_bytes=state + 2 * self.channels(tp) * (self.conv_width - 1))
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return 0
+
+    def describe(self) -> str:
+        return f"gated delta net, {self.heads} heads"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -140,6 +160,13 @@ class Mlp:
     width: int
     gated: bool = True
     bias: bool = False
+
+    @property
+    def matrices(self) -> int:
+        return 3 if self.gated else 2
+
+    def describe(self) -> str:
+        return f"MLP of {self.width}"
 
     def linears(self, hidden: int, tp: int = 1) -> list[Linear]:
         width = share(self.width, tp)
@@ -163,6 +190,9 @@ class Experts:
     shared_gate: bool = False
     router_bias: bool = False
 
+    def describe(self) -> str:
+        return f"{self.topk} of {self.count} experts of {self.expert.width}{' + shared' if self.shared else ''}"
+
     def linears(self, hidden: int, tp: int = 1) -> list[Linear]:
         return [Linear("router", self.count, hidden), *(self.shared.linears(hidden, tp) if self.shared else [])]
 
@@ -178,6 +208,10 @@ class Layer:
     mixer: Mixer
     feed_forward: Mlp | Experts
     norms: int = 2
+
+    @property
+    def blocks(self) -> tuple[Mixer | Mlp | Experts, ...]:
+        return tuple(block for block in (self.mixer, self.feed_forward) if block)
 
     def routed_parameters(self, hidden: int, *, active: bool = False) -> int:
         block = self.feed_forward
@@ -242,6 +276,18 @@ class Architecture:
         head = hidden * (1 + self.norm_bias) + (not self.tied_embeddings) * self.vocabulary * hidden
         return self.embedding_parameters + in_layers + head
 
-    def cache_bytes(self, tokens: Any, element_bytes: float, tp: int = 1) -> Any:
-        """One sequence's cache on one GPU of a tensor-parallel group."""
-        return sum(count * layer.mixer.cache_bytes(tokens, element_bytes, tp) for layer, count in self.layers)
+    @cached_property
+    def mixers(self) -> tuple[tuple[Mixer, int], ...]:
+        """Each kind of mixer, with the number of layers that have it."""
+        counts: Counter[Mixer] = Counter()
+        for layer, count in self.layers:
+            if layer.mixer:
+                counts[layer.mixer] += count
+        return tuple(counts.items())
+
+    def cache(self, element_bytes: float, tp: int = 1) -> CacheUse:
+        """What the model needs to keep on one GPU of a tensor-parallel group. An engine may keep more."""
+        return total_use(mixer.cache(element_bytes, tp).times(count) for mixer, count in self.mixers)
+
+    def cache_bytes(self, tokens: float, element_bytes: float, tp: int = 1) -> float:
+        return self.cache(element_bytes, tp).sequence_bytes(tokens)

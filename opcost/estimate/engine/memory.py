@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from opcost.architectures.layers import Architecture, Experts, Layer, share
+from opcost.architectures.cache_use import CacheUse
+from opcost.architectures.layers import Architecture, Layer
 from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.engine.interface import Limits
+from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
+from opcost.estimate.engine.working_memory import activation_bytes, context_bytes
 from opcost.estimate.forward.calls import stored_dtype
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
 from opcost.features.dtypes import DTYPES
+from opcost.features.ops.declaration import Floats
 
 GB = 1e9
-# The CUDA context and kernels, and NCCL's buffers.
-_CONTEXT_BYTES = 0.7 * 2**30
-_COMMUNICATION_BYTES = 0.5 * 2**30
 # Group scales and zero points that the dtype's nominal size leaves out.
 _INT4_SCALE_BYTES = 2.5 / 128
 _MAX_SUGGESTED_GPUS = 256
@@ -47,51 +49,94 @@ def _layer_bytes(deployment: Deployment, layer: Layer) -> float:
     return total + layer.routed_parameters(hidden) / layout.stage_gpus * _weight_bytes(deployment.formats.weights)
 
 
-def stage_share(architecture: Architecture, pp: int) -> float:
-    """The share of layers on the fullest pipeline stage."""
-    return share(architecture.layer_count, pp) / architecture.layer_count
-
-
 def weight_bytes(deployment: Deployment) -> float:
     architecture, layout = deployment.architecture, deployment.layout
     layers = sum(count * _layer_bytes(deployment, layer) for layer, count in architecture.layers)
     tables = 1 if architecture.tied_embeddings or layout.pp > 1 else 2
-    return layers * stage_share(architecture, layout.pp) + 2 * tables * architecture.embedding_parameters / layout.tp
+    return layers * deployment.stage_share + 2 * tables * architecture.embedding_parameters / layout.tp
 
 
 def sequence_bytes(deployment: Deployment, tokens: Any) -> Any:
     architecture, layout = deployment.architecture, deployment.layout
-    whole = architecture.cache_bytes(tokens, deployment.formats.cache_element_bytes, layout.tp)
-    return whole * stage_share(architecture, layout.pp)
-
-
-def _activation_bytes(deployment: Deployment, step_tokens: Any, sequences: Any) -> Any:
-    """One layer's widest tensors are alive at a time, and the sampler holds two fp32 copies of the logits."""
-    architecture, layout, widest = deployment.architecture, deployment.layout, 0.0
-    for layer, _ in architecture.layers:
-        block = layer.feed_forward
-        if isinstance(block, Experts):
-            rows = block.topk * layout.attention_dp
-            widest = max(widest, rows * (architecture.hidden + 3 * block.expert.width / layout.expert_tp))
-        else:
-            widest = max(widest, 3 * block.width / layout.tp)
-    return 2 * step_tokens * (4 * architecture.hidden + widest) + 8 * sequences * architecture.vocabulary
+    whole = architecture.cache(deployment.formats.cache_element_bytes, layout.tp).bytes_at(tokens)
+    return whole * deployment.stage_share
 
 
 def footprint(deployment: Deployment, step_tokens: Any, sequences: Any, fraction: Any | None) -> Footprint:
-    """Each engine applies its memory `fraction` to something else. None stands for all that the GPU has."""
-    total, weights = deployment.gpu.memory_bytes, weight_bytes(deployment)
-    activations = _activation_bytes(deployment, step_tokens, np.minimum(sequences, 1024))
-    context = _CONTEXT_BYTES + _COMMUNICATION_BYTES * (deployment.layout.gpus > 1)
-    pool = total - weights - activations - context
+    """Divide the fullest GPU's memory. A `fraction` of None stands for all that the GPU has."""
+    total = deployment.gpu.memory_bytes
+    weights = weight_bytes(deployment)
+    activations = activation_bytes(deployment, step_tokens, sequences)
+    pool = total - weights - activations - context_bytes(deployment)
     if fraction is not None:
-        allowed = {
-            "vllm": pool - (1 - fraction) * total,
-            "sglang": fraction * (total - context) - weights,
-            "trtllm": np.minimum(fraction * pool, pool),
-        }
-        pool = np.minimum(pool, allowed[deployment.source.engine])
+        limits = Limits(step_tokens=step_tokens, max_seqs=sequences, memory_fraction=fraction)
+        pool = ENGINE_RULES[deployment.source.engine].cache_pool_bytes(deployment, limits, weights, pool)
     return Footprint(weights, activations, total - weights - activations - pool, pool)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheRoom:
+    """What one attention group holds. Arrays are over cases, and bytes are on the fullest GPU."""
+
+    footprint: Footprint
+    sequence_bytes: Floats
+    # Whole sequences of that length.
+    sequences: Floats
+    # The cache's size as the engine logs it.
+    tokens: Floats
+
+
+def cache_room(deployment: Deployment, limits: Limits, lengths: Floats) -> CacheRoom:
+    """Divide memory as the engine does, then count the sequences of `lengths` tokens that its cache holds."""
+    memory = footprint(deployment, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
+    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0))
+    each_bytes = pools.use.bytes_at(lengths)
+    sequences = np.minimum(np.floor(pools.shared_bytes / each_bytes), pools.max_sequences)
+    return CacheRoom(footprint=memory, sequence_bytes=each_bytes, sequences=sequences, tokens=pools.tokens)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CacheLayout:
+    """One started engine's cache: it holds `pool_bytes / sequence_bytes(tokens)` sequences, at most `max_sequences`."""
+
+    pool_bytes: float
+    # Layers that keep every token in this engine.
+    full_bytes_per_token: float
+    # (window, bytes per token)
+    windows: tuple[tuple[int, float], ...]
+    # Per running sequence.
+    state_bytes: float
+    max_sequences: int
+    # As the engine logs it.
+    tokens: int
+
+    def sequence_bytes(self, tokens: float) -> float:
+        return CacheUse(self.full_bytes_per_token, self.windows, self.state_bytes).sequence_bytes(tokens)
+
+
+def cache_layout(
+    deployment: Deployment,
+    token_budget: int | None = None,
+    max_seqs: int | None = None,
+    memory_fraction: float | None = None,
+) -> CacheLayout:
+    """The cache on one attention group's fullest GPU. None takes the engine's default."""
+    defaults = default_scheduler(deployment, max_seqs)
+    limits = Limits(
+        step_tokens=np.array([token_budget or defaults.token_budget], dtype=float),
+        max_seqs=np.array([defaults.max_seqs], dtype=float),
+        memory_fraction=np.array([memory_fraction or defaults.memory_fraction]),
+    )
+    memory = footprint(deployment, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
+    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0))
+    return CacheLayout(
+        pool_bytes=float(pools.shared_bytes[0]),
+        full_bytes_per_token=pools.use.full_bytes_per_token,
+        windows=pools.use.windows,
+        state_bytes=pools.use.state_bytes,
+        max_sequences=int(pools.max_sequences[0]),
+        tokens=int(pools.tokens[0]),
+    )
 
 
 def layouts_of(architecture: Architecture, gpus: int, gpus_per_node: float) -> Iterator[Layout]:

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from opcost.architectures.layers import Attention, Experts, GatedDeltaNet, LatentAttention, Layer, Linear, Mixer, share
+from opcost.architectures.layers import Attention, Experts, Layer, Linear, Mixer, share
 from opcost.estimate.forward.deployment import Deployment, Formats
+from opcost.estimate.forward.mixers import mixer_work
 from opcost.features.engines import version_position
-from opcost.features.ops import gdn, latent_modules, mla
-from opcost.features.ops.attention import FULL_WINDOW
 
 # What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
 Axis = Literal["tokens", "sequences", "prefill", "decode"]
@@ -60,7 +59,7 @@ def nccl_call(name: str, collective: str, gpus: int, elements: float, count: flo
 def stored_dtype(formats: Formats, linear: Linear) -> str:
     if linear.role in _BF16_ROLES:
         return "bf16"
-    return formats.dense_mlps if linear.role.startswith("mlp") else formats.attention
+    return (formats.dense_mlps if linear.role.startswith("mlp") else formats.attention) or formats.weights
 
 
 def _linear_call(deployment: Deployment, linear: Linear, part: str) -> Call:
@@ -70,75 +69,15 @@ def _linear_call(deployment: Deployment, linear: Linear, part: str) -> Call:
     )
 
 
-def _attention_calls(deployment: Deployment, mixer: Attention) -> Iterator[Call]:
-    tp, name = deployment.layout.tp, "windowed_attention" if mixer.window else "attention"
-    fixed: dict[str, str | float] = {
-        "kv_cache_dtype": deployment.formats.kv_cache,
-        "num_heads": share(mixer.heads, tp),
-        "num_key_value_heads": share(mixer.kv_heads, tp),
-        "head_dim": mixer.head_dim,
-        "window": mixer.window or FULL_WINDOW,
-    }
-    yield call(name, "prefill_attention", "context_attention", 1, 1, attn_dtype="bf16", prefix=0, **fixed)
-    yield call(name, "decode_attention", "generation_attention", 1, 1, **fixed)
-
-
-def _latent_calls(deployment: Deployment, mixer: LatentAttention) -> Iterator[Call]:
-    """The tables have DeepSeek's widths; other widths scale the time with their work."""
-    heads, cache = share(mixer.heads, deployment.layout.tp), deployment.formats.kv_cache
-    expanded = 2 * (mixer.nope_dim + mixer.rope_dim + mixer.value_dim) / mla.EXPANDED_FLOPS_PER_PAIR
-    latent = (mixer.kv_rank + mixer.rope_dim) / mla.CACHED_DIM
-    yield call(
-        "attention", "prefill_attention", "mla_context", expanded,
-        kv_cache_dtype=cache, form="expanded", num_heads=heads, prefix=0,
-    )  # fmt: skip
-    yield call("attention", "decode_attention", "mla_generation", latent, kv_cache_dtype=cache, num_heads=heads)
-    for part in ("pre", "post"):
-        yield call(f"absorb_{part}", "decode_attention", "mla_bmm", bmm_dtype="bf16", part=part, num_heads=heads)
-
-
-def _sparse_calls(deployment: Deployment, mixer: LatentAttention) -> Iterator[Call]:
-    assert mixer.indexer is not None
-    fixed: dict[str, str | float] = {
-        "kv_cache_dtype": deployment.formats.kv_cache,
-        "gemm_type": deployment.kernel_dtype(deployment.formats.attention),
-        "mla_dtype": "bf16",
-        "indexer": "shared" if mixer.indexer.shared else "own",
-        "num_heads": share(mixer.heads, deployment.layout.tp),
-        "hidden_size": deployment.architecture.hidden,
-        "q_lora_rank": mixer.q_rank,
-        "qk_nope_head_dim": mixer.nope_dim,
-        "v_head_dim": mixer.value_dim,
-        "index_n_heads": mixer.indexer.heads * mixer.indexer.head_dim / latent_modules.INDEX_DIM,
-    }
-    yield call("sparse_attention_block", "prefill_attention", "dsa_context_module", 1, 1, prefix=0, **fixed)
-    yield call("sparse_attention_block", "decode_attention", "dsa_generation_module", 1, 1, **fixed)
-
-
-def _delta_net_calls(deployment: Deployment, mixer: GatedDeltaNet) -> Iterator[Call]:
-    tp = deployment.layout.tp
-    key_heads = share(share(mixer.key_heads, tp) * mixer.key_dim, gdn.HEAD_DIM)
-    value_heads = share(share(mixer.heads, tp) * mixer.value_dim, gdn.HEAD_DIM)
-    for part in gdn.Gdn.parts:
-        fixed: dict[str, str | float] = {"part": part, "num_k_heads": key_heads, "num_v_heads": value_heads}
-        yield call(part, "prefill_attention", "gdn", 1, 1, phase="context", **fixed)
-        yield call(part, "decode_attention", "gdn", 1, 1, phase="generation", seq_len=1, **fixed)
-
-
 def mixer_calls(deployment: Deployment, mixer: Mixer) -> Iterator[Call]:
-    if isinstance(mixer, LatentAttention) and mixer.indexer:
-        yield from _sparse_calls(deployment, mixer)  # the module's time includes its projections
-        return
-    for linear in mixer.linears(deployment.architecture.hidden, deployment.layout.tp):
-        projection = _linear_call(deployment, linear, "projections")
-        # Decode works on the latent and never expands it.
-        yield replace(projection, part="prefill_attention") if linear.role == "kv_up" else projection
-    if isinstance(mixer, Attention):
-        yield from _attention_calls(deployment, mixer)
-    elif isinstance(mixer, LatentAttention):
-        yield from _latent_calls(deployment, mixer)
-    else:
-        yield from _delta_net_calls(deployment, mixer)
+    work = mixer_work(deployment, mixer)
+    if not work.includes_projections:
+        for linear in mixer.linears(deployment.architecture.hidden, deployment.layout.tp):
+            # Decode works on the latent and never expands it.
+            part = "prefill_attention" if linear.role == "kv_up" else "projections"
+            yield _linear_call(deployment, linear, part)
+    for kernel in work.kernels:
+        yield Call(kernel.name, kernel.part, kernel.op, tuple(kernel.fixed.items()), kernel.count)
 
 
 def _experts_call(deployment: Deployment, experts: Experts) -> Call:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcost.architectures.layers import Architecture, Attention, GatedDeltaNet
+from opcost.architectures.layers import Architecture, Attention, GatedDeltaNet, share
 from opcost.errors import InputError
 from opcost.estimate.cases import CACHE_DTYPES, WEIGHT_DTYPES, DeploymentCase, check_count, checked_dtype
 from opcost.features.dtypes import DTYPES
@@ -43,8 +43,8 @@ class Formats:
     """The dtype in which each part's weights are stored."""
 
     weights: str = "bf16"
-    attention: str = "bf16"
-    dense_mlps: str = "bf16"
+    attention: str | None = None
+    dense_mlps: str | None = None
     kv_cache: str = "bf16"
 
     @property
@@ -63,6 +63,12 @@ class Deployment:
     @property
     def gpu(self) -> Gpu:
         return self.source.gpu
+
+    @property
+    def stage_share(self) -> float:
+        """The share of layers on the fullest pipeline stage."""
+        layers = self.architecture.layer_count
+        return share(layers, self.layout.pp) / layers
 
     def kernel_dtype(self, stored: str) -> str:
         """Without the matching unit, a kernel widens the weights to bf16 as it reads them."""

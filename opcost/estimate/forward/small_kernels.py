@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcost.architectures.layers import Attention, Experts, LatentAttention, Layer, share
+from opcost.architectures.layers import Experts, Layer, share
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.mixers import mixer_work
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
 
 # Kernels behind one call of an op, and calls that run much Python around theirs. Only host time depends on these.
@@ -31,49 +32,60 @@ class Uncovered:
     transfer_ms_per_token: float
 
 
-def _layer_work(layer: Layer, hidden: int, tp: int) -> tuple[float, float, float]:
-    """Return (small kernels, glue kernels, bytes per token). A fused add and norm moves four bf16 rows."""
-    kernels, glue, moved = float(layer.norms), 0.0, 4.0 * hidden * (layer.norms + 2)
-    mixer, block = layer.mixer, layer.feed_forward
-    heads = share(mixer.heads, tp)
-    if isinstance(mixer, Attention):
-        passes = 1 + {"none": 0, "per_head": 1, "across_heads": 2}[mixer.qk_norm] + mixer.output_gate
-        kernels += 2 * passes - 1  # rotary embedding takes queries and keys in one kernel; the others do not
-        moved += 4 * passes * (heads + share(mixer.kv_heads, tp)) * mixer.head_dim
-    elif isinstance(mixer, LatentAttention):
-        glue += 0 if mixer.indexer else 4
-        moved += 0 if mixer.indexer else 4 * (mixer.q_rank + mixer.kv_rank + heads * (mixer.nope_dim + mixer.rope_dim))
-    else:
-        glue += 5
-        moved += 4 * mixer.channels(tp) + 6 * heads * mixer.value_dim
-    mlp = block.shared if isinstance(block, Experts) else block
-    if isinstance(block, Experts):
-        glue += 1 + (mlp is not None) + 2 * block.shared_gate
-        moved += 6 * hidden * (mlp is not None)
+@dataclass(frozen=True, slots=True)
+class _LayerWork:
+    small_kernels: int
+    glue_kernels: int
+    bytes_per_token: float
+
+
+def _layer_work(deployment: Deployment, layer: Layer) -> _LayerWork:
+    hidden = deployment.architecture.hidden
+    small_kernels = layer.norms
+    glue_kernels = 0
+    # A norm reads and writes a bf16 row, and so does the residual sum that ends each block.
+    moved_bytes = 4.0 * hidden * (layer.norms + len(layer.blocks))
+    if layer.mixer:
+        mixer = mixer_work(deployment, layer.mixer)
+        small_kernels += mixer.small_kernels
+        glue_kernels += mixer.glue_kernels
+        moved_bytes += mixer.elementwise_bytes_per_token
+    mlp = layer.feed_forward
+    if isinstance(mlp, Experts):
+        glue_kernels += 3 if mlp.shared_gate else 1
+        mlp = mlp.shared
+        if mlp:  # its output is added to the routed experts'
+            glue_kernels += 1
+            moved_bytes += 6 * hidden
     if mlp:
-        kernels += 1
-        moved += 2 * (2 + mlp.gated) * share(mlp.width, tp)
-    return kernels, glue, moved
+        small_kernels += 1
+        moved_bytes += 2 * mlp.matrices * share(mlp.width, deployment.layout.tp)
+    return _LayerWork(small_kernels, glue_kernels, moved_bytes)
 
 
 def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
-    architecture, layout, gpu = deployment.architecture, deployment.layout, deployment.gpu
-    per_layer = [(count, _layer_work(layer, architecture.hidden, layout.tp)) for layer, count in architecture.layers]
-    kernels, glue, moved = (sum(count * work[field] for count, work in per_layer) for field in range(3))
+    """Count a pass's small kernels and the bytes that they move, from which a step's time prices them."""
+    architecture = deployment.architecture
+    layout = deployment.layout
+    layers = [(count, _layer_work(deployment, layer)) for layer, count in architecture.layers]
     # With stored scales, every other conversion to the narrow format is fused into a norm.
-    kernels += sum(each.count for each in calls if each.static_scales) / 2
-    table_launches = sum(each.count * _LAUNCHES.get(each.op, 1) for each in calls if each.part != "decode_attention")
-    bytes_per_ms, hops = gpu.bytes_per_ms * TYPICAL_MEMORY_EFFICIENCY, layout.pp - 1
+    conversions = sum(call.count for call in calls if call.static_scales) / 2
+    small_kernels = conversions + sum(count * work.small_kernels for count, work in layers)
+    glue_kernels = sum(count * work.glue_kernels for count, work in layers)
+    moved_bytes = sum(count * work.bytes_per_token for count, work in layers)
+    prefill_calls = [call for call in calls if call.part != "decode_attention"]
+    table_launches = sum(call.count * _LAUNCHES.get(call.op, 1) for call in prefill_calls)
+    bytes_per_ms = deployment.gpu.bytes_per_ms * TYPICAL_MEMORY_EFFICIENCY
+    hops = layout.pp - 1
+    # Hidden state and residual cross each hop, every GPU sending its slice.
+    hop_bytes_per_token = 4 * architecture.hidden / layout.tp
     return Uncovered(
-        small_kernels=kernels,
-        glue_kernels=glue,
-        launches=kernels + glue + table_launches,
-        compound_calls=sum(
-            each.count * _COMPOUND_CALLS.get(each.op, 0) for each in calls if each.part != "decode_attention"
-        ),
-        elementwise_ms_per_token=moved / bytes_per_ms,
+        small_kernels=small_kernels,
+        glue_kernels=glue_kernels,
+        launches=small_kernels + glue_kernels + table_launches,
+        compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
+        elementwise_ms_per_token=moved_bytes / bytes_per_ms,
         sampling_ms_per_sequence=_SAMPLER_BYTES_PER_LOGIT * architecture.vocabulary / bytes_per_ms,
         transfer_ms=hops * _TRANSFER_LATENCY_MS,
-        # Hidden state and residual, each GPU sending its slice.
-        transfer_ms_per_token=hops * 4 * architecture.hidden / layout.tp / gpu.link_bytes_per_ms(layout.gpus),
+        transfer_ms_per_token=hops * hop_bytes_per_token / deployment.gpu.link_bytes_per_ms(layout.gpus),
     )

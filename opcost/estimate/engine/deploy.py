@@ -1,0 +1,5 @@
+"""Place a model on GPUs under an engine."""
+
+from opcost.estimate.forward.deployment import deploy
+
+__all__ = ["deploy"]

@@ -1,0 +1,151 @@
+"""What each kind of mixer runs beside its projections: the benchmarked kernels, and the small ones between them.
+
+A new kind of mixer is one function here and one case in `mixer_work`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, assert_never
+
+from opcost.architectures.layers import Attention, GatedDeltaNet, Indexer, LatentAttention, Mixer, share
+from opcost.estimate.forward.deployment import Deployment
+from opcost.features.ops import gdn, latent_modules, mla
+from opcost.features.ops.attention import FULL_WINDOW
+
+Fixed = Mapping[str, str | float]
+_NORM_PASSES = {"none": 0, "per_head": 1, "across_heads": 2}
+# One pass reads and writes a bf16 element.
+_PASS_BYTES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """An op that one phase runs, with the labels and geometry that the model fixes."""
+
+    name: str
+    part: Literal["prefill_attention", "decode_attention"]
+    op: str
+    fixed: Fixed
+    # The time relative to the op's, where the model's widths differ from the table's.
+    count: float = 1
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MixerWork:
+    """One layer's mixer on one GPU."""
+
+    kernels: list[Kernel]
+    # Whether the kernels' times already hold the mixer's matrix products.
+    includes_projections: bool = False
+    # Norms and rotary embedding; and the kernels between those of a compound mixer, which engines fuse less.
+    small_kernels: int = 0
+    glue_kernels: int = 0
+    elementwise_bytes_per_token: float = 0
+
+
+def _attention(deployment: Deployment, mixer: Attention) -> MixerWork:
+    heads = share(mixer.heads, deployment.layout.tp)
+    kv_heads = share(mixer.kv_heads, deployment.layout.tp)
+    name = "windowed_attention" if mixer.window else "attention"
+    fixed: Fixed = {
+        "kv_cache_dtype": deployment.formats.kv_cache,
+        "num_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": mixer.head_dim,
+        "window": mixer.window or FULL_WINDOW,
+    }
+    passes = 1 + _NORM_PASSES[mixer.qk_norm]
+    if mixer.output_gate:
+        passes += 1
+    return MixerWork(
+        kernels=[
+            Kernel(name, "prefill_attention", "context_attention", {"attn_dtype": "bf16", "prefix": 0, **fixed}),
+            Kernel(name, "decode_attention", "generation_attention", fixed),
+        ],
+        # Rotary embedding takes queries and keys in one kernel; the other passes need one for each.
+        small_kernels=2 * passes - 1,
+        elementwise_bytes_per_token=_PASS_BYTES * passes * (heads + kv_heads) * mixer.head_dim,
+    )
+
+
+def _latent_attention(deployment: Deployment, mixer: LatentAttention) -> MixerWork:
+    """The tables have DeepSeek's widths; other widths scale the time with their work."""
+    heads = share(mixer.heads, deployment.layout.tp)
+    fixed: Fixed = {"kv_cache_dtype": deployment.formats.kv_cache, "num_heads": heads}
+    query_dim = mixer.nope_dim + mixer.rope_dim
+    prefill_ratio = 2 * (query_dim + mixer.value_dim) / mla.EXPANDED_FLOPS_PER_PAIR
+    decode_ratio = (mixer.kv_rank + mixer.rope_dim) / mla.CACHED_DIM
+    expanded: Fixed = {"form": "expanded", "prefix": 0, **fixed}
+    kernels = [
+        Kernel("attention", "prefill_attention", "mla_context", expanded, prefill_ratio),
+        Kernel("attention", "decode_attention", "mla_generation", fixed, decode_ratio),
+    ]
+    for part in ("pre", "post"):
+        absorb: Fixed = {"bmm_dtype": "bf16", "part": part, "num_heads": heads}
+        kernels.append(Kernel(f"absorb_{part}", "decode_attention", "mla_bmm", absorb))
+    return MixerWork(
+        kernels=kernels,
+        glue_kernels=4,
+        elementwise_bytes_per_token=_PASS_BYTES * (mixer.q_rank + mixer.kv_rank + heads * query_dim),
+    )
+
+
+def _sparse_attention(deployment: Deployment, mixer: LatentAttention, indexer: Indexer) -> MixerWork:
+    fixed: Fixed = {
+        "kv_cache_dtype": deployment.formats.kv_cache,
+        "gemm_type": deployment.kernel_dtype(deployment.formats.attention or deployment.formats.weights),
+        "mla_dtype": "bf16",
+        "indexer": "shared" if indexer.shared else "own",
+        "num_heads": share(mixer.heads, deployment.layout.tp),
+        "hidden_size": deployment.architecture.hidden,
+        "q_lora_rank": mixer.q_rank,
+        "qk_nope_head_dim": mixer.nope_dim,
+        "v_head_dim": mixer.value_dim,
+        "index_n_heads": indexer.heads * indexer.head_dim / latent_modules.INDEX_DIM,
+    }
+    kernels = [
+        Kernel("sparse_attention_block", "prefill_attention", "dsa_context_module", {"prefix": 0, **fixed}),
+        Kernel("sparse_attention_block", "decode_attention", "dsa_generation_module", fixed),
+    ]
+    return MixerWork(kernels=kernels, includes_projections=True)
+
+
+def _recurrent_kernels(op: str, parts: tuple[str, ...], fixed: Fixed) -> list[Kernel]:
+    kernels = []
+    for part in parts:
+        kernels.append(Kernel(part, "prefill_attention", op, {"phase": "context", "part": part, **fixed}))
+        kernels.append(
+            Kernel(part, "decode_attention", op, {"phase": "generation", "part": part, "seq_len": 1, **fixed})
+        )
+    return kernels
+
+
+def _delta_net(deployment: Deployment, mixer: GatedDeltaNet) -> MixerWork:
+    """The tables' heads are 128 wide; other widths count as that many of those."""
+    tp = deployment.layout.tp
+    values = share(mixer.heads, tp) * mixer.value_dim
+    keys = share(mixer.key_heads, tp) * mixer.key_dim
+    fixed: Fixed = {"num_k_heads": share(keys, gdn.HEAD_DIM), "num_v_heads": share(values, gdn.HEAD_DIM)}
+    return MixerWork(
+        kernels=_recurrent_kernels("gdn", gdn.Gdn.parts, fixed),
+        glue_kernels=5,
+        # The channels are split into queries, keys and values; the gated norm reads two rows and writes one.
+        elementwise_bytes_per_token=_PASS_BYTES * mixer.channels(tp) + 6 * values,
+    )
+
+
+def mixer_work(deployment: Deployment, mixer: Mixer) -> MixerWork:
+    """Describe a mixer in the terms of the op tables."""
+    match mixer:
+        case Attention():
+            return _attention(deployment, mixer)
+        case LatentAttention():
+            if mixer.indexer:
+                return _sparse_attention(deployment, mixer, mixer.indexer)
+            return _latent_attention(deployment, mixer)
+        case GatedDeltaNet():
+            return _delta_net(deployment, mixer)
+        case _:
+            assert_never(mixer)
