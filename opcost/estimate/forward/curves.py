@@ -44,6 +44,11 @@ _LATTICES: dict[Axis, tuple[Floats, Floats]] = {
 _LOG_LATTICES = {axis: (np.log(first), np.log(second)) for axis, (first, second) in _LATTICES.items()}
 
 
+def lattice(axis: Axis) -> tuple[Floats, Floats]:
+    """The sizes at which an axis is tabulated."""
+    return _LATTICES[axis]
+
+
 @dataclass(frozen=True)
 class Curves:
     """`tables[part]` has shape (3, lattice points): log ms, log width and basis."""
