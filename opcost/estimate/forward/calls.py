@@ -9,7 +9,6 @@ from typing import Literal
 from opcost.architectures.layers import Attention, Experts, Layer, Linear, Mixer, share
 from opcost.estimate.forward.deployment import Deployment, Formats
 from opcost.estimate.forward.mixers import mixer_work
-from opcost.features.engines import version_position
 
 # What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
 Axis = Literal["tokens", "sequences", "prefill", "decode"]
@@ -38,8 +37,6 @@ class Call:
     fixed: tuple[tuple[str, str | float], ...]
     count: float = 1
     scale: float = 1
-    # An engine whose newest table has the kernel that this one really serves with.
-    engine: str | None = None
     # Whether the checkpoint stores its activation scales.
     static_scales: bool = False
 
@@ -84,21 +81,12 @@ def _experts_call(deployment: Deployment, experts: Experts) -> Call:
     layout, dtype = deployment.layout, deployment.kernel_dtype(deployment.formats.weights)
     if dtype == "mxfp4" and deployment.gpu.supports("fp4"):
         dtype = "w4a8_mxfp4"
-    experts_call = call(
+    return call(
         "experts", "experts", "moe", scale=layout.attention_dp,
         moe_dtype=dtype, distribution=_ROUTING,
         hidden_size=deployment.architecture.hidden, inter_size=experts.expert.width, matrices=2 + experts.expert.gated,
         topk=experts.topk, num_experts=experts.count, moe_tp_size=layout.expert_tp, moe_ep_size=layout.ep,
     )  # fmt: skip
-    # On datacenter Blackwell, TensorRT-LLM serves these formats with the trtllm-gen kernels. Its own table times
-    # others, or leaves out the final combination; SGLang's times the whole of them.
-    blackwell_trtllm = deployment.source.engine == "trtllm" and deployment.gpu.sm_version // 10 == 10
-    generated = blackwell_trtllm and dtype in ("nvfp4", "fp8_block")
-    # Before 0.24, vLLM's benchmark timed a generic kernel, not the one that the engine picks.
-    generic = deployment.source.engine == "vllm" and version_position(deployment.source.version) < version_position(
-        "0.24"
-    )
-    return replace(experts_call, engine="sglang" if generated else "vllm" if generic else None)
 
 
 def compute_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
