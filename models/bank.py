@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,15 @@ import numpy as np
 from opcost.features.gpus import Gpu, current_spec
 from opcost.features.ops.declaration import Floats, Op, Shape
 from opcost.models.adaptation import Adaptation
-from opcost.models.catalog import Entry, Lane, Source, choose_lanes, is_other_version
+from opcost.models.catalog import (
+    Entry,
+    Lane,
+    Source,
+    choose_lanes,
+    is_other_version,
+    nearest_labels,
+    rank_lanes,
+)
 from opcost.models.export import Export
 from opcost.models.ranges import Basis, Latency
 from opcost.models.serialization import model_from_bytes
@@ -54,8 +63,29 @@ class OpBank:
         key = (op.name, source, below_layer, *(shape[name] for name in op.labels))
         if key not in self._lanes:
             entries = [entry for entry in self._entries[op.name] if entry.layer < below_layer]
-            self._lanes[key] = choose_lanes(op, source, shape, entries, self._gpus)
+            self._lanes[key] = choose_lanes(rank_lanes(op, source, shape, entries, self._gpus))
         return self._lanes[key]
+
+    def notes(self, op: Op, source: Source, labels: Mapping[str, object]) -> list[str]:
+        """What a reader must know about the answer for rows with these labels."""
+        notes = []
+        lanes = self.lanes(op, source, labels)
+        for entry in (lane.entries[0] for lane in lanes):
+            if factor := _far_out_factor(op, labels, entry):
+                dtype = f"{labels[op.dtype_label]} " if op.dtype_label else ""
+                gap = f"{factor:.1f} times slower" if factor > 1 else f"{1 / factor:.1f} times faster"
+                notes.append(
+                    f"The {dtype}rows of the table '{entry.name}' are {gap} than those of other versions and engines."
+                    " Either that version has such a kernel or its benchmark went wrong, so the range is wide."
+                    " Name no engine version for an answer without them."
+                )
+        donors = {self._gpus[lane.entries[0].gpu].vendor for lane in lanes}
+        if source.gpu.is_other_vendor and source.gpu.vendor not in donors:
+            notes.append(
+                f"Kernel times for {source.gpu.name} come from another vendor's GPUs, so the range is wide."
+                " `opcost collect` measures your own."
+            )
+        return notes
 
     def model(self, entry: Entry) -> TableModel | Adaptation:
         if entry.sha256 not in self._models:
@@ -97,10 +127,16 @@ class OpBank:
             answer = model.predict(shape, self._spec_for(entry, source.gpu), prior)
         else:
             answer = model.predict(shape, self._spec_for(entry, source.gpu))
+        if factor := _far_out_factor(model.op, shape, entry):
+            answer = replace(answer, log_width=np.hypot(answer.log_width, np.log(factor)))
         if not is_other_version(source.version, entry.version):
             return answer
         wider = np.hypot(answer.log_width, _OTHER_VERSION_WIDTH)
         return replace(answer, log_width=wider, basis=np.maximum(answer.basis, Basis.TRANSFERRED))
+
+
+def _far_out_factor(op: Op, labels: Mapping[str, object], entry: Entry) -> float | None:
+    return entry.far_out.get(nearest_labels(op, labels, entry)[1]) if entry.far_out else None
 
 
 def _blend(lanes: list[Lane], answers: list[Latency]) -> Latency:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
-from opcost.features.engines import NO_ENGINE, version_position
+from opcost.features.engines import NEWEST, NO_ENGINE, release
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Op
 from opcost.models.coverage import label_distance
@@ -41,6 +42,12 @@ class Entry:
     holdout: dict[str, float] = field(default_factory=dict)
     layer: int = 0  # each `fit --base` adds one
     sha256: str = ""
+    # Items of `labels` that contradict the neighbouring tables, with how many times slower than those they are.
+    far_out: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return " ".join(part for part in (self.gpu, self.engine, self.version, self.op) if part)
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ def gpu_distance(op: Op, wanted: Gpu, measured: Gpu) -> float:
 
 def is_other_version(wanted: str, measured: str) -> bool:
     """Blank matches any version. An unnumbered build matches only itself."""
-    same_number = version_position(wanted) == version_position(measured) != math.inf
+    same_number = release(wanted) == release(measured) != NEWEST
     return bool(wanted and measured and wanted != measured and not same_number)
 
 
@@ -91,35 +98,53 @@ def _engine_distance(wanted: str, measured: str) -> float:
     return _ANY_ENGINE if wanted == NO_ENGINE else _OTHER_ENGINE
 
 
-def choose_lanes(
+def labels_of(op: Op, joined: str) -> dict[str, str]:
+    """One item of an entry's `labels`, by name."""
+    return dict(zip(op.labels, joined.split(","), strict=True))
+
+
+def nearest_labels(op: Op, wanted: Mapping[str, object], entry: Entry) -> tuple[float, str]:
+    """The item of the entry's `labels` that would answer, after its distance."""
+    values = tuple(str(wanted[name]) for name in op.labels)
+    return min((_label_cost(op, values, joined), joined) for joined in entry.labels)
+
+
+@lru_cache(maxsize=8192)
+def _label_cost(op: Op, wanted: tuple[str, ...], joined: str) -> float:
+    return label_distance(op, dict(zip(op.labels, wanted, strict=True)), labels_of(op, joined))
+
+
+def _names_exactly(source: Source, entry: Entry) -> bool:
+    same_version = bool(source.version) == bool(entry.version) and not is_other_version(source.version, entry.version)
+    return entry.gpu == source.gpu.name and entry.engine == source.engine and same_version
+
+
+def rank_lanes(
     op: Op, source: Source, labels: Mapping[str, object], entries: Iterable[Entry], gpus: Mapping[str, Gpu]
 ) -> list[Lane]:
-    """The lane that measured the question, or else the few nearest ones to blend."""
-    label_costs: dict[str, float] = {}
+    """Every lane that may answer, nearest first."""
     gpu_costs = {name: gpu_distance(op, source.gpu, gpu) for name, gpu in gpus.items()}
     ranked = []
-    for entry in entries:
+    # Failing the exact version, the newest: older benchmarks often missed the kernels that engines really use.
+    for entry in sorted(entries, key=lambda entry: release(entry.version), reverse=True):
         if entry.kind == "adaptation" and entry.gpu != source.gpu.name:
             continue
-        for joined in entry.labels:
-            if joined not in label_costs:
-                label_costs[joined] = label_distance(op, labels, dict(zip(op.labels, joined.split(","), strict=True)))
-        distance = min(label_costs[joined] for joined in entry.labels)
-        distance += gpu_costs[entry.gpu] + _engine_distance(source.engine, entry.engine)
-        # Failing the exact version, the newest: older benchmarks often missed the kernels that engines really use.
-        order = (
-            distance,
-            is_other_version(source.version, entry.version),
-            -entry.layer,
-            -version_position(entry.version),
-        )
-        ranked.append((order, entry))
+        label_cost, joined = nearest_labels(op, labels, entry)
+        if joined in entry.far_out and (label_cost > 0 or not _names_exactly(source, entry)):
+            continue
+        distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(source.engine, entry.engine))
+        ranked.append(((distance, is_other_version(source.version, entry.version), -entry.layer), entry))
     lanes: dict[tuple[str, str], Lane] = {}
     for (distance, *_), entry in sorted(ranked, key=lambda pair: pair[0]):
         lane = lanes.setdefault((entry.gpu, entry.engine), Lane([], distance))
         if distance == lane.distance:
             lane.entries.append(entry)
-    nearest = list(lanes.values())[:_MAX_BLENDED]
+    return list(lanes.values())
+
+
+def choose_lanes(ranked: list[Lane]) -> list[Lane]:
+    """The lane that measured the question, or else the few nearest ones to blend."""
+    nearest = ranked[:_MAX_BLENDED]
     if not nearest or nearest[0].distance == 0:
         return nearest[:1]
     if not nearest[0].is_foreign:

@@ -1,12 +1,14 @@
 """`opcost list` and `opcost inspect`."""
 
-from collections.abc import Iterable
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from opcost.architectures.layers import Architecture, Attention, Experts, GatedDeltaNet, Layer
+from opcost.architectures.layers import Architecture, Layer
 from opcost.architectures.loading import builtin_configs, load_architecture
 from opcost.cli import options as o
 from opcost.cli.page import Page, Table, number
@@ -17,18 +19,22 @@ from opcost.features.dtypes import DTYPES
 from opcost.features.engines import engine_key
 from opcost.features.gpus import builtin_gpus, current_spec
 from opcost.features.ops import OPS
-from opcost.models.catalog import Entry
+from opcost.models.catalog import Entry, labels_of
 from opcost.predictor import open_context
 
 app = typer.Typer(no_args_is_help=True, help="List the known GPUs and models, and each table's accuracy.")
 _DEFAULT_SEQ_LEN = 4096
+_FAR_OUT_NOTE = (
+    "Rows that are far out take that many times as long as in other versions and engines."
+    " They answer only when you name their engine and version."
+)
 
 
-def _show(as_json: bool, key: str, rows: list[dict[str, Any]], table: Table) -> None:
+def _show(as_json: bool, key: str, rows: list[dict[str, Any]], table: Table, notes: Sequence[str] = ()) -> None:
     if as_json:
         print_json({key: rows})
     else:
-        print_page(Page("", [table]))
+        print_page(Page("", [table], notes=list(notes)))
 
 
 @app.command()
@@ -77,20 +83,33 @@ def models(as_json: o.Json = False) -> None:
 def coverage_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     ordered = sorted(entries, key=lambda entry: (entry.gpu, entry.engine, entry.op, entry.version))
     return [
-        {"gpu": e.gpu, "engine": e.engine, "version": e.version, "op": e.op, "rows": e.rows, **e.holdout}
+        {"gpu": e.gpu, "engine": e.engine, "version": e.version, "op": e.op, "rows": e.rows}
+        | e.holdout
+        | {"far_out": _far_out_by_dtype(e)}
         for e in ordered
     ]
 
 
+def _far_out_by_dtype(entry: Entry) -> dict[str, float]:
+    op = OPS[entry.op]
+    by_dtype: dict[str, list[float]] = defaultdict(list)
+    for joined, factor in entry.far_out.items():
+        by_dtype[labels_of(op, joined)[op.dtype_label] if op.dtype_label else joined].append(factor)
+    return {dtype: statistics.median_high(factors) for dtype, factors in by_dtype.items()}
+
+
 def coverage_table(rows: list[dict[str, Any]]) -> Table:
+    headers = ["GPU", "engine", "op", "rows", "mean", "median"]
     cells = [
         [row["gpu"], f"{row['engine']} {row['version']}".strip() or "any", row["op"], f"{row['rows']:,}"]
         + [f"{row[key]:.1f}%" if key in row else "-" for key in ("mean_error_pct", "median_error_pct")]
         for row in rows
     ]
-    return Table(
-        "Error with 20% of shapes hidden", ["GPU", "engine", "op", "rows", "mean", "median"], cells, text_columns=3
-    )
+    if any(row["far_out"] for row in rows):
+        headers.append("far out")
+        for line, row in zip(cells, rows, strict=True):
+            line.append(", ".join(f"{dtype} x{factor:.2g}" for dtype, factor in row["far_out"].items()))
+    return Table("Error with 20% of shapes hidden", headers, cells, text_columns=3)
 
 
 @app.command()
@@ -107,25 +126,12 @@ def coverage(
         raise unknown_name("op", op, OPS)
     wanted = {"gpu": gpu and context.gpu(gpu).name, "engine": engine and engine_key(engine), "op": op}
     rows = [row for row in coverage_rows(context.export.entries) if all(v in (None, row[k]) for k, v in wanted.items())]
-    _show(as_json, "coverage", rows, coverage_table(rows))
+    notes = [_FAR_OUT_NOTE] if any(row["far_out"] for row in rows) else []
+    _show(as_json, "coverage", rows, coverage_table(rows), notes)
 
 
 def _describe(layer: Layer) -> list[str]:
-    mixer, block = layer.mixer, layer.feed_forward
-    if isinstance(mixer, Attention):
-        first = f"{mixer.heads} heads, {mixer.kv_heads} KV, width {mixer.head_dim}" + f", window {mixer.window}" * bool(
-            mixer.window
-        )
-    elif isinstance(mixer, GatedDeltaNet):
-        first = f"gated delta net, {mixer.heads} heads"
-    else:
-        first = f"{'sparse ' * bool(mixer.indexer)}latent attention, {mixer.heads} heads"
-    if isinstance(block, Experts):
-        return [
-            first,
-            f"{block.topk} of {block.count} experts of {block.expert.width}" + " + shared" * bool(block.shared),
-        ]
-    return [first, f"MLP of {block.width}"]
+    return [block.describe() if block else "none" for block in (layer.mixer, layer.feed_forward)]
 
 
 def inspect_model(
