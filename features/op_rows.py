@@ -35,6 +35,9 @@ class TableDefaults:
     engine_version: str | None = None
     dtype: str | None = None
     op: str | None = None
+    # The column of measurements and its unit, where the header does not tell.
+    column: str | None = None
+    unit: str | None = None
     known_gpus: tuple[Gpu, ...] = ()
 
 

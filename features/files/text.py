@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
+from opcost.features.files.reads import record_read
 
 MAX_TABLE_BYTES = 2 * 2**30
 MAX_DOCUMENT_BYTES = 16 * 2**20
@@ -25,7 +26,9 @@ _BYTE_ORDER_MARKS = (
 
 def read_bytes(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> bytes:
     try:
-        size = path.stat().st_size
+        status = path.stat()
+        record_read(status)
+        size = status.st_size
         if size > max_bytes:
             raise InputError(f"{path}: {size / 2**20:,.0f} MiB is over the limit of {max_bytes / 2**20:,.0f} MiB.")
         with path.open("rb") as file:

@@ -165,10 +165,23 @@ def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: 
 
 
 def estimate_runs(context: Context, kind: RunKind | str, path: Path, flags: dict[str, Any], to: Destination) -> None:
-    kind = run_kind(kind)
-    sheet = read_runs(path, flags)
+    """Answer the rows of a runs file. Flags fill what it lacks."""
+    _answer_sheet(context, run_kind(kind), read_runs(path, flags), flags, path.parent, to)
+
+
+def estimate_table(
+    context: Context, kind: RunKind | str, cases: pd.DataFrame, flags: dict[str, Any], to: Destination
+) -> None:
+    """The same for cases that a command made, such as every pairing of its comma lists."""
+    sheet = Sheet("cases", cases.set_axis(pd.RangeIndex(1, len(cases) + 1)))
+    _answer_sheet(context, run_kind(kind), sheet, flags, None, to)
+
+
+def _answer_sheet(
+    context: Context, kind: RunKind, sheet: Sheet, flags: dict[str, Any], folder: Path | None, to: Destination
+) -> None:
     measured_columns(kind, sheet)  # a bad cell should stop the command before the long work
-    answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, path.parent))
+    answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, folder))
     comparisons = {}
     for name, measured in measured_columns(kind, sheet, list(answers.select_dtypes("number"))).items():
         predicted, low, high = answers.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(dtype=float).T

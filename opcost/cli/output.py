@@ -15,6 +15,7 @@ from opcost.errors import InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.results import Estimate, flat_result
 from opcost.estimate.training.case import TrainingCase
+from opcost.features.files.reads import was_read
 from opcost.features.files.writing import replace_file
 
 if TYPE_CHECKING:
@@ -25,6 +26,17 @@ if TYPE_CHECKING:
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
 _FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?[\d.,]*(?:[eE][+-]?\d+)?$)"
+
+
+def check_not_an_input(path: Path) -> None:
+    if was_read(path):
+        raise InputError(f"{path}: it is an input of this command, which is not overwritten. Choose another name.")
+
+
+def write_output(path: Path, write: Callable[[Path], object]) -> None:
+    """Write a file that the user named. A link is followed, as a shell's `>` would."""
+    check_not_an_input(path)
+    replace_file(path.resolve() if path.is_symlink() and path.is_file() else path, write)
 
 
 def _as_text(rows: pd.DataFrame) -> pd.DataFrame:
@@ -44,7 +56,7 @@ def write_rows(rows: pd.DataFrame, path: Path) -> None:
         ".parquet": lambda file: rows.to_parquet(file, index=False),
         ".tsv": lambda file: _as_text(rows).to_csv(file, index=False, sep="\t"),
     }
-    replace_file(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
+    write_output(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
 
 
 def _winner_details(plan: Plan, predictor: Predictor) -> list[Table]:
@@ -81,14 +93,18 @@ class Destination:
                 raise InputError(f"{path}: it is a folder; give a file name.")
             if self.input_file and path.resolve() == self.input_file.resolve():
                 raise InputError(f"{path}: it is the input file, which is not overwritten. Choose another name.")
+        if self.out and self.report and self.out.resolve() == self.report.resolve():
+            raise InputError(f"{self.out}: --out and --report name the same file; one would replace the other.")
         if self.out and self.out.suffix.lower() in (".xlsx", ".xls"):
             raise InputError(f"{self.out}: rows are written as .csv, .tsv, .json, .jsonl or .parquet.")
 
     def write_report(self, page: Page) -> None:
         if self.report:
+            if self.out:
+                check_not_an_input(self.out)  # a refused command writes nothing
             from opcost.cli.report import render_html
 
-            replace_file(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
+            write_output(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 
     def _show(self, page: Page, result: Estimate | Plan) -> None:
         if self.as_json:
@@ -97,16 +113,16 @@ class Destination:
             print_page(page)
 
     def show_estimate(self, estimate: Estimate) -> None:
+        self.write_report(estimate_page(estimate))
         if self.out:
             import pandas as pd
 
             write_rows(pd.DataFrame([{**estimate.inputs, **flat_result(estimate)}]), self.out)
-        self.write_report(estimate_page(estimate))
         self._show(estimate_page(estimate), estimate)
 
     def show_plan(self, plan: Plan, predictor: Predictor) -> None:
-        if self.out:
-            write_rows(plan.to_frame(), self.out)
         if self.report:
             self.write_report(plan_page(plan, _winner_details(plan, predictor)))
+        if self.out:
+            write_rows(plan.to_frame(), self.out)
         self._show(plan_page(plan), plan)

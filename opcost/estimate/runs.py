@@ -18,7 +18,8 @@ from opcost.estimate.cases import ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
 from opcost.estimate.results import Estimate, flat_result
 from opcost.estimate.steady.batch import prepare
-from opcost.estimate.steady.estimate import RANGED_METRICS, evaluate
+from opcost.estimate.steady.estimate import evaluate
+from opcost.estimate.steady.ranges import RANGED_METRICS
 from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
