@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from opcost.features.ops.attention import ContextAttention, GenerationAttention
 from opcost.features.ops.collectives import AllReduce, Nccl
+from opcost.features.ops.compressed_modules import CompressedContextModule, CompressedGenerationModule
 from opcost.features.ops.declaration import Op
 from opcost.features.ops.gdn import Gdn
 from opcost.features.ops.gemm import Gemm
+from opcost.features.ops.hyper_connection import HyperConnection
+from opcost.features.ops.kda import Kda
 from opcost.features.ops.latent_modules import (
     DsaContextModule,
     DsaGenerationModule,
     MlaContextModule,
     MlaGenerationModule,
 )
+from opcost.features.ops.mamba2 import Mamba2
 from opcost.features.ops.mla import MlaBmm, MlaContext, MlaGeneration
 from opcost.features.ops.moe import Moe
 from opcost.features.ops.quantize import ComputeScale, ScaleMatrix
@@ -34,6 +38,11 @@ OPS: dict[str, Op] = {
         DsaGenerationModule(),
         Moe(),
         Gdn(),
+        Kda(),
+        Mamba2(),
+        CompressedContextModule(),
+        CompressedGenerationModule(),
+        HyperConnection(),
         AllReduce(),
         Nccl(),
     )
