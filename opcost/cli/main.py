@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -23,8 +25,10 @@ from opcost.cli import (
     plan_training,
 )
 from opcost.errors import DoesNotFitError, InputError
+from opcost.features.files.reads import recording_reads
 
 EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG)
 _TRAIN_PACKAGES = (
     "distributed",
     "hydra",
@@ -80,7 +84,7 @@ def _print_version(wanted: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """Estimate how fast an LLM will serve or train on GPUs, with a 90% range on every number."""
+    """Estimate how fast an LLM will serve or train on GPUs, and how sure that is."""
 
 
 class _StderrHandler(logging.Handler):
@@ -92,12 +96,32 @@ class _StderrHandler(logging.Handler):
         )
 
 
+def _run(arguments: list[str] | None) -> None:
+    try:
+        with recording_reads():
+            app(arguments, prog_name="opcost")
+    finally:
+        sys.stdout.flush()  # so that a full disk is reported here, and not while Python exits
+
+
+def _file_error(error: OSError) -> str:
+    cause = str(error.strerror).lower()
+    if error.filename is not None:
+        return f"{os.fsdecode(error.filename)}: {cause}."
+    if error.errno not in _WRITE_ERRORS:
+        raise error
+    # What is still buffered would fail again at exit.
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return f"the output cannot be written ({cause})."
+
+
 def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("opcost")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="opcost")
+        _run(arguments)
     except (InputError, DoesNotFitError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_DOES_NOT_FIT if isinstance(error, DoesNotFitError) else EXIT_BAD_INPUT)
@@ -107,7 +131,5 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"error: this command needs {error.name}. Install opcost with its `train` extra.", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)
     except OSError as error:
-        if error.filename is None:
-            raise
-        print(f"error: {os.fsdecode(error.filename)}: {str(error.strerror).lower()}.", file=sys.stderr)
+        print(f"error: {_file_error(error)}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT)

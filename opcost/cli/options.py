@@ -19,7 +19,7 @@ Gpu = Annotated[str | None, option("A name from `opcost list gpus`, an alias suc
 Engine = Annotated[str | None, option("vllm, sglang or trtllm.", "vllm")]
 EngineVersion = Annotated[str | None, option("The engine's version.", "newest measured")]
 Weights = Annotated[str | None, option("bf16, fp8, fp8_block, nvfp4, mxfp4, int4 or int8.", "the checkpoint's")]
-KvCache = Annotated[str | None, option("bf16 or fp8.", "fp8 with fp8 or nvfp4 weights, else bf16")]
+KvCache = Annotated[str | None, option("bf16 or fp8.", "the checkpoint's, else the engine's")]
 Tp = Annotated[int | None, option("Tensor-parallel size.")]
 Pp = Annotated[int | None, option("Pipeline-parallel size.")]
 Ep = Annotated[int | None, option("Expert-parallel size; it divides tp x attention-dp.")]
@@ -44,6 +44,8 @@ Tokens = Annotated[float | None, option("Tokens in the whole run, such as 2e12, 
 TableEngine = Annotated[str | None, option("The engine, if the table names none.")]
 Dtype = Annotated[str | None, option("The dtype, if the table has none.")]
 Op = Annotated[str | None, option("The op, if the columns do not tell.")]
+Column = Annotated[str | None, option("The column of measurements, if its name does not tell.")]
+Unit = Annotated[str | None, option("That column's unit: s, ms, us, ns, tflops or gflops.")]
 
 PredictorFolder = Annotated[str | None, option("An export folder.", "the shipped predictor", metavar="DIR")]
 Json = Annotated[bool, option("Print one JSON object.", None, "--json")]
@@ -53,7 +55,7 @@ OutFolder = Annotated[Path, option("The export folder to write.", metavar="DIR")
 Top = Annotated[int | None, option("Configurations to list.", 5)]
 Report = Annotated[Path | None, option("Write a self-contained HTML page.", metavar="FILE.html")]
 
-_NOT_INPUTS = ("predictor", "as_json", "runs", "out", "report", "files")
+_NOT_INPUTS = ("predictor", "as_json", "runs", "out", "report", "files", "overwrite", "explain", "requests_out")
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

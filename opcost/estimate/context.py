@@ -8,8 +8,9 @@ from pathlib import Path
 from opcost.architectures.layers import Architecture
 from opcost.architectures.loading import load_architecture
 from opcost.estimate.cases import DeploymentCase
+from opcost.estimate.engine.deploy import deploy
 from opcost.estimate.forward.curves import CurveCache
-from opcost.estimate.forward.deployment import Deployment, deploy
+from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.training.work import TrainingPricer
 from opcost.features.gpus import Gpu, find_gpu
 from opcost.models.bank import OpBank
