@@ -83,8 +83,15 @@ class ServingCase(DeploymentCase):
     token_budget: int | None = None
     max_seqs: int | None = None
     memory_fraction: float | None = None
+    # In the whole run. None stands for a typical benchmark, in which each client sends about ten.
+    requests: int | None = None
+    # Of one GPU for an hour, in any currency.
+    gpu_price: float | None = None
 
     def __post_init__(self) -> None:
         check_counts(self, "concurrency", "input_len", "output_len")
-        check_counts(self, *(name for name in ("token_budget", "max_seqs") if getattr(self, name) is not None))
+        check_counts(
+            self, *(name for name in ("token_budget", "max_seqs", "requests") if getattr(self, name) is not None)
+        )
         check_positive("memory_fraction", self.memory_fraction, 1)
+        check_positive("gpu_price", self.gpu_price)

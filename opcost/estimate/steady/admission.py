@@ -10,7 +10,8 @@ import numpy as np
 
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
-from opcost.estimate.engine.memory import does_not_fit, footprint, sequence_bytes
+from opcost.estimate.engine.interface import Limits
+from opcost.estimate.engine.memory import cache_room, does_not_fit
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.forward.deployment import Deployment, check_length
 from opcost.estimate.steady.case_arrays import CaseArrays
@@ -30,6 +31,9 @@ class Loads(CaseArrays):
     token_budget: Floats
     max_seqs: Floats
     memory_fraction: Floats
+    # NaN where not given.
+    requests: Floats
+    gpu_price: Floats
 
     @classmethod
     def of(cls, deployment: Deployment, cases: Sequence[ServingCase]) -> Self:
@@ -41,7 +45,14 @@ class Loads(CaseArrays):
             token_budget=np.array([case.token_budget or default.token_budget for case in cases], dtype=float),
             max_seqs=np.array([case.max_seqs or default.max_seqs for case in cases], dtype=float),
             memory_fraction=np.array([case.memory_fraction or default.memory_fraction for case in cases], dtype=float),
+            requests=np.array([case.requests for case in cases], dtype=float),
+            gpu_price=np.array([case.gpu_price for case in cases], dtype=float),
         )
+
+    @property
+    def active_clients(self) -> Floats:
+        """A run with fewer requests than clients leaves the others idle."""
+        return np.fmin(self.concurrency, self.requests)
 
     def at(self, concurrencies: Floats) -> Self:
         """The first case, at each of these concurrencies."""
@@ -66,6 +77,7 @@ class Admission(CaseArrays):
     work: Workload
     memory: MemoryUse
     total_gpus: Ints
+    cache_tokens: Floats  # as the engine logs them
     max_sequences: Floats  # that the cache holds, over all attention groups
 
 
@@ -78,21 +90,24 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
     step_tokens = loads.token_budget
     if not scheduler.chunks_prompts:
         step_tokens = np.maximum(step_tokens, loads.input_len)
-    held = footprint(deployment, step_tokens, loads.max_seqs, loads.memory_fraction)
+    limits = Limits(step_tokens=step_tokens, max_seqs=loads.max_seqs, memory_fraction=loads.memory_fraction)
+    room = cache_room(deployment, limits, loads.input_len + loads.output_len)
+    held = room.footprint
     memory = MemoryUse(
         weights=np.full(count, held.weights),
         activations=np.full(count, held.activations),
         reserve=np.full(count, held.reserve),
         cache_pool=np.full(count, held.cache_pool),
-        per_sequence=np.full(count, sequence_bytes(deployment, loads.input_len + loads.output_len)),
+        per_sequence=np.full(count, room.sequence_bytes),
     )
 
-    cache_holds = np.floor(np.maximum(memory.cache_pool, 0) / memory.per_sequence)
+    cache_holds = room.sequences
     caps_allow = np.minimum(loads.max_seqs, loads.token_budget) * layout.pp
-    clients = np.maximum(loads.concurrency / layout.attention_dp, 1)
+    clients = np.maximum(loads.active_clients / layout.attention_dp, 1)
     work = Workload(
         clients=clients,
         admitted=np.minimum(clients, np.minimum(cache_holds, caps_allow)),
+        opening_share=loads.active_clients / loads.requests,
         input_len=loads.input_len,
         output_len=loads.output_len,
         pipeline_depth=np.full(count, float(layout.pp)),
@@ -107,6 +122,7 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         work=work,
         memory=memory,
         total_gpus=np.full(count, layout.gpus),
+        cache_tokens=np.full(count, room.tokens),
         max_sequences=cache_holds * layout.attention_dp,
     )
 

@@ -22,6 +22,7 @@ class Workload(CaseArrays):
 
     clients: Floats
     admitted: Floats  # the clients whose requests run; the others queue
+    opening_share: Floats  # of the run's requests, those that the clients send first; NaN if its length is not known
     input_len: Floats
     output_len: Floats
     pipeline_depth: Floats
@@ -35,6 +36,11 @@ class Workload(CaseArrays):
     def running(self) -> Floats:
         """Sequences in one micro-batch. A pipeline keeps one in each stage, and each passes through all layers."""
         return np.maximum(self.admitted / self.pipeline_depth, 1)
+
+    @property
+    def queued(self) -> Floats:
+        """Requests that wait for admission, on average. An opening request has only half the queue before it."""
+        return (self.clients - self.admitted) * (1 - np.nan_to_num(self.opening_share) / 2)
 
     @property
     def gaps(self) -> Floats:
@@ -161,7 +167,8 @@ def _wave_share(work: Workload, costs: EngineCosts) -> Floats:
     """The share of requests that arrive in a wave: the opening one, and what re-forms of it."""
     # When prefill pauses decode, a whole wave starts decoding in one step, and so comes back as a wave.
     persistence = work.stays_together * np.where(work.mixes_steps, costs.wave_persistence, 1)
-    return np.asarray(costs.wave_share + (1 - costs.wave_share) * persistence)
+    opening = np.where(np.isnan(work.opening_share), costs.wave_share, work.opening_share)
+    return np.asarray(opening + (1 - opening) * persistence)
 
 
 def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
@@ -183,7 +190,7 @@ def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
     wait_ms = np.where(decodes, np.minimum(wait_ms, longest_wait_ms), cycle_ms)
 
     front_end_ms = costs.request_ms + costs.tokenize_ms_per_token * work.input_len
-    queue_ms = (work.clients / work.admitted - 1) * cycle_ms
+    queue_ms = work.queued / work.admitted * cycle_ms
     tpot_ms = np.maximum((cycle_ms - wait_ms) / work.gaps, decode_ms)
     return Schedule(
         ttft_ms=front_end_ms + queue_ms + wait_ms,

@@ -20,8 +20,17 @@ from opcost.estimate.steady.ranges import RANGED_METRICS, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis
 
-__all__ = ["RANGED_METRICS", "deployment_inputs", "estimate_serving", "evaluate"]
 _NEGLIGIBLE_MS = 1e-4
+
+
+def _cost_columns(cost_per_hour: Floats, metrics: dict[str, Floats]) -> dict[str, Floats]:
+    per_million_seconds = 1e6 * cost_per_hour / 3600
+    return {
+        "cost_per_hour": cost_per_hour,
+        "cost_per_million_tokens": per_million_seconds / metrics["output_tokens_per_s"],
+        "cost_per_million_tokens_low": per_million_seconds / metrics["output_tokens_per_s_high"],
+        "cost_per_million_tokens_high": per_million_seconds / metrics["output_tokens_per_s_low"],
+    }
 
 
 def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
@@ -32,18 +41,23 @@ def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     memory = admission.memory
     result = schedule(batch.stack, work, batch.costs)
     sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
-    served = Served(clients=loads.concurrency, output_len=loads.output_len, gpus=admission.total_gpus)
+    in_system = loads.active_clients * (work.admitted + work.queued) / work.clients
+    served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
     metrics = ranged_metrics(result.ttft_ms, result.tpot_ms, batch.profiles, batch.index, sure.log_width, served)
     cache_bytes = np.ceil(work.admitted) * memory.per_sequence
     columns = metrics | {
         "queue_ms": result.queue_ms,
         "total_gpus": admission.total_gpus,
-        "running_sequences": np.round(loads.concurrency * work.admitted / work.clients),
+        "running_sequences": np.round(loads.active_clients * work.admitted / work.clients),
         "max_sequences": admission.max_sequences,
         "weights_gb": memory.weights / GB,
         "kv_cache_gb": np.minimum(cache_bytes, memory.cache_pool) / GB,
+        "cache_pool_gb": memory.cache_pool / GB,
+        "kv_cache_tokens": admission.cache_tokens,
         "basis": sure.basis,
     }
+    if not np.isnan(loads.gpu_price).all():
+        columns |= _cost_columns(loads.gpu_price * admission.total_gpus, metrics)
     return columns, result
 
 
@@ -77,10 +91,11 @@ def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
 def _notes(batch: ServingBatch, case: ServingCase, running: int) -> tuple[str, ...]:
     deployment = batch.deployments[0]
     notes = list(deployment.notes)
-    if running < case.concurrency:
+    clients = int(batch.admission.loads.active_clients[0])
+    if running < clients:
         cache_is_full = running >= batch.admission.max_sequences[0]
         cause = "the KV cache holds" if cache_is_full else "the engine's sequence cap allows"
-        notes.append(f"{cause} {running:,} of the {case.concurrency:,} requests; the rest queue, which TTFT includes.")
+        notes.append(f"{cause} {running:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
     if batch.profiles[0].calibrated:
         notes.append(f"calibrated on your runs of {deployment.source.engine} on {deployment.gpu.name}.")
     return tuple(notes)
@@ -104,10 +119,13 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
         "max_seqs": int(loads.max_seqs[0]),
         "memory_fraction": float(loads.memory_fraction[0]),
     }
+    optional = {"requests": case.requests, "gpu_price": case.gpu_price}
+    given = {name: value for name, value in optional.items() if value is not None}
+    ranged = [name for name in values if f"{name}_low" in values]
     return ServingEstimate(
-        inputs=deployment_inputs(batch.deployments[0]) | workload,
+        inputs=deployment_inputs(batch.deployments[0]) | workload | given,
         basis=Basis(int(values["basis"])).label,
-        ranges={name: Range(values[f"{name}_low"], values[f"{name}_high"]) for name in RANGED_METRICS},
+        ranges={name: Range(values[f"{name}_low"], values[f"{name}_high"]) for name in ranged},
         breakdown=_breakdown(batch, result.cycle),
         memory_gb={
             "weights": values["weights_gb"],
@@ -121,4 +139,8 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
         total_gpus=int(values["total_gpus"]),
         running_sequences=running,
         max_sequences=int(values["max_sequences"]),
+        cache_pool_gb=values["cache_pool_gb"],
+        kv_cache_tokens=int(values["kv_cache_tokens"]),
+        cost_per_hour=values.get("cost_per_hour"),
+        cost_per_million_tokens=values.get("cost_per_million_tokens"),
     )
