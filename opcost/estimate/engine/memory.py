@@ -71,6 +71,7 @@ def footprint(deployment: Deployment, step_tokens: Any, sequences: Any, fraction
     if fraction is not None:
         limits = Limits(step_tokens=step_tokens, max_seqs=sequences, memory_fraction=fraction)
         pool = ENGINE_RULES[deployment.source.engine].cache_pool_bytes(deployment, limits, weights, pool)
+        pool = pool + deployment.pool_correction_bytes
     return Footprint(weights, activations, total - weights - activations - pool, pool)
 
 

@@ -59,6 +59,8 @@ class Deployment:
     layout: Layout
     formats: Formats
     notes: tuple[str, ...] = ()
+    # What an engine's start-up log showed beyond our own figure for the cache pool.
+    pool_correction_bytes: float = 0
 
     @property
     def gpu(self) -> Gpu:
