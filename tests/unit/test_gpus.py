@@ -53,6 +53,10 @@ def test_every_row_keeps_its_names_and_has_a_source():
     assert all(gpu.vendor and gpu.power_w and gpu.memory_type for gpu in builtin_gpus())
 
 
+def test_memory_is_what_cuda_reports():
+    assert [find_gpu(name).memory_gib for name in ("l4", "a100", "l40s")] == [22.03, 79.25, 44.5]
+
+
 def test_another_model_number_is_never_suggested():
     with pytest.raises(InputError) as caught:
         find_gpu("mi250x")
@@ -88,10 +92,10 @@ def test_a_spec_needs_no_vendor_and_may_write_its_generation_with_a_dot(tmp_path
 
 
 def test_the_catalogue_corrects_its_own_stored_figures_but_not_a_users():
-    outdated = gpu_from_mapping(asdict(replace(find_gpu("l4"), memory_gib=25)), "stored")
+    outdated = gpu_from_mapping(asdict(replace(find_gpu("l4"), memory_gib=24)), "stored")
     first_release = gpu_from_mapping(next(r for r in rows_of("gpus_first_release.csv") if r["name"] == "l4"), "stored")
     own = replace(first_release, gpus_per_node=2)
-    assert find_gpu("l4", [outdated]).memory_gib == find_gpu("l4", [first_release]).memory_gib == find_gpu("l4").memory_gib
+    assert find_gpu("l4", [outdated]).memory_gib == find_gpu("l4", [first_release]).memory_gib == 22.03
     assert find_gpu("NVIDIA L4", [own]) == own
 
 
