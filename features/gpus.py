@@ -15,7 +15,7 @@ from opcost.errors import InputError, unknown_name
 from opcost.features.files.text import read_mapping
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
-_MAY_BE_ZERO = ("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w")
+_MAY_BE_ZERO = ("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz")
 _COMMENT_KEYS = ("notes", "device_strings", "aliases", "description")
 _MEMORY_TYPES = ("hbm2", "hbm2e", "hbm3", "hbm3e", "hbm4", "gddr6", "gddr6x", "gddr7", "lpddr5x", "ddr4", "ddr5")
 _VENDOR_BY_NAME = {
@@ -63,6 +63,7 @@ class Gpu:
     gpus_per_node: float = 8
     vendor: str = ""  # in lower case; blank if unknown
     power_w: float = 0  # the board's limit; 0 if unknown
+    clock_mhz: float = 0  # the boost clock; 0 if unknown
     memory_type: str = ""
     inline_ecc: bool = False  # whether check bits take a share of the memory's bandwidth
     builtin: bool = False  # whether the figures were the catalogue's, and so follow its corrections
