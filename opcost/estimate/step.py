@@ -3,116 +3,139 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import assert_never
 
 import numpy as np
 
 from opcost.estimate.cases import StepCase
 from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import EngineCosts, engine_profile
+from opcost.estimate.engine.costs import EngineCosts, EngineProfile, engine_profile
+from opcost.estimate.engine.description import deployment_inputs, deployment_notes
 from opcost.estimate.engine.memory import GB, does_not_fit, footprint, sequence_bytes
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.engine.step_time import StepLoad, part_scale, untabled_ms
+from opcost.estimate.engine.sureness import range_factors
 from opcost.estimate.forward.calls import PARTS, Call, forward_calls
 from opcost.estimate.forward.deployment import Deployment, check_length
-from opcost.estimate.forward.pricing import call_shape, price, total
+from opcost.estimate.forward.pricing import bound_ms, price, total
 from opcost.estimate.forward.small_kernels import uncovered_work
 from opcost.estimate.results import Part, Range, StepEstimate
-from opcost.estimate.steady.estimate import deployment_inputs
-from opcost.estimate.steady.ranges import range_factors
-from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency
 
 _MAX_PASS_TOKENS = 16384
 
 
-def _sizes(call: Call, load: StepLoad) -> tuple[Floats, Floats | None, Floats | float]:
-    """A call's two sizes, and the share of it that the step runs: a chunk is part of one prompt's attention."""
+@dataclass(frozen=True)
+class _Sizes:
+    """A call's two sizes in a step, and the share of it that runs: a chunk is part of one prompt's attention."""
+
+    first: Floats
+    second: Floats | None = None
+    share: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    """Equal steps that only prefill or only decode."""
+
+    parts: list[Part]
+    ops: Latency  # the sum of one step's tabled ops
+    bound_ms: float
+
+    @property
+    def ms(self) -> float:
+        return sum(part.ms for part in self.parts)
+
+    def range_ms(self, profile: EngineProfile) -> Range:
+        """No static batch was measured, so this borrows TPOT's range."""
+        low, high = range_factors(profile.tpot_range, self.ops.log_width[0])
+        return Range(min(max(float(self.ms * low), self.bound_ms), self.ms), float(self.ms * high))
+
+
+def _sizes(call: Call, load: StepLoad) -> _Sizes:
     axis = PARTS[call.part]
-    if axis == "decode":
-        return load.decoding, load.context_len, 1.0
-    if axis == "prefill":
-        return np.maximum(load.prompts, 1), load.prompt_len, np.minimum(load.prompts, 1)
-    return load.tokens if axis == "tokens" else np.maximum(load.decoding + load.prompts, 1), None, 1.0
+    match axis:
+        case "decode":
+            return _Sizes(load.decoding, load.context_len)
+        case "prefill":
+            return _Sizes(np.maximum(load.prompts, 1), load.prompt_len, min(load.prompts[0], 1))
+        case "tokens":
+            return _Sizes(load.tokens)
+        case "sequences":
+            return _Sizes(np.maximum(load.decoding + load.prompts, 1))
+        case _:
+            assert_never(axis)
 
 
-def _price_in_step(context: Context, deployment: Deployment, call: Call, load: StepLoad) -> Latency:
-    first, second, share = _sizes(call, load)
-    latency = price(context.bank, deployment.source, call, first, second)
-    return replace(latency, ms=latency.ms * share)
-
-
-def _floor_ms(deployment: Deployment, load: StepLoad) -> float:
-    """What the data sheet allows for a step's dense GEMMs, whose work no routing or cache layout can shrink."""
-    gemms = [call for call in forward_calls(deployment) if call.op == "gemm" and call.part != "prefill_attention"]
-    floor_ms = 0.0
-    for call in gemms:
-        shape = call_shape(call, _sizes(call, load)[0])
-        floor_ms += call.count * float(OPS["gemm"].hardware_limit_ms(shape, deployment.gpu, warm_l2=False)[0])
-    return floor_ms
-
-
-def price_phase(
-    context: Context, deployment: Deployment, load: StepLoad, costs: EngineCosts, passes: int = 1
-) -> tuple[list[Part], Latency]:
-    """Return the parts of `passes` equal steps that only prefill or only decode, and the total of their ops."""
-    phase, other = ("decode", "prefill") if load.prompt_tokens is None else ("prefill", "decode")
+def price_phase(context: Context, deployment: Deployment, load: StepLoad, costs: EngineCosts, passes: int = 1) -> Phase:
+    """Price each call of a step with this load, and add what no table covers."""
+    phase = "decode" if load.prompt_tokens is None else "prefill"
     every_call = forward_calls(deployment)
-    calls = [call for call in every_call if PARTS[call.part] != other]
-    latencies = [_price_in_step(context, deployment, call, load) for call in calls]
-    counts = [call.count * float(np.ravel(part_scale(call.part, load.tokens, costs))[0]) for call in calls]
+    parts = []
+    latencies = []
+    counts = []
+    least_ms = 0.0
+    for call in every_call:
+        if PARTS[call.part] not in ("tokens", "sequences", phase):
+            continue
+        sizes = _sizes(call, load)
+        latency = price(context.bank, deployment.source, call, sizes.first, sizes.second)
+        runs = call.count * sizes.share
+        count = runs * float(np.ravel(part_scale(call.part, load.tokens, costs))[0])
+        latencies.append(latency)
+        counts.append(count)
+        least_ms += runs * float(bound_ms(deployment.source, call, sizes.first, sizes.second)[0])
+        ms = float(passes * count * latency.ms[0])
+        parts.append(Part(phase=phase, name=call.name, op=call.op, ms=ms, basis=Basis(latency.basis[0]).label))
+
     ops = total(latencies, counts)
     rest = untabled_ms(ops.ms, load, uncovered_work(deployment, every_call), costs, default_scheduler(deployment))
-    lines = [
-        (call.name, call.op, count * latency.ms[0], Basis(latency.basis[0]))
-        for call, count, latency in zip(calls, counts, latencies, strict=True)
-    ]
-    lines += [(name, "analytic", ms[0], Basis.ANALYTIC) for name, ms in rest.items() if ms[0] > 0]
-    return [Part(phase=phase, name=n, op=op, ms=float(passes * ms), basis=b.label) for n, op, ms, b in lines], ops
+    for name, times_ms in rest.items():
+        if times_ms[0] > 0:
+            ms = float(passes * times_ms[0])
+            parts.append(Part(phase=phase, name=name, op="analytic", ms=ms, basis=Basis.ANALYTIC.label))
+    return Phase(parts=parts, ops=ops, bound_ms=passes * least_ms)
 
 
 def estimate_step(context: Context, case: StepCase) -> StepEstimate:
+    """All prompts are prefilled in as few passes as an engine would make, and then each decodes one token."""
     deployment = context.deployment(case)
     check_length(deployment.architecture, "input_len", case.input_len)
-    batch = math.ceil(case.batch / case.attention_dp)
-    passes = math.ceil(batch * case.input_len / _MAX_PASS_TOKENS)
-    pass_tokens = batch * case.input_len / passes
+    batch = np.array([math.ceil(case.batch / case.attention_dp)], dtype=float)
+    length = np.array([case.input_len], dtype=float)
+    passes = math.ceil(batch[0] * case.input_len / _MAX_PASS_TOKENS)
+    pass_tokens = batch * length / passes
 
     def room_bytes(candidate: Deployment) -> float:
         pool = footprint(candidate, pass_tokens, batch, None).cache_pool
-        return float(pool - batch * sequence_bytes(candidate, case.input_len + 1))
+        return float((pool - batch * sequence_bytes(candidate, length + 1))[0])
 
-    if room_bytes(deployment) < 0:
-        raise does_not_fit(deployment, room_bytes, f"the cache of {batch:,} x {case.input_len:,} tokens")
-    profile, length = engine_profile(context.export.sections, deployment.source), np.array([float(case.input_len)])
-    prefill = StepLoad(
-        decoding=np.zeros(1), context_len=length, prompt_tokens=np.array([pass_tokens]), prompt_len=length
-    )
-    decode = StepLoad(decoding=np.array([float(batch)]), context_len=length + 1)
-    phases = {
-        "prefill_ms": price_phase(context, deployment, prefill, profile.costs, passes),
-        "decode_ms": price_phase(context, deployment, decode, profile.costs),
-    }
-    times_ms, ranges = {name: sum(part.ms for part in parts) for name, (parts, _) in phases.items()}, {}
-    floors_ms = {"prefill_ms": passes * _floor_ms(deployment, prefill), "decode_ms": _floor_ms(deployment, decode)}
-    for name, (_, ops) in phases.items():
-        low, high = (float(times_ms[name] * end) for end in range_factors(profile.tpot_range, ops.log_width[0]))
-        ranges[name] = Range(min(max(low, floors_ms[name]), times_ms[name]), high)
+    free_bytes = room_bytes(deployment)
+    if free_bytes < 0:
+        raise does_not_fit(deployment, room_bytes, f"the cache of {batch[0]:,.0f} x {case.input_len:,} tokens")
+
+    profile = engine_profile(context.export.sections, deployment.source)
+    graph_batch = max(default_scheduler(deployment).graph_sizes, default=0)
+    prefill_load = StepLoad(decoding=np.zeros(1), context_len=length, prompt_tokens=pass_tokens, prompt_len=length)
+    decode_load = StepLoad(decoding=batch, context_len=length + 1, graph_batch=graph_batch)
+    prefill = price_phase(context, deployment, prefill_load, profile.costs, passes)
+    decode = price_phase(context, deployment, decode_load, profile.costs)
     memory = footprint(deployment, pass_tokens, batch, None)
     return StepEstimate(
         inputs=deployment_inputs(deployment) | {"batch": case.batch, "input_len": case.input_len},
-        basis=Basis(max(ops.basis[0] for _, ops in phases.values())).label,
-        ranges=ranges,
-        breakdown=tuple(part for parts, _ in phases.values() for part in parts),
+        basis=Basis(max(prefill.ops.basis[0], decode.ops.basis[0])).label,
+        ranges={"prefill_ms": prefill.range_ms(profile), "decode_ms": decode.range_ms(profile)},
+        breakdown=(*prefill.parts, *decode.parts),
         memory_gb={
             "weights": memory.weights / GB,
-            "kv_cache": float(memory.cache_pool - room_bytes(deployment)) / GB,
-            "activations": float(memory.activations) / GB,
-            "reserve": float(memory.reserve) / GB,
-            "free": room_bytes(deployment) / GB,
+            "kv_cache": float(memory.cache_pool[0] - free_bytes) / GB,
+            "activations": float(memory.activations[0]) / GB,
+            "reserve": float(memory.reserve[0]) / GB,
+            "free": free_bytes / GB,
         },
-        notes=deployment.notes,
-        prefill_ms=times_ms["prefill_ms"],
-        decode_ms=times_ms["decode_ms"],
+        notes=tuple(deployment_notes(context.bank, deployment)),
+        prefill_ms=prefill.ms,
+        decode_ms=decode.ms,
     )

@@ -11,10 +11,10 @@ import pandas as pd
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
+from opcost.estimate.engine.sureness import range_factors
 from opcost.estimate.steady.admission import Loads, explain_failure
 from opcost.estimate.steady.batch import ServingBatch, assemble
 from opcost.estimate.steady.disaggregated import DISAGGREGATED_WIDTH, closed_loop, decode_workers, prefill_workers
-from opcost.estimate.steady.ranges import range_factors
 from opcost.plan.space import at_loads, unqueued_loads
 
 _SHARED = ("model", "gpu", "engine", "weights", "input_len", "output_len")

@@ -12,10 +12,10 @@ from threadpoolctl import threadpool_limits
 
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.sureness import range_factors, sureness
 from opcost.estimate.runs import parse_cases
 from opcost.estimate.steady.batch import ServingBatch, prepare
 from opcost.estimate.steady.cycle import schedule
-from opcost.estimate.steady.ranges import range_factors, sureness
 from opcost.features.files.sheet import Sheet
 from opcost.features.progress import progress
 from opcost.models.export import Export, read_export

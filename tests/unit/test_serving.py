@@ -189,7 +189,7 @@ def test_tabulated_curves_agree_with_pricing_each_op(context, deployment):
             decoding=0 * size, context_len=length, prompt_tokens=np.ceil(size / 64) * length, prompt_len=length
         )
         for load in (StepLoad(decoding=size, context_len=length), prefill):
-            exact_ms = sum(part.ms for part in price_phase(context, plain, load, EngineCosts())[0])
+            exact_ms = price_phase(context, plain, load, EngineCosts()).ms
             assert total_ms(step_parts(batch.stack, load, EngineCosts(), batch.work))[0] == pytest.approx(
                 exact_ms, rel=0.01
             )

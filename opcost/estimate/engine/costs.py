@@ -44,6 +44,11 @@ class EngineCosts:
     # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
     wave_persistence: Cost = 0.1
     clumping: Cost = 0.5
+    # How far the wave re-forms where prefill pauses decode.
+    paused_wave_persistence: Cost = 1.0
+    # The share of the other requests that return in the groups that shared a step, and the full steps ahead of each.
+    convoy_share: Cost = 0.0
+    convoy_steps: Cost = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,8 @@ class EngineProfile:
     costs: EngineCosts = field(default_factory=EngineCosts)
     tpot_range: tuple[float, float] = (-0.35, 0.55)
     ttft_range: tuple[float, float] = (-0.8, 1.2)
+    # The log half-width that separate prefill and decode workers add to both.
+    disaggregated_width: float = 0.35
     calibrated: bool = False
 
 
@@ -63,12 +70,14 @@ def calibration_key(source: Source) -> str:
 def engine_profile(sections: Mapping[str, Any], source: Source) -> EngineProfile:
     """A user's calibration for this GPU and engine, else the engine's fitted profile, else the defaults."""
     calibration = sections.get("serving_calibrations", {}).get(calibration_key(source))
-    stored = calibration or sections.get("engines", {}).get(source.engine)
-    if stored is None:
+    fitted = sections.get("engines", {}).get(source.engine, {})
+    stored = calibration or fitted
+    if not stored:
         return EngineProfile()
     return EngineProfile(
         costs=EngineCosts(**stored["costs"]),
         tpot_range=tuple(stored["tpot_range"]),
         ttft_range=tuple(stored["ttft_range"]),
+        disaggregated_width=fitted.get("disaggregated_width", EngineProfile.disaggregated_width),
         calibrated=calibration is not None,
     )

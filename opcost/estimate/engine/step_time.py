@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.estimate.engine.costs import Cost, EngineCosts
-from opcost.estimate.engine.rules import MAX_GRAPH_BATCH
-from opcost.estimate.forward.curves import MS, CurveStack
+from opcost.estimate.forward.curves import BOUND, MS, CurveStack
 from opcost.estimate.forward.small_kernels import Uncovered
 from opcost.features.ops.declaration import Floats
 
 # Around here a step turns from memory-bound to compute-bound, and the GPU starts to hit its power limit.
 _COMPUTE_BOUND_TOKENS = 512
 _GRAPH_STEP = 8
+_USUAL_GRAPH_BATCH = 512
 Time = TypeVar("Time", float, Floats)
 
 
@@ -42,6 +42,8 @@ class StepLoad:
     context_len: Floats
     prompt_tokens: Floats | None = None
     prompt_len: Floats | None = None
+    # The largest decode batch that runs from a CUDA graph.
+    graph_batch: Floats | int = _USUAL_GRAPH_BATCH
 
     @property
     def tokens(self) -> Floats:
@@ -52,7 +54,7 @@ class StepLoad:
         padded = np.where(
             batch <= _GRAPH_STEP, 2 ** np.ceil(np.log2(batch)), np.ceil(batch / _GRAPH_STEP) * _GRAPH_STEP
         )
-        return np.where(batch <= MAX_GRAPH_BATCH, padded, batch)
+        return np.where(batch <= self.graph_batch, padded, batch)
 
     @property
     def prompts(self) -> Floats:
@@ -63,7 +65,7 @@ class StepLoad:
 
 
 def read_tables(stack: CurveStack, load: StepLoad, field: int = MS) -> dict[str, Floats]:
-    """Each part's benchmark time, or with `field` its width or basis."""
+    """Each part's benchmark time, or with `field` its width, basis or bound."""
     prompts = load.prompts
     parts = stack.read("tokens", load.tokens, field=field)
     parts |= stack.read("sequences", load.decoding + prompts, field=field)
@@ -72,7 +74,7 @@ def read_tables(stack: CurveStack, load: StepLoad, field: int = MS) -> dict[str,
         parts |= stack.read("prefill", prompts, load.prompt_len, field)
     else:
         parts["prefill_attention"] = prompts
-    if field == MS:
+    if field in (MS, BOUND):
         parts["decode_attention"] *= np.minimum(load.decoding, 1)
         parts["prefill_attention"] = parts["prefill_attention"] * np.minimum(prompts, 1)
     return parts
@@ -127,7 +129,8 @@ def untabled_ms(
     sequences = load.decoding + load.prompts
     parts = untabled_by_tokens(tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered)
     device_ms = table_ms + total_ms(parts)
-    eager = (load.prompt_tokens is not None) & (tokens > rules.graph_prefill_tokens)
+    largest_graph = load.graph_batch if load.prompt_tokens is None else rules.graph_prefill_tokens
+    eager = tokens > largest_graph
     starved_ms = with_launches(device_ms, np.where(eager, launching_ms(uncovered, costs), 0)) - device_ms
     return parts | {"host": starved_ms + scheduling_ms(sequences, costs, rules)}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from opcost.estimate.forward.calls import PARTS, Axis, Call, forward_calls
 from opcost.estimate.forward.deployment import Deployment
-from opcost.estimate.forward.pricing import price, total
+from opcost.estimate.forward.pricing import bound_ms, price, total
 from opcost.estimate.forward.small_kernels import Uncovered, uncovered_work
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints
@@ -18,7 +18,7 @@ from opcost.models.bank import OpBank
 from opcost.models.catalog import Source
 from opcost.models.ranges import Latency
 
-MS, WIDTH, BASIS = range(3)
+MS, WIDTH, BASIS, BOUND = range(4)
 _CACHED_CURVES = 8192
 _ABSENT_MS = 1e-9
 
@@ -51,10 +51,16 @@ def lattice(axis: Axis) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class Curves:
-    """`tables[part]` has shape (3, lattice points): log ms, log width and basis."""
+    """`tables[part]` has shape (4, lattice points): log ms, log width, basis, and the log of the data sheet's bound."""
 
     tables: dict[str, Floats]
     uncovered: Uncovered
+
+
+@dataclass(frozen=True)
+class _Tabulated:
+    latency: Latency
+    bound_ms: Floats
 
 
 class CurveCache:
@@ -65,22 +71,39 @@ class CurveCache:
         self._tabulated = lru_cache(_CACHED_CURVES)(self._tabulate)
         self.curves = lru_cache(_CACHED_CURVES)(self._curves)
 
-    def _tabulate(self, source: Source, call: Call) -> Latency:
-        first, second = _LATTICES[PARTS[call.part]]
-        if call.part == "decode_attention" and (len(OPS[call.op].sizes) == 1 or call.op == "gdn"):
-            latency = price(self._bank, source, call, first)  # the same at every length
-            return Latency(*(np.repeat(values, len(second)) for values in vars(latency).values()))
-        return price(self._bank, source, call, np.repeat(first, len(second)), np.tile(second, len(first)))
+    def _tabulate(self, source: Source, call: Call) -> _Tabulated:
+        sizes, lengths = _LATTICES[PARTS[call.part]]
+        is_recurrent = "seq_len" in dict(call.fixed) or len(OPS[call.op].sizes) == 1
+        if call.part == "decode_attention" and is_recurrent:  # the same at every length
+            latency = price(self._bank, source, call, sizes)
+            rows = np.repeat(np.arange(len(sizes)), len(lengths))
+            repeated = Latency(latency.ms[rows], latency.log_width[rows], latency.basis[rows])
+            return _Tabulated(repeated, bound_ms(source, call, sizes)[rows])
+        first = np.repeat(sizes, len(lengths))
+        second = np.tile(lengths, len(sizes))
+        return _Tabulated(price(self._bank, source, call, first, second), bound_ms(source, call, first, second))
+
+    def _table(self, source: Source, axis: Axis, calls: list[Call]) -> Floats:
+        sizes, lengths = _LATTICES[axis]
+        table = np.zeros((4, len(sizes) * len(lengths)))
+        if not calls:
+            table[[MS, BOUND]] = np.log(_ABSENT_MS)
+            return table
+        tabulated = [self._tabulated(source, replace(call, name="", count=1)) for call in calls]
+        counts = [call.count for call in calls]
+        summed = total([each.latency for each in tabulated], counts)
+        table[MS] = np.log(summed.ms)
+        table[WIDTH] = summed.log_width
+        table[BASIS] = summed.basis
+        table[BOUND] = np.log(np.dot(counts, [each.bound_ms for each in tabulated]) + _ABSENT_MS)
+        return table
 
     def _curves(self, deployment: Deployment) -> Curves:
-        calls, tables = forward_calls(deployment), {}
-        for part, axis in PARTS.items():
-            tables[part] = np.zeros((3, len(_LATTICES[axis][0]) * len(_LATTICES[axis][1])))
-            tables[part][MS] = np.log(_ABSENT_MS)
-            if members := [call for call in calls if call.part == part]:
-                latencies = [self._tabulated(deployment.source, replace(call, name="", count=1)) for call in members]
-                summed = total(latencies, [call.count for call in members])
-                tables[part][:] = np.log(summed.ms), summed.log_width, summed.basis
+        calls = forward_calls(deployment)
+        tables = {
+            part: self._table(deployment.source, axis, [call for call in calls if call.part == part])
+            for part, axis in PARTS.items()
+        }
         return Curves(tables, uncovered_work(deployment, calls))
 
 
@@ -107,7 +130,7 @@ class CurveStack:
         column, right = (0 * row, 0 * down) if second is None else _segment(log_second, second)
         corner: Ints = (self._index * len(log_first) + row) * stride + column
         tables = {part: self._tables[part][field] for part, its_axis in PARTS.items() if its_axis == axis}
-        if field != MS:
+        if field in (WIDTH, BASIS):
             return {part: table[corner + stride * (down > 0.5) + (right > 0.5)] for part, table in tables.items()}
 
         def along_first(table: Floats, start: Ints) -> Floats:

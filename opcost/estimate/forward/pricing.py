@@ -9,8 +9,8 @@ import numpy as np
 
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.network import across_nodes_ms, members_per_node
-from opcost.estimate.forward.substitutions import substitution
-from opcost.features.engines import ENGINES, NO_ENGINE
+from opcost.estimate.forward.substitutions import lookup
+from opcost.features.engines import ENGINES
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Shape, memory_ms
 from opcost.models.bank import OpBank
@@ -21,6 +21,9 @@ from opcost.models.ranges import Basis, Latency
 _DECISIVE_SHARE = 0.15
 _BEST_BANDWIDTH_SHARE = 0.95
 _NETWORK_WIDTH = 0.6
+_BORROWED_WIDTH = 0.1
+# A weight, and its share of the scale and zero point of a group of 128.
+_INT4_BYTES = 0.5 + 2.5 / 128
 
 
 def price_collective(bank: OpBank, source: Source, call: Call, size: Floats, stride: int = 1) -> Latency:
@@ -98,21 +101,29 @@ def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape
     return fixed | sizes | constants
 
 
-def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
+def bound_ms(source: Source, call: Call, first: Floats, second: Floats | None = None) -> Floats:
+    """The data sheet's bound on one run. Benchmarks find their operands in L2; in a model, other layers evict them."""
     op = OPS[call.op]
     shape = call_shape(call, first, second)
-    if borrowed := substitution(source, call):
-        source = Source(source.gpu, borrowed.engine)
-    elif not op.depends_on_engine:
-        source = Source(source.gpu, NO_ENGINE)
+    limit_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False)
+    if shape.get("gemm_dtype") == "int4":
+        return np.maximum(limit_ms, _INT4_BYTES * shape["n"] * shape["k"] / source.gpu.bytes_per_ms)
+    return limit_ms
+
+
+def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second: Floats | None = None) -> Latency:
+    asked = lookup(bank, source, call)
+    shape = call_shape(asked.call, first, second)
     if call.op == "moe":
-        latency = _over_routings(bank, source, shape)
+        latency = _over_routings(bank, asked.source, shape)
+    elif call.static_scales:
+        latency = _static_gemm(bank, asked.source, shape)
     else:
-        latency = _static_gemm(bank, source, shape) if call.static_scales else bank.predict(op, source, shape)
-    # Benchmarks find their operands in L2. In a model, the other layers have evicted them.
-    cold_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False) / _BEST_BANDWIDTH_SHARE
-    basis = np.maximum(latency.basis, borrowed.basis) if borrowed else latency.basis
-    return Latency(np.maximum(latency.ms, cold_ms), latency.log_width, basis)
+        latency = bank.predict(OPS[asked.call.op], asked.source, shape)
+    ms = np.maximum(latency.ms, bound_ms(source, call, first, second) / _BEST_BANDWIDTH_SHARE)
+    if asked.basis == Basis.MEASURED:
+        return replace(latency, ms=ms)
+    return Latency(ms, np.hypot(latency.log_width, _BORROWED_WIDTH), np.maximum(latency.basis, asked.basis))
 
 
 def overall_basis(times_ms: Floats, bases: Floats) -> Floats:

@@ -2,51 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from opcost.estimate.forward.calls import Call
-from opcost.features.engines import version_position
-from opcost.models.catalog import Source
+from opcost.features.engines import NO_ENGINE, is_before, release
+from opcost.features.ops import OPS
+from opcost.models.bank import OpBank
+from opcost.models.catalog import Source, is_other_version
 from opcost.models.ranges import Basis
+
+# Engines write these kernels themselves and keep making them faster, so the newest table flatters an old release.
+_DATED_OPS = ("all_reduce",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Substitution:
-    """Where it `applies`, the newest table of `engine` answers, and no answer is surer than `basis`."""
+    """Where it `applies`, other rows answer, and no answer is surer than `basis`."""
 
     applies: Callable[[Source, Call], bool]
-    engine: str
-    basis: Basis
     reason: str
+    basis: Basis = Basis.TRANSFERRED
+    # What changes: the engine whose newest table answers, the op, and labels of the call.
+    engine: str | None = None
+    op: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """The question that is put to the op models for a call."""
+
+    source: Source
+    call: Call
+    basis: Basis = Basis.MEASURED
+    reason: str = ""
+
+
+def _label(call: Call, name: str) -> str | float | None:
+    return dict(call.fixed).get(name)
+
+
+def _generation(source: Source) -> int:
+    return int(source.gpu.sm_version) // 10
 
 
 def _generated_experts(source: Source, call: Call) -> bool:
-    datacenter_blackwell = source.gpu.sm_version // 10 == 10
-    generated_format = dict(call.fixed).get("moe_dtype") in ("nvfp4", "fp8_block")
-    return source.engine == "trtllm" and datacenter_blackwell and generated_format
+    generated_format = _label(call, "moe_dtype") in ("nvfp4", "fp8_block")
+    return source.engine == "trtllm" and _generation(source) == 10 and generated_format
 
 
 def _generic_experts(source: Source, call: Call) -> bool:
-    return source.engine == "vllm" and call.op == "moe" and version_position(source.version) < version_position("0.24")
+    return source.engine == "vllm" and call.op == "moe" and is_before(source.version, "0.24")
+
+
+def _widened_experts(source: Source, call: Call) -> bool:
+    return source.engine == "sglang" and _label(call, "moe_dtype") == "mxfp4"
+
+
+def _widened_latent_cache(source: Source, call: Call) -> bool:
+    narrow_latent_decode = call.op == "mla_generation" and _label(call, "kv_cache_dtype") == "fp8"
+    return source.engine == "sglang" and _generation(source) == 9 and narrow_latent_decode
+
+
+def _unaligned_sums(source: Source, call: Call) -> bool:
+    """SGLang's own all-reduce takes multiples of 16 bytes, and 0.5.9 is the first to pad the norms' sums to that."""
+    is_norm_sum = call.op == "all_reduce" and call.scale <= 4
+    return source.engine == "sglang" and is_before(source.version, "0.5.9") and is_norm_sum
 
 
 SUBSTITUTIONS = (
     Substitution(
         applies=_generated_experts,
         engine="sglang",
-        basis=Basis.MEASURED,
-        reason="TensorRT-LLM serves this format with the trtllm-gen kernels, which only SGLang's table times whole",
+        reason="the experts are priced from SGLang's table, the only one that times the trtllm-gen kernels whole.",
     ),
     Substitution(
         applies=_generic_experts,
         engine="vllm",
-        basis=Basis.MEASURED,
-        reason="before 0.24, vLLM's benchmark timed a generic kernel, not the one that the engine picks",
+        reason="the experts are priced from a newer table: vLLM's before 0.24 time a kernel that it seldom picks.",
+    ),
+    Substitution(
+        applies=_widened_experts,
+        engine="vllm",
+        reason="the experts are priced from vLLM's table: SGLang's times a generic kernel, not the 4-bit one of both.",
+    ),
+    Substitution(
+        applies=_widened_latent_cache,
+        labels={"kv_cache_dtype": "bf16"},
+        reason="decode attention is priced as with a bf16 cache. SGLang's default backend here converts an fp8 cache"
+        " in every step, up to six times slower: start it with --attention-backend flashmla.",
+    ),
+    Substitution(
+        applies=_unaligned_sums,
+        op="nccl",
+        labels={"nccl_dtype": "bf16", "collective": "all_reduce"},
+        reason="the norms' sums are priced from NCCL's table, to which SGLang before 0.5.9 falls back for them.",
     ),
 )
 
 
-def substitution(source: Source, call: Call) -> Substitution | None:
-    """An engine's own table is wrong for a call when its benchmark timed another kernel than the engine serves with."""
-    return next((rule for rule in SUBSTITUTIONS if rule.applies(source, call)), None)
+def _engine_free(source: Source, call: Call) -> Source:
+    return source if OPS[call.op].depends_on_engine else Source(source.gpu, NO_ENGINE)
+
+
+def _substituted(source: Source, call: Call, rule: Substitution) -> Lookup:
+    call = replace(call, op=rule.op or call.op, fixed=tuple({**dict(call.fixed), **rule.labels}.items()))
+    if rule.engine:
+        source = Source(source.gpu, rule.engine)
+    return Lookup(_engine_free(source, call), call, rule.basis, rule.reason)
+
+
+def lookup(bank: OpBank, source: Source, call: Call) -> Lookup:
+    """An engine's own table is wrong for a call when its benchmark timed another kernel than the engine serves with.
+
+    A user's own rows always stand as measured.
+    """
+    own = Lookup(_engine_free(source, call), call)
+    lanes = bank.lanes(OPS[call.op], own.source, dict(call.fixed))
+    if not lanes or lanes[0].entries[0].layer > 0:
+        return own
+    for rule in SUBSTITUTIONS:
+        if rule.applies(source, call):
+            return _substituted(source, call, rule)
+    entries = lanes[0].entries
+    if call.op in _DATED_OPS and not lanes[0].is_foreign and is_other_version(source.version, entries[0].version):
+        later = [entry.version for entry in entries if release(entry.version) > release(source.version)]
+        if later:
+            return Lookup(replace(source, version=min(later, key=release)), call, Basis.TRANSFERRED)
+    return own

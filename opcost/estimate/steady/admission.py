@@ -15,7 +15,7 @@ from opcost.estimate.engine.memory import cache_room, does_not_fit
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.forward.deployment import Deployment, check_length
 from opcost.estimate.steady.case_arrays import CaseArrays
-from opcost.estimate.steady.cycle import Workload
+from opcost.estimate.steady.cycle import Workload, stays_together
 from opcost.features.ops.declaration import Floats, Ints
 
 Failure = InputError | DoesNotFitError
@@ -82,7 +82,11 @@ class Admission(CaseArrays):
 
 
 def admit(deployment: Deployment, loads: Loads) -> Admission:
-    """A sequence runs if the cache has room for its prompt and whole output, and the engine's caps allow one more."""
+    """Sequences run while the cache has room for them and the engine's caps allow one more.
+
+    An engine that reserves needs room for each prompt and its whole output. One that preempts hands out room as
+    sequences grow, and those running have on average half of their output behind them.
+    """
     scheduler = default_scheduler(deployment)
     layout = deployment.layout
     count = len(loads.concurrency)
@@ -102,7 +106,10 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
     )
 
     cache_holds = room.sequences
-    caps_allow = np.minimum(loads.max_seqs, loads.token_budget) * layout.pp
+    if scheduler.policy != "reserve":
+        half_grown = cache_room(deployment, limits, loads.input_len + loads.output_len / 2).sequences
+        cache_holds = np.where(room.sequences > 1, half_grown, room.sequences)
+    caps_allow = np.minimum(loads.max_seqs, loads.token_budget * layout.pp)
     clients = np.maximum(loads.active_clients / layout.attention_dp, 1)
     work = Workload(
         clients=clients,
@@ -115,6 +122,8 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         chunks_prompts=np.full(count, scheduler.chunks_prompts),
         mixes_steps=np.full(count, scheduler.mixes_steps),
         graph_prefill_tokens=np.full(count, float(scheduler.graph_prefill_tokens)),
+        graph_batch=np.full(count, float(max(scheduler.graph_sizes, default=0))),
+        stays_together=stays_together(loads.output_len),
         overlaps_host=np.full(count, scheduler.overlaps_host),
     )
     return Admission(
@@ -123,7 +132,7 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         memory=memory,
         total_gpus=np.full(count, layout.gpus),
         cache_tokens=np.full(count, room.tokens),
-        max_sequences=cache_holds * layout.attention_dp,
+        max_sequences=room.sequences * layout.attention_dp,
     )
 
 

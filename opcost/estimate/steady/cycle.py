@@ -8,12 +8,17 @@ import numpy as np
 
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
+from opcost.estimate.engine.sureness import Steps
 from opcost.estimate.forward.curves import CurveStack
 from opcost.estimate.steady.case_arrays import CaseArrays, Flags
 from opcost.features.ops.declaration import Floats
 
 # Real requests differ in length, by more the longer they are. Around this output length, groups stop ending together.
 _DISPERSAL_TOKENS = 700
+
+
+def stays_together(output_len: Floats) -> Floats:
+    return np.exp(-(((output_len - 1) / _DISPERSAL_TOKENS) ** 2))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +35,10 @@ class Workload(CaseArrays):
     chunks_prompts: Flags
     mixes_steps: Flags
     graph_prefill_tokens: Floats
+    graph_batch: Floats
     overlaps_host: Flags
+    # How far requests that started together also end together, from 0 to 1.
+    stays_together: Floats
 
     @property
     def running(self) -> Floats:
@@ -50,28 +58,6 @@ class Workload(CaseArrays):
     @property
     def context_len(self) -> Floats:
         return self.input_len + self.output_len / 2
-
-    @property
-    def stays_together(self) -> Floats:
-        """How far requests that started together also end together."""
-        return np.exp(-((self.gaps / _DISPERSAL_TOKENS) ** 2))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Steps:
-    """`count` equal steps, and each part's time in one of them."""
-
-    count: Floats
-    load: StepLoad
-    parts: dict[str, Floats]
-
-    @property
-    def step_ms(self) -> Floats:
-        return total_ms(self.parts)
-
-    @property
-    def summed_parts(self) -> dict[str, Floats]:
-        return {part: ms * self.count for part, ms in self.parts.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +117,7 @@ def _cycle(stack: CurveStack, work: Workload, costs: EngineCosts) -> Cycle:
     mixed = StepLoad(
         decoding=beside_prompts, context_len=work.context_len, prompt_tokens=prompt_tokens, prompt_len=work.input_len
     )
-    decode = StepLoad(decoding=decoding, context_len=work.context_len)
+    decode = StepLoad(decoding=decoding, context_len=work.context_len, graph_batch=work.graph_batch)
     return Cycle(
         mixed=Steps(count=mixed_steps, load=mixed, parts=step_parts(stack, mixed, costs, work)),
         decode=Steps(count=decode_steps, load=decode, parts=step_parts(stack, decode, costs, work)),
@@ -145,30 +131,45 @@ def _lone_wait_ms(work: Workload, costs: EngineCosts, cycle: Cycle) -> Floats:
     decode_ms = cycle.decode.step_ms
     # It waits out the step in progress, which is a long one in proportion to their share of the time.
     meets_a_prompt = (cycle.mixed.count - cycle.own_steps) * mixed_ms / cycle.ms
-    other_decode_ms = np.where(work.running > 1, decode_ms, 0)
+    other_decode_ms = np.where(work.admitted > 1, decode_ms, 0)  # an idle engine starts at once
     in_progress_ms = meets_a_prompt * mixed_ms + (1 - meets_a_prompt) * other_decode_ms
     # When prompts need more steps than decoding does, they queue for the budget.
     backlog_steps = np.where(work.mixes_steps, np.maximum(cycle.mixed.count - work.gaps - cycle.own_steps, 0), 0)
-    return np.asarray(in_progress_ms + costs.polling_steps * decode_ms + (cycle.own_steps + backlog_steps) * mixed_ms)
+    return np.asarray(
+        in_progress_ms + costs.polling_steps * other_decode_ms + (cycle.own_steps + backlog_steps) * mixed_ms
+    )
 
 
-def _wave_wait_ms(stack: CurveStack, work: Workload, costs: EngineCosts) -> Floats:
-    """The mean time to the first token when all arrive at once: the j-th prompt waits for the j - 1 before it."""
+def _grouped_waits_ms(stack: CurveStack, work: Workload, costs: EngineCosts) -> tuple[Floats, Floats]:
+    """The mean time to the first token in a wave, and in a convoy.
+
+    In a wave all arrive at once, and the j-th prompt waits for the j - 1 before it. They leave in the groups that
+    shared a step, and so come back as a convoy: each group waits only for the few full steps just ahead of it.
+    """
     nobody = np.zeros_like(work.running)
     all_tokens = work.running * work.input_len
     step_tokens = np.minimum(all_tokens, _prompt_room(work, nobody))
     load = StepLoad(decoding=nobody, context_len=work.context_len, prompt_tokens=step_tokens, prompt_len=work.input_len)
+    step_ms = total_ms(step_parts(stack, load, costs, work))
     first_waits = np.maximum(work.input_len / step_tokens, 1)
     last_waits = all_tokens / step_tokens
-    return (first_waits + last_waits) / 2 * total_ms(step_parts(stack, load, costs, work))
+    wave_steps = (first_waits + last_waits) / 2
+    convoy_steps = np.minimum(first_waits + costs.convoy_steps, wave_steps)
+    return wave_steps * step_ms, convoy_steps * step_ms
 
 
-def _wave_share(work: Workload, costs: EngineCosts) -> Floats:
-    """The share of requests that arrive in a wave: the opening one, and what re-forms of it."""
+def _wait_ms(stack: CurveStack, work: Workload, costs: EngineCosts, cycle: Cycle) -> Floats:
+    """The mean time from admission to the first token, over requests that arrive in a wave, in a convoy or alone."""
+    lone_ms = _lone_wait_ms(work, costs, cycle)
+    wave_ms, convoy_ms = _grouped_waits_ms(stack, work, costs)
+    in_convoy = costs.convoy_share * work.stays_together
+    staggered_ms = lone_ms + in_convoy * np.maximum(convoy_ms - lone_ms, 0)
+
     # When prefill pauses decode, a whole wave starts decoding in one step, and so comes back as a wave.
-    persistence = work.stays_together * np.where(work.mixes_steps, costs.wave_persistence, 1)
+    persistence = np.where(work.mixes_steps, costs.wave_persistence, costs.paused_wave_persistence)
     opening = np.where(np.isnan(work.opening_share), costs.wave_share, work.opening_share)
-    return np.asarray(opening + (1 - opening) * persistence)
+    in_wave = opening + (1 - opening) * persistence * work.stays_together
+    return np.asarray((1 - in_wave) * staggered_ms + in_wave * wave_ms)
 
 
 def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
@@ -184,8 +185,7 @@ def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
     decode_ms = cycle.decode.step_ms
     decodes = work.output_len > 1
 
-    in_wave = _wave_share(work, costs)
-    wait_ms = (1 - in_wave) * _lone_wait_ms(work, costs, cycle) + in_wave * _wave_wait_ms(stack, work, costs)
+    wait_ms = _wait_ms(stack, work, costs, cycle)
     longest_wait_ms = np.maximum(cycle_ms - work.gaps * decode_ms, cycle.own_steps * cycle.mixed.step_ms) + decode_ms
     wait_ms = np.where(decodes, np.minimum(wait_ms, longest_wait_ms), cycle_ms)
 

@@ -6,19 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opcost.estimate.engine.handover import HANDOVER_MS, transfer_bytes_per_ms
 from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
-from opcost.estimate.forward.network import NETWORK_EFFICIENCY
+from opcost.estimate.engine.sureness import Steps, bound_ms, sureness
 from opcost.estimate.steady.batch import ServingBatch
 from opcost.estimate.steady.case_arrays import CaseArrays
-from opcost.estimate.steady.cycle import Steps
-from opcost.estimate.steady.ranges import sureness
 from opcost.features.ops.declaration import Floats, Ints
 
 # Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
 MAX_PREFILL_LOAD = 0.9
 # Separate workers are predicted less well than the runs that the ranges come from.
 DISAGGREGATED_WIDTH = 0.35
-_HANDOVER_MS = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,12 +24,14 @@ class Workers(CaseArrays):
     """One kind of worker for each case of a batch, at that case's concurrency."""
 
     step_ms: Floats
+    bound_ms: Floats  # the least that the data sheet allows for that step
     sequences: Floats  # in progress on one worker
     gpus: Ints
     # For a prefill worker, the front end's time. For a decode worker, the cache's way to it.
     delay_ms: Floats
     wave_share: Floats
-    log_width: Floats
+    log_width: Floats  # of the ops
+    separate_width: Floats  # what running on separate workers adds to it
     basis: Floats
 
 
@@ -41,11 +41,13 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
     sure = sureness(batch.stack, [Steps(count=np.ones_like(delay_ms), load=load, parts=parts)])
     return Workers(
         step_ms=total_ms(parts),
+        bound_ms=bound_ms(batch.stack, load),
         sequences=batch.admission.loads.concurrency,
         gpus=batch.admission.total_gpus,
         delay_ms=delay_ms,
         wave_share=costs.wave_share,
         log_width=sure.log_width,
+        separate_width=np.array([profile.disaggregated_width for profile in batch.profiles])[batch.index],
         basis=sure.basis,
     )
 
@@ -59,14 +61,15 @@ def prefill_workers(batch: ServingBatch) -> Workers:
 
 
 def decode_workers(batch: ServingBatch) -> Workers:
-    """Each GPU receives its own part of the cache, over NVLink inside a rack and otherwise over its network card."""
     work = batch.work
     load = StepLoad(
-        decoding=np.maximum(work.clients / work.pipeline_depth, 1), context_len=work.input_len + work.output_len / 2
+        decoding=np.maximum(work.clients / work.pipeline_depth, 1),
+        context_len=work.input_len + work.output_len / 2,
+        graph_batch=work.graph_batch,
     )
-    line_rate = np.array([deployment.gpu.link_bytes_per_ms(np.inf) for deployment in batch.deployments])[batch.index]
+    bytes_per_ms = np.array([transfer_bytes_per_ms(deployment.gpu) for deployment in batch.deployments])[batch.index]
     prompt_bytes = batch.admission.memory.per_sequence * work.input_len / (work.input_len + work.output_len)
-    return _workers(batch, load, _HANDOVER_MS + prompt_bytes / (line_rate * NETWORK_EFFICIENCY))
+    return _workers(batch, load, HANDOVER_MS + prompt_bytes / bytes_per_ms)
 
 
 def requests_per_ms(decode: Workers, count: Ints | int, output_len: int) -> Floats:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
+from opcost.estimate.engine.description import deployment_inputs, deployment_notes
 from opcost.estimate.engine.memory import GB
-from opcost.estimate.engine.step_time import read_tables
+from opcost.estimate.engine.step_time import StepLoad, read_tables
+from opcost.estimate.engine.sureness import bound_ms, sureness
 from opcost.estimate.forward.calls import PARTS, forward_calls
 from opcost.estimate.forward.curves import BASIS
-from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.results import Part, Range, ServingEstimate
 from opcost.estimate.steady.batch import ServingBatch, prepare
 from opcost.estimate.steady.cycle import Cycle, Schedule, schedule
-from opcost.estimate.steady.ranges import RANGED_METRICS, Served, ranged_metrics, sureness
+from opcost.estimate.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis
 
@@ -33,6 +32,13 @@ def _cost_columns(cost_per_hour: Floats, metrics: dict[str, Floats]) -> dict[str
     }
 
 
+def _bounds(batch: ServingBatch, cycle: Cycle) -> Bounds:
+    """A first token takes at least its own prompt's pass, and any other at least a decode step."""
+    prompt = batch.work.input_len
+    alone = StepLoad(decoding=np.zeros_like(prompt), context_len=prompt, prompt_tokens=prompt, prompt_len=prompt)
+    return Bounds(ttft_ms=bound_ms(batch.stack, alone), tpot_ms=bound_ms(batch.stack, cycle.decode.load))
+
+
 def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     """One array per result column. `basis` holds numbers of `Basis`."""
     admission = batch.admission
@@ -43,12 +49,21 @@ def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
     in_system = loads.active_clients * (work.admitted + work.queued) / work.clients
     served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
-    metrics = ranged_metrics(result.ttft_ms, result.tpot_ms, batch.profiles, batch.index, sure.log_width, served)
+    metrics = ranged_metrics(
+        result.ttft_ms,
+        result.tpot_ms,
+        batch.profiles,
+        batch.index,
+        sure.log_width,
+        served,
+        _bounds(batch, result.cycle),
+    )
+    started = np.round(loads.active_clients * work.admitted / work.clients)
     cache_bytes = np.ceil(work.admitted) * memory.per_sequence
     columns = metrics | {
         "queue_ms": result.queue_ms,
         "total_gpus": admission.total_gpus,
-        "running_sequences": np.round(loads.active_clients * work.admitted / work.clients),
+        "running_sequences": np.minimum(started, admission.max_sequences),
         "max_sequences": admission.max_sequences,
         "weights_gb": memory.weights / GB,
         "kv_cache_gb": np.minimum(cache_bytes, memory.cache_pool) / GB,
@@ -59,19 +74,6 @@ def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     if not np.isnan(loads.gpu_price).all():
         columns |= _cost_columns(loads.gpu_price * admission.total_gpus, metrics)
     return columns, result
-
-
-def deployment_inputs(deployment: Deployment) -> dict[str, Any]:
-    layout = deployment.layout
-    return {
-        "model": deployment.architecture.name,
-        "gpu": deployment.gpu.name,
-        "engine": deployment.source.engine,
-        "engine_version": deployment.source.version,
-        "weights": deployment.formats.weights,
-        "kv_cache": deployment.formats.kv_cache,
-        **{name: getattr(layout, name) for name in ("tp", "pp", "ep", "attention_dp")},
-    }
 
 
 def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
@@ -88,17 +90,28 @@ def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _notes(batch: ServingBatch, case: ServingCase, running: int) -> tuple[str, ...]:
-    deployment = batch.deployments[0]
-    notes = list(deployment.notes)
-    clients = int(batch.admission.loads.active_clients[0])
-    if running < clients:
-        cache_is_full = running >= batch.admission.max_sequences[0]
-        cause = "the KV cache holds" if cache_is_full else "the engine's sequence cap allows"
-        notes.append(f"{cause} {running:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
-    if batch.profiles[0].calibrated:
-        notes.append(f"calibrated on your runs of {deployment.source.engine} on {deployment.gpu.name}.")
-    return tuple(notes)
+def _load_notes(batch: ServingBatch) -> list[str]:
+    admission = batch.admission
+    work = batch.work
+    clients = int(admission.loads.active_clients[0])
+    started = round(clients * work.admitted[0] / work.clients[0])
+    whole = int(admission.max_sequences[0])
+    notes = []
+    if started > whole:
+        rest = "the rest queue, which TTFT includes" if started < clients else "none queues"
+        notes.append(
+            f"the KV cache holds {whole:,} of the {clients:,} requests at full length. The engine starts {started:,}"
+            f" and may preempt some, which the estimate leaves out; {rest}. `opcost simulate` counts preemptions."
+        )
+    elif started < clients:
+        cause = "the KV cache holds" if started == whole else "the engine's sequence cap allows"
+        notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
+    if not work.chunks_prompts[0] and work.input_len[0] > work.token_budget[0]:
+        notes.append(
+            f"this engine refuses a prompt longer than its token budget of {work.token_budget[0]:,.0f}."
+            " The estimate assumes that you raise the budget to the prompt's length."
+        )
+    return notes
 
 
 def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
@@ -134,7 +147,7 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
             "reserve": float(memory.reserve[0]) / GB,
             "free": float(memory.cache_pool[0]) / GB - values["kv_cache_gb"],
         },
-        notes=_notes(batch, case, running),
+        notes=(*deployment_notes(context.bank, batch.deployments[0]), *_load_notes(batch)),
         **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
         total_gpus=int(values["total_gpus"]),
         running_sequences=running,
