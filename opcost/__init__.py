@@ -5,6 +5,8 @@ from opcost.estimate.results import Part, Range, ServingEstimate, StepEstimate
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.plan.result import Plan
 from opcost.predictor import Predictor, load
+from opcost.simulate.result import Simulation
+from opcost.simulate.step_timer import StepTimer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,7 +17,9 @@ __all__ = [
     "Predictor",
     "Range",
     "ServingEstimate",
+    "Simulation",
     "StepEstimate",
+    "StepTimer",
     "TrainingEstimate",
     "load",
 ]

@@ -1,12 +1,12 @@
-"""The Python interface. It mirrors the command line."""
+"""The Python interface. It mirrors the command line, and takes its defaults from the case classes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from opcost.estimate.cases import ServingCase, StepCase, check_choice
+from opcost.estimate.cases import DeploymentCase, ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
 from opcost.estimate.results import ServingEstimate, StepEstimate
 from opcost.estimate.steady.estimate import estimate_serving
@@ -15,11 +15,21 @@ from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.models.export import SHIPPED, read_export
+from opcost.simulate.case import SimulationCase
+from opcost.simulate.result import Simulation
+from opcost.simulate.slo import slo_texts
+from opcost.simulate.step_timer import StepTimer, make_step_timer
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from opcost.plan.result import Plan
+
+_DEPLOYMENT = DeploymentCase(model="", gpu="")
+_STEP = StepCase(model="", gpu="")
+_SERVING = ServingCase(model="", gpu="")
+_TRAFFIC = SimulationCase(model="", gpu="")
+_TRAINING = TrainingCase(model="", gpu="")
 
 
 def _flags(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -31,12 +41,34 @@ def open_context(path: str | Path | None = None) -> Context:
 
 
 def load(path: str | Path | None = None) -> Predictor:
-    """Open an export folder, or the predictor that ships in the package."""
+    """Open a predictor.
+
+    Args:
+        path: An export folder. None opens the predictor that ships in the package.
+
+    Example:
+        >>> opcost.load().serving("Qwen/Qwen3-8B", gpu="h100").total_gpus
+        1
+    """
     return Predictor(open_context(path))
 
 
 class Predictor:
-    """Made by `load`. Bad input raises `InputError`, and a configuration too large for memory `DoesNotFitError`."""
+    """Made by `load`. Bad input raises `InputError`, and a configuration too large for memory `DoesNotFitError`.
+
+    It can be pickled. These arguments describe a deployment in `step`, `serving`, `simulate` and `step_timer`:
+
+        model: A built-in name, a config.json or its folder, or a Hugging Face id.
+        gpu: A GPU's name or spec file.
+        engine: vllm, sglang or trtllm.
+        engine_version: Blank means the newest that was measured.
+        weights: bf16, fp8, fp8_block, nvfp4, mxfp4, int4 or int8. None takes the checkpoint's formats.
+        kv_cache: bf16 or fp8. None takes the checkpoint's, or else the engine's default.
+        tp: Tensor-parallel size.
+        pp: Pipeline-parallel size.
+        ep: Expert-parallel size. It divides tp x attention_dp.
+        attention_dp: Attention-data-parallel groups, each of tp GPUs.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -50,8 +82,26 @@ class Predictor:
         engine_version: str | None = None,
         dtype: str | None = None,
         op: str | None = None,
+        column: str | None = None,
+        unit: str | None = None,
     ) -> pd.DataFrame:
-        """The rows of an op table with `predicted_ms`, `low_ms`, `high_ms` and `basis`. Options fill what it lacks."""
+        """The rows of an op table, with `predicted_ms`, `low_ms`, `high_ms` and `basis`.
+
+        Args:
+            rows: The table, or its file.
+            gpu: The GPU, in place of any that the table names.
+            engine: The engine, if the table names none.
+            engine_version: Its version, likewise.
+            dtype: The dtype, if the table has none.
+            op: The op, if the columns do not tell.
+            column: The column of measurements, if its name does not tell.
+            unit: That column's unit: s, ms, us, ns, tflops or gflops.
+
+        Example:
+            >>> gemms = pd.DataFrame({"m": [128, 4096], "n": 8192, "k": 8192})
+            >>> opcost.load().ops(gemms, gpu="h100", dtype="bf16").predicted_ms.is_monotonic_increasing
+            True
+        """
         import pandas as pd
 
         from opcost.estimate.op_queries import estimate_ops, table_defaults
@@ -61,7 +111,16 @@ class Predictor:
         from opcost.features.files.tabular import read_sheet
         from opcost.features.op_rows import parse_op_table
 
-        defaults = table_defaults(self._context, gpu, engine=engine, engine_version=engine_version, dtype=dtype, op=op)
+        defaults = table_defaults(
+            self._context,
+            gpu,
+            engine=engine,
+            engine_version=engine_version,
+            dtype=dtype,
+            op=op,
+            column=column,
+            unit=unit,
+        )
         sheet = Sheet("rows", rows) if isinstance(rows, pd.DataFrame) else read_sheet(Path(rows), KNOWN_HEADERS)
         parsed = parse_op_table(sheet, defaults)
         return join_answers(parsed.sheet.cells, estimate_ops(self._context.bank, parsed))
@@ -71,18 +130,29 @@ class Predictor:
         model: str | Path,
         *,
         gpu: str | Path,
-        engine: str = "vllm",
-        engine_version: str = "",
+        engine: str = _DEPLOYMENT.engine,
+        engine_version: str = _DEPLOYMENT.engine_version,
         weights: str | None = None,
         kv_cache: str | None = None,
-        tp: int = 1,
-        pp: int = 1,
-        ep: int = 1,
-        attention_dp: int = 1,
-        batch: int = 1,
-        input_len: int = 1024,
+        tp: int = _DEPLOYMENT.tp,
+        pp: int = _DEPLOYMENT.pp,
+        ep: int = _DEPLOYMENT.ep,
+        attention_dp: int = _DEPLOYMENT.attention_dp,
+        batch: int = _STEP.batch,
+        input_len: int = _STEP.input_len,
     ) -> StepEstimate:
-        """A static batch: the time to prefill all its prompts, and to decode the next token."""
+        """A static batch: the time to prefill all its prompts, and to decode the next token.
+
+        Args:
+            model: This and the arguments up to `attention_dp` describe the deployment; see `Predictor`.
+            batch: Sequences in the batch.
+            input_len: Prompt tokens of each.
+
+        Example:
+            >>> step = opcost.load().step("Llama-3.1-8B", gpu="h100", batch=8)
+            >>> step.prefill_ms > step.decode_ms
+            True
+        """
         return estimate_step(self._context, StepCase(**_flags(locals())))
 
     def serving(
@@ -90,23 +160,151 @@ class Predictor:
         model: str | Path,
         *,
         gpu: str | Path,
-        engine: str = "vllm",
-        engine_version: str = "",
+        engine: str = _DEPLOYMENT.engine,
+        engine_version: str = _DEPLOYMENT.engine_version,
         weights: str | None = None,
         kv_cache: str | None = None,
-        tp: int = 1,
-        pp: int = 1,
-        ep: int = 1,
-        attention_dp: int = 1,
-        concurrency: int = 1,
-        input_len: int = 1024,
-        output_len: int = 256,
+        tp: int = _DEPLOYMENT.tp,
+        pp: int = _DEPLOYMENT.pp,
+        ep: int = _DEPLOYMENT.ep,
+        attention_dp: int = _DEPLOYMENT.attention_dp,
+        concurrency: int = _SERVING.concurrency,
+        input_len: int = _SERVING.input_len,
+        output_len: int = _SERVING.output_len,
         token_budget: int | None = None,
         max_seqs: int | None = None,
         memory_fraction: float | None = None,
+        requests: int | None = None,
+        gpu_price: float | None = None,
     ) -> ServingEstimate:
-        """Steady load from `concurrency` clients. Limits left as None take the engine's defaults."""
+        """Mean latencies and throughput under steady load, in closed form. For real traffic, see `simulate`.
+
+        Args:
+            model: This and the arguments up to `attention_dp` describe the deployment; see `Predictor`.
+            concurrency: Clients that each send a new request when the last one ends.
+            input_len: Prompt tokens.
+            output_len: Generated tokens.
+            token_budget: Most tokens in one step. None takes the engine's default, as in the next two.
+            max_seqs: Most running sequences.
+            memory_fraction: The engine's memory fraction.
+            requests: Requests in the whole run. The fewer, the more its opening burst counts.
+            gpu_price: The price of one GPU-hour, which adds the costs.
+
+        Example:
+            >>> load = opcost.load().serving("Qwen/Qwen3-8B", gpu="h100", concurrency=32)
+            >>> load.ranges["tpot_ms"].low < load.tpot_ms < load.ranges["tpot_ms"].high
+            True
+        """
         return estimate_serving(self._context, ServingCase(**_flags(locals())))
+
+    def simulate(
+        self,
+        model: str | Path,
+        *,
+        gpu: str | Path,
+        engine: str = _DEPLOYMENT.engine,
+        engine_version: str = _DEPLOYMENT.engine_version,
+        weights: str | None = None,
+        kv_cache: str | None = None,
+        tp: int = _DEPLOYMENT.tp,
+        pp: int = _DEPLOYMENT.pp,
+        ep: int = _DEPLOYMENT.ep,
+        attention_dp: int = _DEPLOYMENT.attention_dp,
+        request_rate: float | None = None,
+        burstiness: float = _TRAFFIC.burstiness,
+        concurrency: int | None = None,
+        requests: int | None = None,
+        seed: int = _TRAFFIC.seed,
+        input_len: int = _TRAFFIC.input_len,
+        input_len_std: float = _TRAFFIC.input_len_std,
+        output_len: int = _TRAFFIC.output_len,
+        output_len_std: float = _TRAFFIC.output_len_std,
+        lengths: str | Path | None = None,
+        trace: str | Path | None = None,
+        speed_up: float = _TRAFFIC.speed_up,
+        prefix_len: int = _TRAFFIC.prefix_len,
+        prefix_count: int = _TRAFFIC.prefix_count,
+        prefix_cache: bool | None = None,
+        draft_method: str | None = None,
+        draft_tokens: int | None = None,
+        accepted_length: float | None = None,
+        replicas: int = _TRAFFIC.replicas,
+        prefill_workers: int = _TRAFFIC.prefill_workers,
+        prefill_tp: int | None = None,
+        token_budget: int | None = None,
+        max_seqs: int | None = None,
+        memory_fraction: float | None = None,
+        kv_cache_tokens: int | None = None,
+        slo: Mapping[str, float] | Sequence[str] = _TRAFFIC.slo,
+        gpu_price: float | None = None,
+    ) -> Simulation:
+        """Send requests one by one through the engine's scheduler: percentiles, throughput, and whether it keeps up.
+
+        Args:
+            model: This and the arguments up to `attention_dp` describe the deployment; see `Predictor`.
+            request_rate: Requests a second. Infinity, or no rate, concurrency or trace, sends all at once.
+            burstiness: The shape of the gaps between requests: below 1 is bursty, 1 Poisson, infinity even.
+            concurrency: Alone, the clients of a closed loop. With a rate or a trace, the most requests in flight.
+            requests: How many to send. None is 1,000, ten a client in a closed loop, or the whole trace.
+            seed: The same seed gives the same result.
+            input_len: Mean prompt tokens, the shared prefix included.
+            input_len_std: Their standard deviation.
+            output_len: Mean generated tokens.
+            output_len_std: Their standard deviation.
+            lengths: A table or trace to draw length pairs from.
+            trace: A file of arrivals and lengths to replay: our own, Azure's, Mooncake's or BurstGPT's.
+            speed_up: How many times faster the trace is replayed.
+            prefix_len: Tokens that prompts share at their start.
+            prefix_count: Different shared prefixes.
+            prefix_cache: Whether their cache is reused. None takes the engine's default.
+            draft_method: eagle, mtp or ngram, for speculative decoding.
+            draft_tokens: Tokens drafted in each step.
+            accepted_length: Mean tokens that a step yields, the target's own included.
+            replicas: Copies of the engine behind a least-loaded router.
+            prefill_workers: Separate prefill workers. The replicas then only decode.
+            prefill_tp: Their tensor-parallel size. None gives them the replicas' layout.
+            token_budget: Most tokens in one step. None takes the engine's default, as in the next two.
+            max_seqs: Most running sequences.
+            memory_fraction: The engine's memory fraction.
+            kv_cache_tokens: The cache's size from the engine's log, in place of our estimate.
+            slo: Limits on results, such as {"ttft_p99_ms": 1500}. They decide `meets_limits` and the goodput.
+            gpu_price: The price of one GPU-hour, which adds the costs.
+
+        Example:
+            >>> run = opcost.load().simulate("Llama-3.1-8B", gpu="h100", request_rate=10, slo={"ttft_p99_ms": 1500})
+            >>> run.completed, run.saturated, run.meets_limits
+            (1000, False, True)
+        """
+        case = SimulationCase(**_flags(locals()) | {"slo": slo_texts(slo)})
+        from opcost.simulate.run import simulate
+
+        return simulate(self._context, case)
+
+    def step_timer(
+        self,
+        model: str | Path,
+        *,
+        gpu: str | Path,
+        engine: str = _DEPLOYMENT.engine,
+        engine_version: str = _DEPLOYMENT.engine_version,
+        weights: str | None = None,
+        kv_cache: str | None = None,
+        tp: int = _DEPLOYMENT.tp,
+        pp: int = _DEPLOYMENT.pp,
+        ep: int = _DEPLOYMENT.ep,
+        attention_dp: int = _DEPLOYMENT.attention_dp,
+    ) -> StepTimer:
+        """A picklable function that prices one mixed step in microseconds, for a simulator of your own.
+
+        Args:
+            model: This and the other arguments describe the deployment; see `Predictor`.
+
+        Example:
+            >>> timer = opcost.load().step_timer("Llama-3.1-8B", gpu="h100")
+            >>> 10 < timer(prompts=[(512, 2048)], decoding=[900, 1200]) < 50
+            True
+        """
+        return make_step_timer(self._context, DeploymentCase(**_flags(locals())))
 
     def training(
         self,
@@ -128,15 +326,31 @@ class Predictor:
         """One optimizer step, and with `tokens` the whole run."""
         return estimate_training(self._context, TrainingCase(**_flags(locals())))
 
-    def runs(self, kind: Literal["step", "serving", "training"], cases: pd.DataFrame, **defaults: Any) -> pd.DataFrame:
-        """Many cases, with that method's arguments as columns or `defaults`. A row with no answer gets an `error`."""
-        from opcost.estimate.runs import CASES, estimate_cases, join_answers, parse_cases
-        from opcost.features.files.sheet import Sheet
+    def runs(
+        self, kind: Literal["step", "serving", "simulate", "training"], cases: pd.DataFrame, **defaults: Any
+    ) -> pd.DataFrame:
+        """Many cases at once. For serving, this is far faster than a loop. A row with no answer gets an `error`.
 
-        check_choice("kind", kind, CASES)
-        return join_answers(
-            cases, estimate_cases(self._context, kind, parse_cases(kind, Sheet("cases", cases), defaults))
-        )
+        Args:
+            kind: The method that answers each row.
+            cases: One row per case, with that method's arguments as columns.
+            defaults: Arguments for absent columns and blank cells.
+
+        Example:
+            >>> loads = pd.DataFrame({"concurrency": [1, 8, 64]})
+            >>> opcost.load().runs("serving", loads, model="Qwen/Qwen3-8B", gpu="h100").tpot_ms.is_monotonic_increasing
+            True
+        """
+        from opcost.estimate.runs import KINDS, estimate_cases, join_answers, parse_cases
+        from opcost.features.files.sheet import Sheet
+        from opcost.simulate.runs import SIMULATION
+
+        kinds = KINDS | {"simulate": SIMULATION}
+        check_choice("kind", kind, kinds)
+        if "slo" in defaults:
+            defaults["slo"] = slo_texts(defaults["slo"])
+        parsed = parse_cases(kinds[kind], Sheet("cases", cases), defaults)
+        return join_answers(cases, estimate_cases(self._context, kinds[kind], parsed))
 
     def plan_serving(
         self,

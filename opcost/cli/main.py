@@ -23,6 +23,7 @@ from opcost.cli import (
     pipeline,
     plan_serving,
     plan_training,
+    simulate,
 )
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.files.reads import recording_reads
@@ -70,7 +71,7 @@ app.add_typer(_estimate, name="estimate")
 app.add_typer(_plan, name="plan")
 app.add_typer(catalog.app, name="list")
 app.command("inspect")(catalog.inspect_model)
-for command in (pipeline.pipeline, fit.fit, calibrate.calibrate, pipeline.ui):
+for command in (simulate.simulate, pipeline.pipeline, fit.fit, calibrate.calibrate, pipeline.ui):
     app.command()(command)
 
 

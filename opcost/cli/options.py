@@ -30,6 +30,7 @@ OutputLen = Annotated[int | None, option("Generated tokens.", 256)]
 TokenBudget = Annotated[int | None, option("Most tokens in one step.", "the engine's")]
 MaxSeqs = Annotated[int | None, option("Most running sequences.", "the engine's")]
 MemoryFraction = Annotated[float | None, option("The engine's memory fraction.", "the engine's")]
+GpuPrice = Annotated[float | None, option("The price of one GPU for an hour.")]
 
 Gpus = Annotated[int | None, option("GPUs in the whole job.", 1)]
 Precision = Annotated[str | None, option("amp, mixed, pure or fp8.", "mixed")]

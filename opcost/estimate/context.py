@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -37,6 +38,11 @@ class Context:
         self._architecture = lru_cache(256)(lambda model, _stamp: load_architecture(model))
         self._gpu = lru_cache(256)(lambda gpu, _stamp: find_gpu(gpu, export.gpus.values()))
         self._deployments: dict[tuple[object, ...], Deployment] = {}
+
+    def __reduce__(self) -> tuple[type[Context], tuple[Export]]:
+        """The caches are left behind, and the tables go along, so that a pickle opens on any machine."""
+        export = self.export
+        return Context, (replace(export, contents={entry.sha256: export.read(entry) for entry in export.entries}),)
 
     def architecture(self, model: str | Path) -> Architecture:
         return self._architecture(model, _file_stamp(model))

@@ -1,5 +1,6 @@
 """An export as an MLflow model. MLflow runs this file to load it, so nothing is pickled."""
 
+from dataclasses import fields
 from typing import Any, Literal
 
 import pandas as pd
@@ -7,8 +8,13 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
 import opcost
+from opcost.estimate.cases import ServingCase
+from opcost.simulate.case import SimulationCase
 
-_KINDS: dict[str, Literal["step", "serving", "training"]] = {
+_ONLY_SIMULATED = {field.name for field in fields(SimulationCase)} - {field.name for field in fields(ServingCase)}
+# The first of these columns that the rows have decides their kind.
+_KINDS: dict[str, Literal["step", "serving", "simulate", "training"]] = {
+    **dict.fromkeys(_ONLY_SIMULATED, "simulate"),
     "concurrency": "serving",
     "output_len": "serving",
     "micro_batch": "training",
@@ -25,7 +31,7 @@ class OpcostModel(PythonModel):  # type: ignore[misc]
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]  # MLflow would validate hints
         rows = pd.DataFrame(model_input)
         if "model" in rows and "gpu" in rows and "op_name" not in rows:
-            answers = self._predictor.runs(next((_KINDS[name] for name in rows if name in _KINDS), "step"), rows)
+            answers = self._predictor.runs(next((kind for name, kind in _KINDS.items() if name in rows), "step"), rows)
         else:
             answers = self._predictor.ops(rows)
         return answers.astype(object).where(answers.notna(), None)  # JSON has no NaN

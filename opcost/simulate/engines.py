@@ -1,0 +1,194 @@
+"""From a case to the workers that serve it: each one's limits, cache and step times."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.context import Context
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.deploy import deploy
+from opcost.estimate.engine.memory import GB, cache_layout, does_not_fit, weight_bytes
+from opcost.estimate.engine.rules import Scheduler, default_scheduler
+from opcost.estimate.engine.step_table import build_step_table
+from opcost.estimate.forward.deployment import Deployment
+from opcost.simulate.case import SimulationCase
+from opcost.simulate.request import CacheShape, Limits
+from opcost.simulate.schedulers import SCHEDULERS
+from opcost.simulate.speculation import Drafter, drafter_architecture
+from opcost.simulate.step_prices import StepPrices
+from opcost.simulate.worker import WorkerSpec
+
+# SGLang's factor on its guess at the output to come, with attention groups.
+_GROUPS_CAUTION = 0.3
+# A search or a load curve starts the same engine many times.
+_step_table = lru_cache(maxsize=32)(build_step_table)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartedEngine:
+    """One worker as it would stand after start-up. Limits and cache are one attention group's."""
+
+    deployment: Deployment
+    rules: Scheduler
+    limits: Limits
+    prices: StepPrices
+    kv_cache_tokens: int
+
+    def worker_spec(self, longest_request: int) -> WorkerSpec:
+        """A pipeline's micro-batches divide the cache and the cap, as far as each still holds the longest request."""
+        cache = self.limits.cache
+        fitting = cache.pool_bytes // cache.sequence_bytes(longest_request)
+        micro_batches = max(min(self.deployment.layout.pp, fitting, self.limits.max_seqs), 1)
+        limits = replace(
+            self.limits,
+            cache=replace(cache, pool_bytes=cache.pool_bytes // micro_batches),
+            max_seqs=self.limits.max_seqs // micro_batches,
+        )
+        return WorkerSpec(
+            scheduler=SCHEDULERS[self.rules.policy],
+            limits=limits,
+            prices=self.prices,
+            overlaps_host=self.rules.overlaps_host and self.deployment.layout.pp == 1,
+            attention_groups=self.deployment.layout.attention_dp,
+            micro_batches=micro_batches,
+        )
+
+
+def _rules(deployment: Deployment, case: SimulationCase) -> Scheduler:
+    rules = default_scheduler(deployment, case.max_seqs)
+    rules = replace(
+        rules,
+        token_budget=case.token_budget or rules.token_budget,
+        memory_fraction=case.memory_fraction or rules.memory_fraction,
+        prefix_cache=rules.prefix_cache if case.prefix_cache is None else case.prefix_cache,
+    )
+    if case.draft_method == "ngram":
+        return replace(rules, overlaps_host=False)  # the look-up runs on the host, and needs the step's tokens
+    return rules
+
+
+def _with_wider_graphs(rules: Scheduler, width: int) -> Scheduler:
+    """Verify steps are captured for whole numbers of sequences, so their graphs reach further in tokens."""
+    top = max(rules.graph_sizes, default=0)
+    sizes = {*rules.graph_sizes, *(size * width for size in rules.graph_sizes if size * width > top)}
+    return replace(rules, graph_sizes=tuple(sorted(sizes)))
+
+
+def _drafter_deployment(context: Context, target: Deployment, case: SimulationCase) -> Deployment | None:
+    if case.draft_method not in ("eagle", "mtp"):
+        return None
+    architecture = drafter_architecture(target.architecture, case.draft_method)
+    own = replace(case, pp=1, kv_cache=target.formats.kv_cache, ep=case.ep if architecture.experts else 1)
+    if case.draft_method == "eagle":
+        own = replace(own, weights="bf16")
+    return deploy(architecture, context.gpu(case.gpu), own)
+
+
+def _cache(
+    deployment: Deployment, drafter: Deployment | None, rules: Scheduler, case: SimulationCase
+) -> tuple[CacheShape, int, int]:
+    """Return the cache, its size in tokens, and the sequences that fixed state slots allow."""
+    layout = cache_layout(deployment, rules.token_budget, case.max_seqs, rules.memory_fraction)
+    pool_bytes = layout.pool_bytes
+    token_bytes = layout.full_bytes_per_token
+    window_token_bytes = sum(each_bytes for _, each_bytes in layout.windows)
+    if drafter:
+        # It shares the target's embedding, and an MTP layer its output head too.
+        shared_tables = 1 if drafter.architecture.tied_embeddings or case.draft_method == "eagle" else 2
+        pool_bytes -= weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / case.tp
+        token_bytes += cache_layout(drafter).full_bytes_per_token
+    token_bytes = round(token_bytes)
+    window_token_bytes = round(window_token_bytes)
+    # An engine with several pools does not log all its bytes as tokens.
+    logged_token_bytes = float(token_bytes + window_token_bytes)
+    if layout.tokens > 0 and (layout.windows or layout.state_bytes):
+        logged_token_bytes = layout.pool_bytes / layout.tokens + token_bytes - layout.full_bytes_per_token
+    if case.kv_cache_tokens:
+        pool_bytes = case.kv_cache_tokens * logged_token_bytes
+        _check_given_cache(deployment, pool_bytes, case.kv_cache_tokens)
+    shape = CacheShape(
+        pool_bytes=max(int(pool_bytes), 0),
+        block_tokens=rules.block_tokens,
+        token_bytes=token_bytes,
+        window=max((window for window, _ in layout.windows), default=0),
+        window_token_bytes=window_token_bytes,
+        state_bytes=round(layout.state_bytes),
+        lookahead=case.draft_tokens or 0,
+    )
+    tokens = case.kv_cache_tokens or int(shape.pool_bytes / max(logged_token_bytes, 1))
+    return shape, tokens, max(layout.max_sequences, 1) if case.kv_cache_tokens else layout.max_sequences
+
+
+def _check_given_cache(deployment: Deployment, pool_bytes: float, tokens: int) -> None:
+    """A log may differ from our figures by some percent, but not exceed the GPU."""
+    needed_bytes = weight_bytes(deployment) + pool_bytes
+    if needed_bytes > 1.1 * deployment.gpu.memory_bytes:
+        raise DoesNotFitError(
+            f"kv_cache_tokens is {tokens:,}, which with the weights needs {needed_bytes / GB:,.1f} GB on each"
+            f" {deployment.gpu.name}; it has {deployment.gpu.memory_bytes / GB:,.1f} GB. Is the log from another"
+            " layout or cache dtype?"
+        )
+
+
+def too_small(
+    deployment: Deployment,
+    tokens: int,
+    token_budget: int | None = None,
+    max_seqs: int | None = None,
+    memory_fraction: float | None = None,
+) -> DoesNotFitError:
+    """Why an engine holds not even one request of so many tokens, and what would."""
+
+    def room_bytes(candidate: Deployment) -> float:
+        layout = cache_layout(candidate, token_budget, max_seqs, memory_fraction)
+        if layout.pool_bytes > 0:
+            return layout.pool_bytes - layout.sequence_bytes(tokens)
+        return min(candidate.gpu.memory_bytes - weight_bytes(candidate), 0) - layout.sequence_bytes(tokens)
+
+    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
+
+
+def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, shortest_request: int) -> StartedEngine:
+    deployment = context.deployment(case)
+    rules = _rules(deployment, case)
+    width = 1 + (case.draft_tokens or 0)
+    if rules.token_budget < max(width, 1 if rules.mixes_steps else rules.block_tokens):
+        raise InputError(f"token_budget is {rules.token_budget}; a step needs more than that.")
+    drafter_deployment = _drafter_deployment(context, deployment, case)
+    cache, tokens, slots = _cache(deployment, drafter_deployment, rules, case)
+    if slots < 1 or cache.sequence_bytes(shortest_request) > cache.pool_bytes:
+        if case.kv_cache_tokens:
+            raise DoesNotFitError(f"kv_cache_tokens is {tokens:,}; the shortest request needs {shortest_request:,}.")
+        raise too_small(deployment, shortest_request, case.token_budget, case.max_seqs, case.memory_fraction)
+    graphs = _with_wider_graphs(rules, width) if case.draft_tokens else rules
+    table = _step_table(context.curve_cache, deployment, costs, graphs)
+    drafter = None
+    if case.draft_tokens:
+        # Its passes are part of the target's step, which already pays for scheduling.
+        in_step = replace(costs, step_host_ms=0.0, sequence_host_ms=0.0)
+        own_table = (
+            _step_table(context.curve_cache, drafter_deployment, in_step, graphs) if drafter_deployment else None
+        )
+        drafter = Drafter(case.draft_tokens, own_table)
+    max_seqs = min(rules.max_seqs, slots)
+    limits = Limits(
+        cache=replace(cache, window=max(cache.window, table.window)),
+        token_budget=rules.token_budget,
+        max_seqs=min(max_seqs, rules.token_budget // width) if rules.mixes_steps else max_seqs,
+        prefix_cache=rules.prefix_cache,
+        step_width=width,
+        accepted_length=case.accepted_length or 1.0,
+        caution=_GROUPS_CAUTION if deployment.layout.attention_dp > 1 else 1.0,
+    )
+    prices = StepPrices(table, drafter)
+    return StartedEngine(deployment=deployment, rules=rules, limits=limits, prices=prices, kv_cache_tokens=tokens)
+
+
+def prefill_case(case: SimulationCase) -> SimulationCase:
+    """A prefill worker has the replicas' layout, or with `prefill_tp` plain tensor parallelism."""
+    case = replace(case, draft_method=None, draft_tokens=None, accepted_length=None, kv_cache_tokens=None)
+    if case.prefill_tp is None:
+        return case
+    return replace(case, tp=case.prefill_tp, pp=1, attention_dp=1, ep=case.prefill_tp if case.ep > 1 else 1)

@@ -1,0 +1,57 @@
+"""What a simulation records as it runs."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+
+_MAX_SAMPLES = 400
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The whole deployment at one moment."""
+
+    time_s: float
+    waiting: int
+    running: int
+    cache_use: float  # of the decoding workers, from 0 to 1
+
+
+@dataclass(slots=True)
+class Log:
+    """Times are by request, as the client sees them."""
+
+    sent_ms: array[float]
+    first_token_ms: array[float]
+    finished_ms: array[float]
+    # The gaps between a request's outputs, each with how many there were.
+    gaps_ms: array[float] = field(default_factory=lambda: array("d"))
+    gap_counts: array[float] = field(default_factory=lambda: array("d"))
+    hit_tokens: int = 0
+    preemptions: int = 0
+    # Summed over workers: time in steps with prompts, in other steps, and with a request waiting for room.
+    prefill_ms: float = 0.0
+    decode_ms: float = 0.0
+    full_ms: float = 0.0
+    samples: list[Sample] = field(default_factory=list)
+    sample_interval_ms: float = 10.0
+
+    @classmethod
+    def for_requests(cls, count: int) -> Log:
+        return cls(*(array("d", [0.0]) * count for _ in range(3)))
+
+    @property
+    def mean_running(self) -> float:
+        return sum(sample.running for sample in self.samples) / len(self.samples)
+
+    def add_gaps(self, gap_ms: float, count: int) -> None:
+        self.gaps_ms.append(gap_ms)
+        self.gap_counts.append(count)
+
+    def add_sample(self, sample: Sample) -> None:
+        """However long the run, a few hundred evenly spread samples remain."""
+        self.samples.append(sample)
+        if len(self.samples) > _MAX_SAMPLES:
+            del self.samples[1::2]
+            self.sample_interval_ms = max(2 * self.sample_interval_ms, 1000 * sample.time_s / len(self.samples))

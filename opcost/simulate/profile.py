@@ -1,0 +1,35 @@
+"""What the pipeline learns about the simulator from measured runs. An export stores it as its `simulator` section."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.simulate.cluster import Delay
+
+SECTION = "simulator"
+LogRange = tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatorProfile:
+    """Ranges are the 5% and 95% points of log(measured / predicted) that an error in step times does not explain."""
+
+    # The closed form's time per request also stands for waits that the simulator plays out. This share is left.
+    front_end_share: float = 0.5
+    ttft_range: LogRange = (-0.2, 0.3)
+    ttft_p99_range: LogRange = (-0.3, 0.7)
+    tpot_range: LogRange = (-0.05, 0.05)
+    tpot_p99_range: LogRange = (-0.1, 0.15)
+
+    def front_end(self, costs: EngineCosts) -> Delay:
+        return Delay(
+            fixed_ms=self.front_end_share * float(costs.request_ms), ms_per_token=float(costs.tokenize_ms_per_token)
+        )
+
+
+def simulator_profile(sections: Mapping[str, Any]) -> SimulatorProfile:
+    stored = sections.get(SECTION, {})
+    return SimulatorProfile(**{name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()})

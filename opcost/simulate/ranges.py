@@ -1,0 +1,138 @@
+"""How sure a simulation is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.estimate.engine.step_time import StepLoad, step_parts
+from opcost.estimate.engine.sureness import Steps, bound_ms, range_factors, sureness
+from opcost.estimate.forward.curves import CurveStack
+from opcost.estimate.results import Range
+from opcost.models.ranges import Basis
+from opcost.simulate.log import Log
+from opcost.simulate.profile import LogRange, SimulatorProfile
+from opcost.simulate.scenario import Scenario
+from opcost.simulate.slo import latency_of
+
+# The runs with faster and slower steps replay only the start of long traffic.
+_LEAST_REPLAYED = 1000
+_REPLAYED_SHARE = 0.1
+_REPLAYED_PER_RUNNING = 6
+# How far each statistic lies from the mean toward the 99th percentile, for the error that is left.
+_TAIL_WEIGHTS = {"_p90_": 0.4, "_p95_": 0.6, "_p99_": 1.0}
+
+
+@dataclass(frozen=True)
+class StepDoubt:
+    """The 90% range of the step times, as factors, and what they rest on."""
+
+    faster: float
+    slower: float
+    basis: Basis
+    # By latency, the least that the data sheet allows.
+    floors_ms: dict[str, float]
+
+
+def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
+    """The engine's out-of-fold error, with the ops' own ranges at a typical step of each kind."""
+    traffic = scenario.traffic
+    engine = scenario.engine
+    worker = scenario.cluster.worker
+    schedulers = scenario.cluster.replicas * worker.attention_groups * worker.micro_batches
+    decoding = np.array([max(log.mean_running / schedulers, 1.0)])
+    prompt_len = np.array([traffic.input_len.mean()])
+    context_len = prompt_len + traffic.output_len.mean() / 2
+    prompt_tokens = np.minimum(prompt_len, engine.rules.token_budget)
+    mixed = StepLoad(decoding=decoding, context_len=context_len, prompt_tokens=prompt_tokens, prompt_len=prompt_len)
+    decode = StepLoad(decoding=decoding, context_len=context_len)
+    stack = CurveStack([context.curve_cache.curves(engine.deployment)], np.zeros(1, dtype=np.int64))
+    kinds = []
+    for load, spent_ms in ((mixed, log.prefill_ms), (decode, log.decode_ms)):
+        parts = step_parts(stack, load, scenario.profile.costs, engine.rules)
+        kinds.append(Steps(count=np.asarray(spent_ms / sum(parts.values())), load=load, parts=parts))
+    sure = sureness(stack, kinds)
+    width = float(sure.log_width[0])
+    if scenario.case.prefill_workers:
+        width = math.hypot(width, scenario.profile.disaggregated_width)
+    lowest, slower = range_factors(scenario.profile.tpot_range, width)
+    at_peak = max(float(bound_ms(stack, steps.load)[0] / steps.step_ms[0]) for steps in kinds)
+    faster = min(max(float(lowest), at_peak), 1.0)
+    return StepDoubt(faster, float(slower), Basis(int(sure.basis[0])), _floors_ms(stack, scenario, log))
+
+
+def _floors_ms(stack: CurveStack, scenario: Scenario, log: Log) -> dict[str, float]:
+    """A typical request, alone on an engine that runs at the GPU's peak."""
+    lengths = scenario.traffic.input_len
+    prompt_len = np.array([min(lengths.mean(), np.median(lengths))])
+    alone = StepLoad(decoding=np.ones(1), context_len=prompt_len)
+    step_ms = float(bound_ms(stack, alone)[0])
+    floors_ms = {"itl": step_ms, "tpot": step_ms / scenario.engine.limits.accepted_length}
+    if not scenario.case.prefill_tp:
+        new = np.maximum(prompt_len - log.hit_tokens / len(lengths), 1)
+        prefill = StepLoad(decoding=np.zeros(1), context_len=new, prompt_tokens=new, prompt_len=new)
+        floors_ms["ttft"] = float(bound_ms(stack, prefill)[0])
+    return floors_ms
+
+
+def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str, LogRange]:
+    """Run again with faster and with slower steps. Return how far each result falls and rises, in logs.
+
+    Near saturation a slightly slower step builds a queue, so this is what widens the ranges there.
+    """
+    count = len(scenario.traffic)
+    replayed = int(max(_LEAST_REPLAYED, _REPLAYED_SHARE * count, _REPLAYED_PER_RUNNING * log.mean_running))
+    if 1.5 * replayed < count:
+        scenario = replace(scenario, traffic=scenario.traffic.take(np.arange(replayed)))
+        log = scenario.run()
+    centre = scenario.measure(log)
+    ends = []
+    for factor in (doubt.faster, doubt.slower):
+        scaled = replace(scenario, cluster=scenario.cluster.with_time_scale(factor))
+        ends.append(scaled.measure(scaled.run()))
+    shifts = {}
+    for metric, value in centre.items():
+        moves = [0.0, *(_log_ratio(end[metric], value) for end in ends)]
+        shifts[metric] = (min(moves), max(moves))
+    return shifts
+
+
+def _log_ratio(value: float, reference: float) -> float:
+    if value == reference:
+        return 0.0
+    if value == 0 or reference == 0:
+        return math.copysign(math.inf, value - reference)
+    return math.log(value / reference)
+
+
+def _unexplained(metric: str, profile: SimulatorProfile) -> LogRange:
+    latency = latency_of(metric)
+    if latency is None:
+        return 0.0, 0.0
+    centre, tail = profile.tpot_range, profile.tpot_p99_range
+    if latency == "ttft":
+        centre, tail = profile.ttft_range, profile.ttft_p99_range
+    elif latency == "itl":
+        tail = profile.ttft_p99_range  # both tails are steps with prompts in them
+    weight = next((weight for mark, weight in _TAIL_WEIGHTS.items() if mark in metric), 0.0)
+    return centre[0] + weight * (tail[0] - centre[0]), centre[1] + weight * (tail[1] - centre[1])
+
+
+def result_ranges(
+    results: dict[str, float], shifts: dict[str, LogRange], doubt: StepDoubt, profile: SimulatorProfile
+) -> dict[str, Range]:
+    """The step times' effect and the error that it leaves are independent, so they add in quadrature."""
+    ranges = {}
+    for metric, value in results.items():
+        below, above = np.hypot(shifts[metric], _unexplained(metric, profile))
+        floor = min(doubt.floors_ms.get(latency_of(metric) or "", 0.0), value)
+        ranges[metric] = Range(
+            max(value * math.exp(-below), floor), value * math.exp(above) if above < math.inf else above
+        )
+    # With no good request, or nearly none, a ratio says nothing; but no more can be good than are served.
+    goodput = ranges["goodput_per_s"]
+    ranges["goodput_per_s"] = Range(goodput.low, min(goodput.high, ranges["requests_per_s"].high))
+    return ranges

@@ -1,0 +1,65 @@
+"""Limits on a simulation's results, such as `ttft_p99_ms=1500`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from opcost.errors import InputError, unknown_name
+
+LATENCIES = ("ttft", "tpot", "itl", "request_latency")
+PERCENTILES = (50, 90, 95, 99)
+LATENCY_METRICS = tuple(
+    f"{latency}{statistic}_ms" for latency in LATENCIES for statistic in ("", *(f"_p{each}" for each in PERCENTILES))
+)
+RATE_METRICS = ("requests_per_s", "output_tokens_per_s", "tokens_per_s_per_gpu", "goodput_per_s")
+# On these a limit is the least that will do.
+_FLOORED = (*RATE_METRICS, "completed", "prefix_hit_rate")
+_CAPPED = (*LATENCY_METRICS, "preemptions")
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    metric: str
+    value: float
+
+    @property
+    def is_floor(self) -> bool:
+        return self.metric in _FLOORED
+
+    def is_met(self, result: float) -> bool:
+        return result >= self.value if self.is_floor else result <= self.value
+
+    def __str__(self) -> str:
+        return f"{self.metric}={self.value:.12g}"
+
+
+def latency_of(metric: str) -> str | None:
+    """`ttft` for `ttft_p99_ms`, and None for what is no latency."""
+    return next((latency for latency in LATENCIES if metric.startswith(f"{latency}_")), None)
+
+
+def parse_slo(texts: Iterable[str]) -> tuple[Limit, ...]:
+    limits: dict[str, Limit] = {}
+    for text in texts:
+        name, _, number = text.partition("=")
+        metric = name.strip().lower().replace("-", "_")
+        try:
+            value = float(number)
+        except ValueError:
+            raise InputError(f"slo is '{text}'; write it as METRIC=VALUE, such as ttft_p99_ms=1500.") from None
+        if metric not in (*_CAPPED, *_FLOORED):
+            raise unknown_name("slo metric", metric, (*_CAPPED, *_FLOORED), "Any result serves, such as tpot_p95_ms.")
+        if not 0 <= value < math.inf or (value == 0 and metric in LATENCY_METRICS):
+            raise InputError(f"slo is '{text}'; its value must be a finite number above 0.")
+        if limits.setdefault(metric, Limit(metric, value)).value != value:
+            raise InputError(f"slo gives two values for {metric}; keep one.")
+    return tuple(limits.values())
+
+
+def slo_texts(slo: Mapping[str, float] | Iterable[str] | str | None) -> tuple[str, ...]:
+    """The forms that Python callers may use, as the flags' texts."""
+    if isinstance(slo, Mapping):
+        return tuple(f"{metric}={value}" for metric, value in slo.items())
+    return (slo,) if isinstance(slo, str) else tuple(slo or ())
