@@ -11,7 +11,7 @@ from pathlib import Path
 from opcost.features.op_rows import TableDefaults
 from opcost.features.tables import QualityReport, build_tables
 from opcost.models.training import Recipe, train_table
-from opcost.pipeline.stages.ingest import read_files
+from opcost.pipeline.ops.reading import read_files
 
 
 def main() -> None:

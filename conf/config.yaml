@@ -1,5 +1,6 @@
 defaults:
   - data: default # default, sample, all
+  - features: default # default, shapes
   - model: boosted # boosted, roofline, lightgbm, forest
   - evaluation: standard # standard, full, none
   - tracking: sqlite # sqlite, none
@@ -7,12 +8,13 @@ defaults:
   - _self_
 
 seed: 0
-output_dir: outputs/${model.name}-${data.name} # `dvc repro` always uses outputs/dvc
+output_dir: outputs/${model.name}-${data.name}${suffix:${features.name}} # `dvc repro` always uses outputs/dvc
+fit_cache: outputs/fit-cache # null: keep no fits
 
-# The public tables are data files inside this wheel. Nothing in it is installed or imported.
+# The public tables are data files inside the wheel that `data` pins. Nothing in it is installed or imported.
 source:
-  requirement: aiconfigurator-core==0.12.0
-  sha256: aadc4aad0a00bf8a61c477c62bef43de479849c3aa0b1c3078068e08309eccc4
+  requirement: ${data.wheel.requirement}
+  sha256: ${data.wheel.sha256}
   cache_dir: null # null: $XDG_CACHE_HOME/opcost or ~/.cache/opcost
 
 tuning:

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from opcost.errors import InputError
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, Floats, Op, Shape, Terms, compute_ms, memory_ms
 
 BaseKind = Literal["terms", "roofline", "none"]
+Column = TypeVar("Column")
+
+
+class GroupSums(NamedTuple):
+    serial_ms: Floats
+    compute_ms: Floats
+    memory_ms: Floats
+    exponent: Floats  # of the soft maximum
 
 
 @dataclass(frozen=True)
@@ -21,15 +31,12 @@ class TermMatrix:
     compute_start: int
     memory_start: int
 
-    def group_sums(self, parameters: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """Return (serial, compute, memory, exponent of the soft maximum).
-
-        `parameters` has shape (terms + 1,) or (rows, terms + 1): log weights, then log(exponent - 1).
-        """
+    def group_sums(self, parameters: Floats) -> GroupSums:
+        """`parameters` has shape (terms + 1,) or (rows, terms + 1): log weights, then log(exponent - 1)."""
         scaled = np.exp(parameters)
         weighted = self.values * scaled[..., :-1]
-        serial, compute, memory = np.add.reduceat(weighted, [0, self.compute_start, self.memory_start], axis=1).T
-        return serial, compute, memory, 1 + scaled[..., -1]
+        sums = np.add.reduceat(weighted, [0, self.compute_start, self.memory_start], axis=1)
+        return GroupSums(sums[:, 0], sums[:, 1], sums[:, 2], 1 + scaled[..., -1])
 
 
 def soft_maximum(first: Floats, second: Floats, exponent: Floats) -> Floats:
@@ -38,22 +45,50 @@ def soft_maximum(first: Floats, second: Floats, exponent: Floats) -> Floats:
     return np.asarray(larger * (1 + (np.minimum(first, second) / larger) ** exponent) ** (1 / exponent))
 
 
+def pick_stored(op: Op, declared: Mapping[str, Column], stored_names: Sequence[str]) -> list[Column]:
+    """The terms or features that a stored model was fitted with, in its order."""
+    try:
+        return [declared[name] for name in stored_names]
+    except KeyError as error:
+        raise InputError(
+            f"the predictor's {op.name} model reads {error}, which this opcost does not compute. A newer release or"
+            " changed code fitted it: upgrade, or fit it again."
+        ) from error
+
+
+def term_names(op: Op, gpu: Gpu) -> tuple[str, ...]:
+    return op.stored_terms or tuple(op.terms(op.any_shape(), gpu).by_name())
+
+
+def _roofline_terms(op: Op, shape: Shape, gpu: Gpu) -> Terms:
+    work = op.work(shape)
+    return Terms(
+        serial={"launch": LAUNCH_MS},
+        compute={"flops": compute_ms(work.flops, gpu, work.pipe)},
+        memory={"bytes": memory_ms(work.bytes_moved, gpu)},
+    )
+
+
 def term_matrix(op: Op, shape: Shape, gpu: Gpu, kind: BaseKind) -> TermMatrix:
     if kind == "terms":
-        terms = op.terms(shape, gpu)
+        declared = op.terms(shape, gpu).by_name()
+        names = op.stored_terms or tuple(declared)
     else:
-        work = op.work(shape)
-        compute, memory = compute_ms(work.flops, gpu, work.pipe), memory_ms(work.bytes_moved, gpu)
-        terms = Terms({"launch": LAUNCH_MS}, {"flops": compute}, {"bytes": memory})
-    columns = [*terms.serial.values(), *terms.compute.values(), *terms.memory.values()]
-    values = np.empty((len(shape[op.sizes[0]]), len(columns)))
-    for position, column in enumerate(columns):
+        declared = _roofline_terms(op, shape, gpu).by_name()
+        names = tuple(declared)
+    values = np.empty((len(shape[op.sizes[0]]), len(names)))
+    for position, column in enumerate(pick_stored(op, declared, names)):
         values[:, position] = column
-    return TermMatrix(values, len(terms.serial), len(terms.serial) + len(terms.compute))
+    groups = [name.partition(".")[0] for name in names]
+    return TermMatrix(values, groups.index("compute"), groups.index("memory"))
 
 
 def evaluate_base(terms: TermMatrix, parameters: Floats) -> dict[str, Floats]:
-    """The base in ms, and the shares that tell the trees which cost dominates."""
-    serial, compute, memory, exponent = terms.group_sums(parameters)
-    base_ms = serial + soft_maximum(compute, memory, exponent)
-    return {"base_ms": base_ms, "serial_share": serial / base_ms, "compute_share": compute / (compute + memory)}
+    """The base's features by name: its time in ms, and the shares that tell the trees which cost dominates."""
+    sums = terms.group_sums(parameters)
+    base_ms = sums.serial_ms + soft_maximum(sums.compute_ms, sums.memory_ms, sums.exponent)
+    return {
+        "base_ms": base_ms,
+        "serial_share": sums.serial_ms / base_ms,
+        "compute_share": sums.compute_ms / (sums.compute_ms + sums.memory_ms),
+    }

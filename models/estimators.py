@@ -3,68 +3,113 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.utils.validation import check_is_fitted
 
 from opcost.features.gpus import Gpu, find_gpu
+from opcost.features.matrix import BASE_FEATURES, FeatureSet, shape_features
 from opcost.features.op_rows import label_groups
 from opcost.features.ops import OPS
-from opcost.features.ops.declaration import Floats, Ints
+from opcost.features.ops.declaration import Floats, Ints, Op
 from opcost.features.tables import per_row
-from opcost.models.base import BaseKind, term_matrix
+from opcost.models.base import BaseKind, TermMatrix, evaluate_base, term_matrix
 from opcost.models.base_fitting import fit_base
-from opcost.models.grid import measured_knots
+from opcost.models.grid import filling_knots, measured_knots
 from opcost.models.regimes import find_regimes, geometry_numbers
 from opcost.models.table_model import TableModel
-from opcost.models.tree_fitting import Boosting, FittedTrees, fit_boosted_trees, fit_forest
+from opcost.models.tree_fitting import Boosting, CurveRows, FittedTrees, fit_boosted_trees, fit_forest
 
 _MIN_ROWS_FOR_TREES = 8
 _FEW_ROWS = 3000
+_FULL_SIZE_ROWS = 60_000
 _ROWS_TO_CHECK = 2000
-_MAX_COST_OF_MONOTONY = 0.015
-_CurveRows = tuple[Ints, Floats] | None
+_MAX_COST_OF_MONOTONY = 0.002
+_ALL_FEATURES = FeatureSet()
+
+
+def table_terms(op: Op, rows: pd.DataFrame, gpu: Gpu, kind: BaseKind) -> TermMatrix:
+    """The terms of rows with any labels, in the rows' order."""
+    groups = list(label_groups(op, rows))
+    parts = [term_matrix(op, shape, gpu, kind) for _, shape in groups]
+    order = np.argsort(np.concatenate([positions for positions, _ in groups]))
+    return replace(parts[0], values=np.vstack([part.values for part in parts])[order])
+
+
+def table_features(op: Op, rows: pd.DataFrame, gpu: Gpu) -> pd.DataFrame:
+    """The features of rows with any labels, in the precision that the trees read."""
+    parts = [
+        pd.DataFrame(shape_features(op, shape, gpu), index=positions) for positions, shape in label_groups(op, rows)
+    ]
+    return pd.concat(parts).sort_index().astype(np.float32).set_axis(rows.index)
 
 
 class LatencyRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Fits `model_`, the exportable form, and `feature_importances_`, a share by feature name."""
+    """Fits `model_`, the exportable form, and `feature_importances_`, a share by feature name.
+
+    Features are read from the columns of `X` where it has them all, and otherwise computed. A model type says which
+    base it stands on and overrides `_fit_trees`. The arguments of its constructor are its settings.
+    """
 
     _base_kind: ClassVar[BaseKind]
-    op: str
-    gpu: Gpu | str
-    random_state: int
 
-    def fit(self, X: pd.DataFrame, y: Any) -> Self:
-        op, gpu, log_latency = OPS[self.op], find_gpu(self.gpu), np.log(np.asarray(y, dtype=float))
+    def __init__(
+        self,
+        op: str = "gemm",
+        gpu: Gpu | str = "h100_sxm",
+        *,
+        features: FeatureSet = _ALL_FEATURES,
+        random_state: int = 0,
+    ) -> None:
+        self.op = op
+        self.gpu = gpu
+        self.features = features
+        self.random_state = random_state
+
+    def fit(self, X: pd.DataFrame, y: ArrayLike) -> Self:
+        """Fit the base to each kernel regime, then the trees to the log of what the base leaves unexplained."""
+        op = OPS[self.op]
+        gpu = find_gpu(self.gpu)
+        latency_ms = np.asarray(y, dtype=float)
         coverage, regime = find_regimes(op, X)
-        groups = list(label_groups(op, X))
-        order = np.concatenate([positions for positions, _ in groups])
-        limit_ms = np.concatenate([op.hardware_limit_ms(shape, gpu) for _, shape in groups])
+        limit_ms = per_row(op, X, lambda shape: op.hardware_limit_ms(shape, gpu))
         limit_share = np.ones(len(coverage.regimes))
-        np.minimum.at(limit_share, regime[order], np.exp(log_latency[order]) / np.maximum(limit_ms, 1e-12))
+        np.minimum.at(limit_share, regime, latency_ms / np.maximum(limit_ms, 1e-12))
+
+        names = self.features.names(op, gpu)
+        if self._base_kind == "none":
+            names = tuple(name for name in names if name not in BASE_FEATURES)
+            base_parameters = np.zeros((len(coverage.regimes), 0))
+            from_base = {}
+            target = np.log(latency_ms)
+        else:
+            terms = table_terms(op, X, gpu, self._base_kind)
+            base_parameters = fit_base(terms, np.log(latency_ms), regime, self.random_state)
+            from_base = evaluate_base(terms, base_parameters[regime])
+            target = np.log(latency_ms / from_base["base_ms"])
         model = TableModel(
             gpu=gpu,
             coverage=coverage,
             base_kind=self._base_kind,
-            base_parameters=self._fit_base(groups, log_latency[order], regime[order]),
+            base_parameters=base_parameters,
+            feature_names=names,
             limit_share=limit_share,
         )
-        inputs = pd.concat(pd.DataFrame(model.tree_inputs(shape, regime[positions])) for positions, shape in groups)
-        residual = log_latency[order] - (np.log(inputs.base_ms.to_numpy()) if "base_ms" in inputs else 0)
-        curve_rows = None
-        if op.tuned_per_geometry and self._base_kind == "terms":
-            geometry = geometry_numbers(op, X, regime)[1]
-            curve_rows = geometry[order], X[op.sizes[0]].to_numpy(dtype=float)[order]
-        trees, importances, curves = self._fit_trees(inputs.to_numpy(), residual, curve_rows)
-        smooth_axes = op.sizes + op.smooth_geometry if self._base_kind == "terms" else ()
-        knots = {name: measured_knots(X[name].to_numpy(dtype=float)) for name in smooth_axes}
-        self.model_ = replace(model, trees=trees, curves=curves, knots=knots)
-        if knots and self._contradicts_monotony(X, np.exp(log_latency)):
-            self.model_ = replace(self.model_, monotone=False)
-        self.feature_importances_ = dict(zip(inputs.columns, map(float, importances), strict=False))
+
+        columns = X if set(names) <= {*X.columns, *from_base} else table_features(op, X, gpu)
+        inputs = columns.assign(**from_base)[list(names)].assign(**model.label_codes(regime))
+        fitted = self._fit_trees(inputs.to_numpy(dtype=np.float32), target, self._curve_rows(op, X, regime))
+        self.model_ = replace(model, trees=fitted.trees, curves=fitted.curves)
+        self.feature_importances_ = dict(zip(inputs.columns, map(float, fitted.importances), strict=False))
+        if self._base_kind == "terms":
+            self.model_ = _interpolating(self.model_, X)
+            if self._contradicts_monotony(X, latency_ms):
+                self.model_ = replace(self.model_, monotone=False)
         return self
 
     def predict(self, X: pd.DataFrame) -> Floats:
@@ -81,26 +126,27 @@ class LatencyRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
         return mean_error(self.model_) - mean_error(replace(self.model_, monotone=False)) > _MAX_COST_OF_MONOTONY
 
-    def _fit_base(self, groups: list[Any], log_latency: Floats, regime: Ints) -> Floats:
-        if self._base_kind == "none":
-            return np.zeros((regime.max() + 1, 0))
-        parts = [term_matrix(OPS[self.op], shape, find_gpu(self.gpu), self._base_kind) for _, shape in groups]
-        terms = replace(parts[0], values=np.vstack([part.values for part in parts]))
-        return fit_base(terms, log_latency, regime, self.random_state)
+    def _curve_rows(self, op: Op, X: pd.DataFrame, regime: Ints) -> CurveRows | None:
+        if not op.tuned_per_geometry or self._base_kind != "terms":
+            return None
+        return CurveRows(geometry_numbers(op, X, regime)[1], X[op.sizes[0]].to_numpy(dtype=float))
 
-    def _fit_trees(self, features: Floats, target: Floats, curve_rows: _CurveRows) -> FittedTrees:
+    def _fit_trees(self, features: Floats, target: Floats, curve_rows: CurveRows | None) -> FittedTrees:
         return FittedTrees()
+
+
+def _interpolating(model: TableModel, rows: pd.DataFrame) -> TableModel:
+    op = model.op
+    knots = {name: measured_knots(rows[name].to_numpy(dtype=float)) for name in op.sizes + op.smooth_geometry}
+    if not op.repeats_work_across_sizes:
+        return replace(model, knots=knots)
+    return replace(model, knots=knots, filling_knots=filling_knots(knots[op.sizes[-1]]))
 
 
 class RooflineRegressor(LatencyRegressor):
     """A fitted launch floor, compute efficiency and memory efficiency per kernel regime."""
 
     _base_kind = "roofline"
-
-    def __init__(self, op: str = "gemm", gpu: Gpu | str = "h100_sxm", *, random_state: int = 0) -> None:
-        self.op = op
-        self.gpu = gpu
-        self.random_state = random_state
 
 
 class BoostedRegressor(LatencyRegressor):
@@ -118,23 +164,27 @@ class BoostedRegressor(LatencyRegressor):
         learning_rate: float = 0.25,
         feature_fraction: float = 0.7,
         robust_scale: float = 0.05,
+        features: FeatureSet = _ALL_FEATURES,
         random_state: int = 0,
     ) -> None:
-        self.op = op
-        self.gpu = gpu
+        super().__init__(op, gpu, features=features, random_state=random_state)
         self.n_estimators = n_estimators
         self.num_leaves = num_leaves
         self.learning_rate = learning_rate
         self.feature_fraction = feature_fraction
         self.robust_scale = robust_scale
-        self.random_state = random_state
 
-    def _fit_trees(self, features: Floats, target: Floats, curve_rows: _CurveRows) -> FittedTrees:
+    def _fit_trees(self, features: Floats, target: Floats, curve_rows: CurveRows | None) -> FittedTrees:
         rows = len(target)
-        if (rows < _MIN_ROWS_FOR_TREES and self._base_kind != "none") or not np.ptp(features, axis=0).any():
+        base_must_do = rows < _MIN_ROWS_FOR_TREES and self._base_kind != "none"
+        if base_must_do or not np.ptp(features, axis=0).any():
             return FittedTrees()
-        scale, few = min(1.0, rows / 60_000), rows < _FEW_ROWS
-        settings = Boosting(
+        return fit_boosted_trees(features, target, self._boosting(rows), curve_rows)
+
+    def _boosting(self, rows: int) -> Boosting:
+        scale = min(1.0, rows / _FULL_SIZE_ROWS)
+        few = rows < _FEW_ROWS
+        return Boosting(
             trees=max(1, round(self.n_estimators * scale ** (0.1 if few else 0.2))),
             leaves=max(min(6, self.num_leaves), round(self.num_leaves * scale ** (0.2 if few else 0.3))),
             learning_rate=self.learning_rate * scale**0.2,
@@ -145,7 +195,6 @@ class BoostedRegressor(LatencyRegressor):
             robust_scale=self.robust_scale,
             seed=self.random_state,
         )
-        return fit_boosted_trees(features, target, settings, curve_rows)
 
 
 class PlainBoostedRegressor(BoostedRegressor):
@@ -166,19 +215,21 @@ class ForestRegressor(LatencyRegressor):
         *,
         n_estimators: int = 30,
         max_leaf_nodes: int = 4096,
+        features: FeatureSet = _ALL_FEATURES,
         random_state: int = 0,
     ) -> None:
-        self.op = op
-        self.gpu = gpu
+        super().__init__(op, gpu, features=features, random_state=random_state)
         self.n_estimators = n_estimators
         self.max_leaf_nodes = max_leaf_nodes
-        self.random_state = random_state
 
-    def _fit_trees(self, features: Floats, target: Floats, curve_rows: _CurveRows) -> FittedTrees:
-        sizes = {"n_estimators": self.n_estimators, "max_leaf_nodes": self.max_leaf_nodes}
-        return fit_forest(features, target, **sizes, max_features=0.5, random_state=self.random_state)
+    def _fit_trees(self, features: Floats, target: Floats, curve_rows: CurveRows | None) -> FittedTrees:
+        forest = RandomForestRegressor(
+            self.n_estimators, max_leaf_nodes=self.max_leaf_nodes, max_features=0.5, random_state=self.random_state
+        )
+        return fit_forest(forest, features, target)
 
 
+# A name here is all that `model=NAME` and `opcost fit --model NAME` need.
 ESTIMATORS: dict[str, type[LatencyRegressor]] = {
     "boosted": BoostedRegressor,
     "roofline": RooflineRegressor,

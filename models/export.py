@@ -4,34 +4,41 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
+import logging
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
 from opcost.features.files.text import read_bytes, read_mapping
+from opcost.features.files.writing import PARTIAL_SUFFIX, replace_bytes
 from opcost.features.gpus import Gpu, gpu_from_mapping
 from opcost.features.ops import OPS
 from opcost.models.catalog import Entry, StoredTable
 
 FORMAT = "opcost-export"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MAX_MODEL_BYTES = 512 * 2**20
 SHIPPED = Path(sys.modules["opcost"].__path__[0]) / "shipped"
 _TABLES = "tables"
-_OWN_FILE = re.compile(r"[0-9a-f]{20}\.npz|.*\.\d+\.partial")
+_LOCK = ".lock"
+_OWN_FILE = re.compile(rf"[0-9a-f]{{20}}\.npz|.*{re.escape(PARTIAL_SUFFIX)}")
+_LOCK_TIMEOUT_S = 120
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export:
     entries: tuple[Entry, ...] = ()
     gpus: Mapping[str, Gpu] = field(default_factory=dict)
+    # Specs that a later layer replaced. Models of format 1 keep no figures of their own, and go with these.
+    first_gpus: Mapping[str, Gpu] = field(default_factory=dict)
     # Free-form parts of the manifest: data fingerprint, config, serving and training parameters.
     sections: Mapping[str, Any] = field(default_factory=dict)
     # Model files by checksum. Those not here are read from `folder`.
@@ -54,12 +61,17 @@ class Export:
     def with_tables(self, tables: Iterable[StoredTable]) -> Export:
         """Add a layer. Nothing below it is dropped."""
         layer = 1 + max((entry.layer for entry in self.entries), default=-1)
-        entries, gpus, contents = list(self.entries), dict(self.gpus), dict(self.contents)
+        entries = list(self.entries)
+        gpus = dict(self.gpus)
+        contents = dict(self.contents)
         for table in tables:
             checksum = hashlib.sha256(table.content).hexdigest()
             entries.append(replace(table.entry, layer=layer, sha256=checksum))
-            gpus[table.gpu.name], contents[checksum] = table.gpu, table.content
-        return replace(self, entries=tuple(entries), gpus=gpus, contents=contents)
+            gpus[table.gpu.name] = table.gpu
+            contents[checksum] = table.content
+        replaced = {name: gpu for name, gpu in self.gpus.items() if gpu != gpus[name]}
+        first_gpus = {**replaced, **self.first_gpus}
+        return replace(self, entries=tuple(entries), gpus=gpus, first_gpus=first_gpus, contents=contents)
 
     def with_sections(self, **sections: Any) -> Export:
         return replace(self, sections={**self.sections, **sections})
@@ -83,8 +95,25 @@ def _checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
-def read_export(folder: Path) -> Export:
-    """Check and read an export. It is held in memory, so that replacing the folder cannot disturb it."""
+def newer_release(origin: object, sign: str) -> InputError:
+    return InputError(f"{origin}: a newer release of opcost wrote this export; {sign}. Upgrade opcost to read it.")
+
+
+def _refuse_newer(manifest: Mapping[str, Any], folder: Path) -> None:
+    """The checksum holds, so a name that is unknown here is no damage."""
+    if unknown_ops := {table["op"] for table in manifest["tables"]} - OPS.keys():
+        raise newer_release(folder, f"it has a model of the op '{min(unknown_ops)}'")
+    for part, record in (("tables", Entry), ("gpus", Gpu)):
+        if unknown := {key for each in manifest[part] for key in each} - {known.name for known in fields(record)}:
+            raise newer_release(folder, f"its {part} have the key '{min(unknown)}'")
+
+
+def _gpus_by_name(specs: Iterable[Mapping[str, Any]]) -> dict[str, Gpu]:
+    return {spec["name"]: gpu_from_mapping(spec, "a GPU") for spec in specs}
+
+
+def read_manifest(folder: Path) -> Export:
+    """The export with its model files left on disk."""
     if not (folder / MANIFEST).exists():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder}: not an opcost export; {cause}.")
@@ -93,74 +122,138 @@ def read_export(folder: Path) -> Export:
     if manifest.get("format") != FORMAT or not isinstance(version, int):
         raise InputError(f"{folder}: not an opcost export; its {MANIFEST} is of another kind or damaged.")
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder}: export format {version} is newer than this opcost reads ({FORMAT_VERSION}). Upgrade."
-        )
+        raise newer_release(folder, f"format {version} is newer than this one reads ({FORMAT_VERSION})")
+    damaged = f"{folder / MANIFEST}: the export is damaged"
+    if manifest.get("checksum") != _checksum(manifest):
+        raise InputError(f"{damaged}; it does not match its checksum.")
+    with suppress(KeyError, TypeError):  # reported below
+        _refuse_newer(manifest, folder)
     try:
-        if manifest["checksum"] != _checksum(manifest):
-            raise ValueError("it does not match its checksum")
         entries = tuple(Entry(**entry | {"labels": tuple(entry["labels"])}) for entry in manifest["tables"])
-        gpus = {spec["name"]: gpu_from_mapping(spec, "a GPU") for spec in manifest["gpus"]}
-        if not all(re.fullmatch("[0-9a-f]{64}", e.sha256) and e.op in OPS and e.gpu in gpus for e in entries):
-            raise ValueError("a table's checksum, op or GPU is not valid")
-        export = Export(entries=entries, gpus=gpus, sections=dict(manifest["sections"]), folder=folder)
+        gpus = _gpus_by_name(manifest["gpus"])
+        if not all(re.fullmatch("[0-9a-f]{64}", entry.sha256) and entry.gpu in gpus for entry in entries):
+            raise ValueError("a table's checksum or GPU is not valid")
+        first_gpus = _gpus_by_name(manifest.get("first_gpus", []))
+        sections = dict(manifest["sections"])
     except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / MANIFEST}: the export is damaged; {error}.") from error
+        raise InputError(f"{damaged}; {error}.") from error
+    return Export(entries=entries, gpus=gpus, first_gpus=first_gpus, sections=sections, folder=folder)
+
+
+def read_export(folder: Path) -> Export:
+    """Check and read an export. It is held in memory, so that replacing the folder cannot disturb it."""
+    export = read_manifest(folder)
     # Nothing replaces the shipped predictor, and start-up should read only the tables that a question needs.
-    return export if folder == SHIPPED else replace(export, contents={e.sha256: export.read(e) for e in entries})
+    if folder == SHIPPED:
+        return export
+    while True:
+        try:
+            return replace(export, contents={entry.sha256: export.read(entry) for entry in export.entries})
+        except InputError:
+            # A writer may have switched the manifest meanwhile, and removed the old model files.
+            current = read_manifest(folder)
+            if _model_files(current) == _model_files(export):
+                raise
+            export = current
 
 
-def check_destination(folder: Path) -> None:
-    """Refuse a place that holds anything but an export. Call it before long work, too."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+def _model_files(export: Export) -> set[str]:
+    return {_table_file(entry) for entry in export.entries}
+
+
+def refuse_other_folder(folder: Path) -> None:
+    """Refuse a place that holds anything but an export."""
+    if not folder.exists():
         return
-    manifest = folder / MANIFEST
-    if manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()[:200]:
-        return
-    # An interrupted first write leaves model files and no manifest.
-    only_tables = (folder / _TABLES).is_dir() and len(list(folder.iterdir())) == 1
-    if only_tables and all(_OWN_FILE.fullmatch(path.name) for path in (folder / _TABLES).iterdir()):
-        return
+    if folder.is_dir():
+        # An interrupted or simultaneous first write leaves model files and no manifest.
+        others = [path for path in folder.iterdir() if path.name != _TABLES or not path.is_dir()]
+        others += [path for path in folder.glob(f"{_TABLES}/*") if not _is_own(path)]
+        manifest = folder / MANIFEST
+        if not others or (manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()[:200]):
+            return
     raise InputError(f"{folder}: it exists and is not an opcost export, so it is left alone. Choose another folder.")
 
 
-def _write_atomically(path: Path, content: bytes, scratch: Path) -> None:
-    partial = scratch / f"{path.name}.{os.getpid()}.partial"
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _is_own(path: Path) -> bool:
+    return path.name == _LOCK or bool(_OWN_FILE.fullmatch(path.name))
 
 
-def write_export(export: Export, folder: Path) -> None:
-    """New model files go beside the old ones, and one rename of the manifest switches over.
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system frees the lock of a process that is killed."""
+    from filelock import FileLock, Timeout
 
-    So a reader, or a kill at any moment, finds the old export or the new one whole.
-    """
-    check_destination(folder)
-    manifest = {
+    lock = FileLock(folder / _TABLES / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        _logger.warning("%s: waiting for another command that is writing there.", folder)
+        try:
+            lock.acquire(timeout=_LOCK_TIMEOUT_S)
+        except Timeout as error:
+            raise InputError(f"{folder}: another command is still writing there, so nothing was written.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _manifest_bytes(export: Export) -> bytes:
+    body = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "sections": export.sections,
         "gpus": [asdict(gpu) for _, gpu in sorted(export.gpus.items())],
+        "first_gpus": [asdict(gpu) for _, gpu in sorted(export.first_gpus.items())],
         "tables": [asdict(entry) for entry in export.entries],
     }
-    manifest = json.loads(json.dumps(manifest))
-    tables, is_new = folder / _TABLES, not folder.exists()
+    # The checksum must be of what a reader will see: lists for tuples, and text for keys.
+    manifest = json.loads(json.dumps(body))
+    return (json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1) + "\n").encode()
+
+
+def _switch_over(export: Export, folder: Path) -> None:
+    tables = folder / _TABLES
+    keep = set(tables.iterdir())
     try:
+        for entry in export.entries:
+            path = folder / _table_file(entry)
+            content = export.read(entry)
+            if not path.is_file() or path.is_symlink() or path.read_bytes() != content:
+                replace_bytes(path, content)
+        replace_bytes(folder / MANIFEST, _manifest_bytes(export), scratch=tables)
+    except InputError:
+        _remove_files_but(keep, tables)
+        if not (folder / MANIFEST).exists():  # leave no trace of a first write
+            shutil.rmtree(tables, ignore_errors=True)
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    _remove_files_but({folder / name for name in _model_files(export)}, tables)
+
+
+def _remove_files_but(keep: set[Path], tables: Path) -> None:
+    for path in tables.iterdir():
+        if path not in keep and _OWN_FILE.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+
+
+def write_export(export: Export, folder: Path, *, check: Callable[[], None] | None = None) -> None:
+    """New model files go beside the old ones, and one rename of the manifest switches over.
+
+    So a reader, a full disk or a kill at any moment finds the old export or the new one whole. `check` may refuse
+    once the folder is locked; without it, whatever export is there is replaced.
+    """
+    tables = folder / _TABLES
+    try:
+        refuse_other_folder(folder)
         if tables.is_symlink():
             raise InputError(f"{tables}: it is a link, so nothing is written through it.")
         tables.mkdir(parents=True, exist_ok=True)
-        for entry in export.entries:
-            _write_atomically(folder / _table_file(entry), export.read(entry), tables)
-        text = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1) + "\n"
-        _write_atomically(folder / MANIFEST, text.encode(), tables)
+        with _locked(folder):
+            if check is not None:
+                check()
+            _switch_over(export, folder)
     except OSError as error:
-        if is_new:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise InputError(f"{folder}: the export cannot be written ({error.strerror}).") from error
-    current = {folder / _table_file(entry) for entry in export.entries}
-    for path in tables.iterdir():
-        if path not in current and _OWN_FILE.fullmatch(path.name):
-            path.unlink(missing_ok=True)
+        raise InputError(f"{folder}: the export cannot be written ({error.strerror or error}).") from error

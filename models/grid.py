@@ -12,6 +12,8 @@ _MAX_KNOTS = 128
 _OCTAVES_PAST_EDGE = 8
 _TILE = 16
 _MIN_TILE_PAIRS = 4
+# Of a gap between knots, as the ratio of its ends: narrower ones are only interpolated.
+_MIN_GAP_TO_FILL = 1.35
 
 
 def distinct_rows(columns: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
@@ -32,11 +34,25 @@ def distinct_rows(columns: Sequence[Floats | Ints]) -> tuple[Ints, Ints]:
 def measured_knots(values: Floats) -> Floats:
     """The distinct values of an axis, thinned if a table has too many to be a grid."""
     distinct = np.unique(values)
-    aligned, one_past = distinct[distinct % _TILE == 0], distinct[(distinct % _TILE == 1) & (distinct > 1)]
+    aligned = distinct[distinct % _TILE == 0]
+    one_past = distinct[(distinct % _TILE == 1) & (distinct > 1)]
     if np.isin(aligned + 1, one_past).sum() >= _MIN_TILE_PAIRS:
         # The table measures tile steps (128, 129). Where it lacks one side of a step, the trees supply it.
         distinct = np.unique(np.concatenate([distinct, one_past - 1, aligned[aligned < one_past[-1]] + 1]))
     return np.asarray(distinct[np.unique(np.linspace(0, len(distinct) - 1, _MAX_KNOTS).round().astype(int))])
+
+
+def filling_knots(knots: Floats) -> Floats:
+    """Sizes in the wide gaps of an axis about which the trees know more than interpolation does.
+
+    A grid of doublings that lacks 1 x 256 tokens has measured the same work as 2 x 128. That holds for the series that
+    the axis has itself, such as 2^i and 3 x 2^i, and for no other size.
+    """
+    mantissas, counts = np.unique(np.frexp(knots[knots > 0])[0], return_counts=True)
+    sizes = np.unique(np.outer(mantissas[counts > 1], 2.0 ** np.arange(1, 33)))
+    sizes = sizes[(sizes % 1 == 0) & (sizes > knots[0]) & (sizes < knots[-1]) & ~np.isin(sizes, knots)]
+    above = np.searchsorted(knots, sizes)
+    return np.asarray(sizes[knots[above] > _MIN_GAP_TO_FILL * knots[above - 1]])
 
 
 def extended_knots(knots: Floats) -> Floats:

@@ -46,8 +46,10 @@ def fit_ranges(random: pd.DataFrame | None, stressed: pd.DataFrame | None) -> Ra
     if stressed is None:
         return ranges
     width = np.interp(np.log(stressed.predicted_ms), ranges.log_ms, ranges.on_grid)
-    score, inside = stressed.log_error / width, stressed.octaves_outside == 0
-    between, unseen = stressed.between_knots, stressed.geometry_octaves > 0
+    score = stressed.log_error / width
+    inside = stressed.octaves_outside == 0
+    between = stressed.between_knots
+    unseen = stressed.geometry_octaves > 0
     # The stressed model saw fewer rows, which is no part of the effects measured here.
     plain = score[inside & ~between & ~unseen]
     handicap = max(1.0, covering_quantile(plain.to_numpy())) if len(plain) >= _MIN_ROWS else 1.0

@@ -57,6 +57,8 @@ class Ranges:
     geometry_factor: float = 1.0
     # Added in quadrature per square root of an octave outside the table.
     outside: float = 0.25
+    # Added in quadrature for an unmeasured geometry, in a table that has so few that each may run its own kernel.
+    geometry_width: float = 0.0
 
     def log_width(self, latency_ms: Floats, position: Position) -> Floats:
         factor = np.maximum(
@@ -66,7 +68,8 @@ class Ranges:
         inside = factor * np.interp(np.log(latency_ms), self.log_ms, self.on_grid)
         # `outside` was calibrated along sizes. An unmeasured geometry out there may well run another kernel.
         outside = np.where(position.geometry_octaves > 0, max(self.outside, _FOREIGN_GEOMETRY), self.outside)
-        return np.asarray(np.sqrt(inside**2 + outside**2 * position.octaves_outside))
+        geometry = np.where(position.geometry_octaves > 0, self.geometry_width, 0.0)
+        return np.asarray(np.sqrt(inside**2 + geometry**2 + outside**2 * position.octaves_outside))
 
 
 def covering_quantile(scores: Floats, coverage: float = COVERAGE) -> float:

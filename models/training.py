@@ -2,48 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
+from numpy.typing import ArrayLike, NDArray
+from threadpoolctl import ThreadpoolController
 
+from opcost.errors import unknown_name
+from opcost.features.matrix import FeatureSet
 from opcost.features.progress import progress
 from opcost.features.tables import Table
 from opcost.models.catalog import Entry, StoredTable
 from opcost.models.estimators import ESTIMATORS, LatencyRegressor
+from opcost.models.model_files import table_model_to_bytes
 from opcost.models.range_fitting import fit_ranges, predict_held_out
-from opcost.models.serialization import table_model_to_bytes
-from opcost.models.splits import hidden_rows
+from opcost.models.ranges import Ranges, covering_quantile
+from opcost.models.splits import group_numbers, hidden_rows
 from opcost.models.table_model import TableModel
 
 MAX_SCORED_ROWS = 3000
 _MIN_TRAINING_ROWS = 8
-_MAX_STRESS_ROWS = 20_000
+_MAX_STRESS_ROWS = 12_000
+# From this size the hold-out's fit takes half the trees, which overstates the error a little.
+_LARGE_TABLE_ROWS = 20_000
+_FEW_GEOMETRIES = 12
+_GEOMETRY_FOLDS = 3
+_MAX_FOLD_ROWS = 1500
 Result = TypeVar("Result")
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """An estimator by its name in ESTIMATORS, and its settings."""
+    """An estimator by its name in ESTIMATORS, its settings and its features."""
 
     name: str = "boosted"
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, float] = field(default_factory=dict)
+    features: FeatureSet = field(default_factory=FeatureSet)
     seed: int = 0
     always_monotone: bool = False
 
+    def __post_init__(self) -> None:
+        if self.name not in ESTIMATORS:
+            raise unknown_name("model type", self.name, ESTIMATORS)
+
+    def all_settings(self) -> dict[str, float]:
+        """The estimator's own defaults, with `settings` over them."""
+        shared = LatencyRegressor().get_params()
+        defaults = {key: value for key, value in ESTIMATORS[self.name]().get_params().items() if key not in shared}
+        return defaults | dict(self.settings)
+
+    def with_share_of_trees(self, share: float) -> Recipe:
+        trees = self.all_settings().get("n_estimators")
+        if trees is None:
+            return self
+        return replace(self, settings={**self.settings, "n_estimators": max(1, round(share * trees))})
+
     def fit(self, table: Table, rows: pd.DataFrame) -> LatencyRegressor:
-        estimator = ESTIMATORS[self.name](table.op.name, table.gpu, random_state=self.seed, **self.settings)
+        estimator = ESTIMATORS[self.name](table.op.name, table.gpu, features=self.features, random_state=self.seed)
         # One thread keeps sums in one order, and so results equal across machines.
-        with threadpool_limits(1):
-            estimator.fit(rows, rows.latency_ms)
+        with _thread_pools().limit(limits=1):
+            estimator.set_params(**self.settings).fit(rows, rows.latency_ms)
         if self.always_monotone:
             estimator.model_ = replace(estimator.model_, monotone=True)
         return estimator
+
+
+class FittedTable(NamedTuple):
+    model: TableModel
+    held_out: pd.DataFrame | None  # the rows that the `random` split hid, with their predictions
+    importances: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -57,7 +94,7 @@ def scored_sample(rows: pd.DataFrame, seed: int, limit: int = MAX_SCORED_ROWS) -
     return rows.sample(limit, random_state=seed).sort_index() if len(rows) > limit else rows
 
 
-def error_summary(predicted: Any, measured: Any) -> dict[str, float]:
+def error_summary(predicted: ArrayLike, measured: ArrayLike) -> dict[str, float]:
     error_pct = 100 * np.abs(np.asarray(predicted) / np.asarray(measured) - 1)
     return {
         "mean_error_pct": round(float(error_pct.mean()), 3),
@@ -73,17 +110,44 @@ def _hold_out(table: Table, recipe: Recipe, hidden: NDArray[np.bool_], limit: in
     return predict_held_out(model, scored_sample(table.rows[hidden], recipe.seed, 2 * MAX_SCORED_ROWS))
 
 
-def fit_with_ranges(table: Table, recipe: Recipe) -> tuple[TableModel, pd.DataFrame | None, dict[str, float]]:
-    """Return the model, its randomly held-out rows, and its feature importances."""
-    op, rows, seed = table.op, table.rows, recipe.seed
-    held_out = _hold_out(table, recipe, hidden_rows(op, rows, "random", seed))
+def _stress_rows(table: Table, seed: int) -> NDArray[np.bool_]:
+    """Some of what every split hides, so that one fit shows how each kind of distance widens the error."""
+    op = table.op
+    rows = table.rows
+    sizes = rows[op.sizes[-1]]
     # Every other line that `offgrid` hides: with all of them, too little would be left to learn from.
-    lines = np.unique(rows[op.sizes[-1]][hidden_rows(op, rows, "offgrid", seed + 1)])[::2]
-    stress = rows[op.sizes[-1]].isin(lines).to_numpy() | hidden_rows(op, rows, "beyond", seed)
-    stress |= hidden_rows(op, rows, "shapes", seed, share=0.15) | hidden_rows(op, rows, "random", seed + 1, share=0.1)
-    ranges = fit_ranges(held_out, _hold_out(table, recipe, stress, _MAX_STRESS_ROWS))
-    estimator = recipe.fit(table, rows)
-    return replace(estimator.model_, ranges=ranges), held_out, estimator.feature_importances_
+    lines = np.unique(sizes[hidden_rows(op, rows, "offgrid", seed + 1)])[::2]
+    return np.asarray(
+        sizes.isin(lines).to_numpy()
+        | hidden_rows(op, rows, "beyond", seed)
+        | hidden_rows(op, rows, "shapes", seed, share=0.15)
+        | hidden_rows(op, rows, "random", seed + 1, share=0.1)
+    )
+
+
+def _geometry_width(table: Table, recipe: Recipe) -> float:
+    """Of three GPU counts or eight head counts, one hidden draw says little about the next, so hide each in turn."""
+    geometry = group_numbers(table.rows, table.op.geometry)
+    if geometry.max() >= _FEW_GEOMETRIES:
+        return 0.0
+    quick = recipe.with_share_of_trees(0.2)
+    fold = geometry % _GEOMETRY_FOLDS
+    held_out = [_hold_out(table, quick, fold == number, _MAX_FOLD_ROWS) for number in range(_GEOMETRY_FOLDS)]
+    errors = [rows.log_error.to_numpy() for rows in held_out if rows is not None]
+    if not errors:
+        return Ranges().on_grid[0]
+    return round(covering_quantile(np.concatenate(errors)), 4)
+
+
+def fit_with_ranges(table: Table, recipe: Recipe) -> FittedTable:
+    """Fit on all rows, with ranges from smaller fits that each miss some rows and are scored on those."""
+    half = recipe.with_share_of_trees(0.5)
+    is_large = len(table.rows) >= _LARGE_TABLE_ROWS
+    held_out = _hold_out(table, half if is_large else recipe, hidden_rows(table.op, table.rows, "random", recipe.seed))
+    stressed = _hold_out(table, half, _stress_rows(table, recipe.seed), _MAX_STRESS_ROWS)
+    ranges = replace(fit_ranges(held_out, stressed), geometry_width=_geometry_width(table, recipe))
+    estimator = recipe.fit(table, table.rows)
+    return FittedTable(replace(estimator.model_, ranges=ranges), held_out, estimator.feature_importances_)
 
 
 def describe(table: Table, held_out: pd.DataFrame | None, kind: str) -> Entry:
@@ -101,14 +165,20 @@ def describe(table: Table, held_out: pd.DataFrame | None, kind: str) -> Entry:
 
 
 def train_table(table: Table, recipe: Recipe) -> TrainedTable:
-    model, held_out, importances = fit_with_ranges(table, recipe)
-    stored = StoredTable(describe(table, held_out, "table"), table.gpu, table_model_to_bytes(model))
-    return TrainedTable(stored, held_out, importances)
+    fitted = fit_with_ranges(table, recipe)
+    stored = StoredTable(describe(table, fitted.held_out, "table"), table.gpu, table_model_to_bytes(fitted.model))
+    return TrainedTable(stored, fitted.held_out, fitted.importances)
+
+
+def stream_parallel(
+    function: Callable[..., Result], tasks: Iterable[tuple[object, ...]], count: int, title: str, jobs: int = -1
+) -> Iterator[Result]:
+    """Run tasks on the active joblib backend, with progress. Results come as they are ready, in the tasks' order."""
+    parallel = Parallel(n_jobs=jobs if count > 1 else 1, return_as="generator", batch_size=1)
+    return progress(parallel(delayed(function)(*task) for task in tasks), count, title)
 
 
 def run_parallel(
-    function: Callable[..., Result], tasks: Iterable[tuple[Any, ...]], count: int, title: str, jobs: int = -1
+    function: Callable[..., Result], tasks: Iterable[tuple[object, ...]], count: int, title: str, jobs: int = -1
 ) -> list[Result]:
-    """Run tasks on the active joblib backend, with progress. Results keep the tasks' order."""
-    parallel = Parallel(n_jobs=jobs if count > 1 else 1, return_as="generator", batch_size=1)
-    return list(progress(parallel(delayed(function)(*task) for task in tasks), count, title))
+    return list(stream_parallel(function, tasks, count, title, jobs))

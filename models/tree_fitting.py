@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.ensemble import RandomForestRegressor
+from sklearn.ensemble import ExtraTreesRegressor, RandomForestRegressor
 
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.local_curves import LocalCurves, fit_local_curves
@@ -34,6 +35,13 @@ class Boosting:
     seed: int
 
 
+class CurveRows(NamedTuple):
+    """Where each row lies among the local curves."""
+
+    geometry: Ints
+    size: Floats
+
+
 class FittedTrees(NamedTuple):
     trees: Trees | None = None
     importances: Floats = np.zeros(0)
@@ -47,7 +55,8 @@ def _bin_edges(values: NDArray[np.float32]) -> NDArray[np.float32]:
         quantiles = np.quantile(values, np.linspace(0, 1, _MAX_BINS + 1)[1:-1], method="higher")
         upper = np.unique(np.maximum(np.searchsorted(distinct, quantiles), 1))
     # Sizes come in geometric series, so the fair place for an edge is the geometric mean.
-    low, high = distinct[upper - 1].astype(float), distinct[upper].astype(float)
+    low = distinct[upper - 1].astype(float)
+    high = distinct[upper].astype(float)
     middle = np.where(low > 0, np.sqrt(np.abs(low * high)), (low + high) / 2) * (1 + 1e-6)
     return np.unique((middle.astype(np.float32).view(np.uint32) & _EDGE_BITS).view(np.float32))
 
@@ -56,12 +65,12 @@ def _bin_edges(values: NDArray[np.float32]) -> NDArray[np.float32]:
 class _Objective:
     """Pseudo-Huber loss by reweighted least squares. Unlike with LightGBM's own, a far-off leaf takes a full step.
 
-    With `curve_rows` (each row's geometry and size), it also refits the local curves as boosting goes.
+    With `curve_rows`, it also refits the local curves as boosting goes.
     """
 
     target: Floats
     settings: Boosting
-    curve_rows: tuple[Ints, Floats] | None
+    curve_rows: CurveRows | None
     curves: LocalCurves | None = None
     correction: Floats | float = 0.0
     rounds: int = 0
@@ -86,7 +95,7 @@ class _Objective:
 
 
 def fit_boosted_trees(
-    features: Floats, target: Floats, settings: Boosting, curve_rows: tuple[Ints, Floats] | None
+    features: Floats, target: Floats, settings: Boosting, curve_rows: CurveRows | None
 ) -> FittedTrees:
     columns = features.T.astype(np.float32)
     edges = [_bin_edges(column) for column in columns]
@@ -111,49 +120,54 @@ def fit_boosted_trees(
         "extra_trees": settings.random_splits,
     }
     booster = lightgbm.train(parameters, lightgbm.Dataset(bins, target), settings.trees)
-    trees = _pack(booster.model_to_string(), edges)
+    trees = pack_booster(booster, edges)
     trees.leaf_scale[0, 0] += centre
     gain = booster.feature_importance("gain")
     return FittedTrees(trees, gain / max(gain.sum(), 1e-30), objective.curves)
 
 
-def _in_order(tree: dict[str, list[str]]) -> tuple[list[tuple[int, int, int]], list[float]]:
-    """A tree's splits as (feature, edge, leaves on the left), and its leaf values, both left to right."""
-    splits: list[tuple[int, int, int]] = []
-    leaves: list[float] = []
-
-    def visit(node: int) -> int:
-        if node < 0:
-            leaves.append(float(tree["leaf_value"][~node]))
-            return 1
-        left = visit(int(tree["left_child"][node]))
-        splits.append((int(tree["split_feature"][node]), int(float(tree["threshold"][node])), left))
-        return left + visit(int(tree["right_child"][node]))
-
-    visit(0 if int(tree["num_leaves"][0]) > 1 else -1)
-    return splits, leaves
+class _Split(NamedTuple):
+    feature: int
+    edge: int
+    left_leaves: int
 
 
-def _pack(model_text: str, edges: list[NDArray[np.float32]]) -> BoostedTrees:
-    blocks = model_text.split("end of trees")[0].split("\nTree=")[1:]
-    splits = np.zeros((max(len(blocks), 1), MAX_LEAVES - 1, 3), dtype=np.uint8)
-    splits[:, :, 0] = NO_SPLIT
-    levels, scales = np.zeros((len(splits), MAX_LEAVES), dtype=np.int8), np.zeros((len(splits), 2), dtype=np.float32)
-    for number, block in enumerate(blocks):
-        entries = (line.split("=") for line in block.splitlines() if "=" in line)
-        tree_splits, leaves = _in_order({key: values.split() for key, values in entries})
-        splits[number, : len(tree_splits)] = np.reshape(tree_splits, (-1, 3))
-        offset = float(np.median(leaves))
-        step = max(np.abs(np.subtract(leaves, offset)).max() / _LEAF_LEVELS, _smallest_step(len(blocks)))
-        levels[number, : len(leaves)] = np.round(np.subtract(leaves, offset) / step)
+def _flatten(node: dict[str, Any], splits: list[_Split], leaves: list[float]) -> int:
+    """Append the splits and the leaf values under a node of LightGBM's dump, left to right. Return its leaf count."""
+    if "leaf_value" in node:
+        leaves.append(node["leaf_value"])
+        return 1
+    left_leaves = _flatten(node["left_child"], splits, leaves)
+    splits.append(_Split(node["split_feature"], int(node["threshold"]), left_leaves))
+    return left_leaves + _flatten(node["right_child"], splits, leaves)
+
+
+def pack_booster(booster: lightgbm.Booster, edges: list[NDArray[np.float32]]) -> BoostedTrees:
+    """The arrays of a booster that was fitted on bin numbers. Leaves become 8-bit levels, and unused edges go."""
+    trees = booster.dump_model()["tree_info"]
+    count = max(len(trees), 1)
+    splits = np.zeros((len(_Split._fields), count, MAX_LEAVES - 1), dtype=np.uint8)
+    feature, edge, left_leaves = splits
+    feature[:] = NO_SPLIT
+    levels = np.zeros((count, MAX_LEAVES), dtype=np.int8)
+    scales = np.zeros((count, 2), dtype=np.float32)
+    for number, tree in enumerate(trees):
+        tree_splits: list[_Split] = []
+        leaves: list[float] = []
+        _flatten(tree["tree_structure"], tree_splits, leaves)
+        splits[:, number, : len(tree_splits)] = np.reshape(tree_splits, (-1, len(_Split._fields))).T
+        offset = statistics.median(leaves)
+        deviations = np.subtract(leaves, offset)
+        step = max(np.abs(deviations).max() / _LEAF_LEVELS, _smallest_step(count))
+        levels[number, : len(leaves)] = np.round(deviations / step)
         scales[number] = offset, step
-    feature, edge, left_leaves = (np.ascontiguousarray(splits[:, :, field]) for field in range(3))
-    used = [np.unique(edge[feature == column]) for column in range(len(edges))]
-    for column, kept in enumerate(used):
-        edge[feature == column] = np.searchsorted(kept, edge[feature == column])
-    kept_edges = np.concatenate([column[kept] for column, kept in zip(edges, used, strict=True)])
-    counts = np.array([len(kept) for kept in used], dtype=np.uint8)
-    return BoostedTrees(kept_edges, counts, feature, edge, left_leaves, levels, scales)
+    kept_edges = []
+    for column, column_edges in enumerate(edges):
+        used, renumbered = np.unique(edge[feature == column], return_inverse=True)
+        edge[feature == column] = renumbered
+        kept_edges.append(column_edges[used])
+    counts = np.array([len(kept) for kept in kept_edges], dtype=np.uint8)
+    return BoostedTrees(np.concatenate(kept_edges), counts, feature, edge, left_leaves, levels, scales)
 
 
 def _smallest_step(trees: int) -> float:
@@ -161,8 +175,8 @@ def _smallest_step(trees: int) -> float:
     return float(0.002 * np.sqrt(12 / trees))
 
 
-def fit_forest(features: Floats, target: Floats, **settings: Any) -> FittedTrees:
-    forest = RandomForestRegressor(**settings).fit(features, target)
+def fit_forest(forest: RandomForestRegressor | ExtraTreesRegressor, features: Floats, target: Floats) -> FittedTrees:
+    forest.fit(features, target)
     trees = [estimator.tree_ for estimator in forest.estimators_]
     roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
     children = []

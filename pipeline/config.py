@@ -6,17 +6,21 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
 from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError, with_config
 
 from opcost.errors import InputError, unknown_name
+from opcost.features.matrix import FeatureSet
+from opcost.models.splits import Split
 
 _MAX_SWEEP_RUNS = 1000
 
@@ -29,16 +33,27 @@ class PublicSource:
 
 
 @dataclass(frozen=True)
+class Wheel:
+    requirement: str
+    sha256: str
+
+
+@dataclass(frozen=True)
 class Data:
     name: str
+    wheel: Wheel
     sample: bool
+    contributed: bool
     public: list[str]
+    skip: list[str]
     paths: list[str]
     enforce_physics: bool
     gpu: str | None
     engine: str | None
     dtype: str | None
     op: str | None
+    column: str | None
+    unit: str | None
 
 
 @dataclass(frozen=True)
@@ -49,9 +64,9 @@ class Model:
 
 @dataclass(frozen=True)
 class Evaluation:
-    splits: list[Literal["random", "offgrid", "shapes", "beyond"]]
-    range_splits: list[Literal["random", "offgrid", "shapes", "beyond"]]
-    baselines: list[Literal["boosted", "roofline", "lightgbm", "forest"]]
+    splits: list[Split]
+    range_splits: list[Split]
+    baselines: list[str]
     tables_per_op: PositiveInt
     max_rows: PositiveInt
     transfer: bool
@@ -84,16 +99,27 @@ class Parallelism:
 class Config:
     seed: NonNegativeInt
     output_dir: str
+    fit_cache: str | None
     source: PublicSource
     data: Data
+    features: FeatureSet
     model: Model
     evaluation: Evaluation
     tuning: Tuning
     tracking: Tracking
     parallel: Parallelism
 
+    @property
+    def run_name(self) -> str:
+        return self.tracking.run_name or f"{self.model.name}-{self.data.name}{_suffix(self.features.name)}"
+
     def flat(self) -> dict[str, Any]:
         return dict(flatten(asdict(self), "."))
+
+
+def _suffix(features_name: str) -> str:
+    """What a run's name and folder end in."""
+    return "" if features_name == FeatureSet().name else f"-{features_name}"
 
 
 def flatten(tree: Mapping[str, Any], separator: str) -> Iterator[tuple[str, Any]]:
@@ -114,9 +140,25 @@ def _typed(tree: Any) -> Config:
         raise InputError(f"config key '{key}' is {first['input']!r}: {cause}.") from error
 
 
+def _offer_model_types() -> None:
+    """A model type without a file in conf/model gets its constructor's defaults."""
+    from opcost.models.estimators import ESTIMATORS
+    from opcost.models.training import Recipe
+
+    for name in ESTIMATORS:
+        if not (resources.files("opcost.conf") / "model" / f"{name}.yaml").is_file():
+            node = {"name": name, "settings": Recipe(name=name).all_settings()}
+            ConfigStore.instance().store(name=name, node=node, group="model")
+
+
 def _compose(overrides: Sequence[str]) -> DictConfig:
+    OmegaConf.register_new_resolver("suffix", _suffix, replace=True)
     with initialize_config_module("opcost.conf", version_base="1.3"):
-        return compose("config", list(overrides))
+        try:
+            return compose("config", list(overrides))
+        except MissingConfigException:
+            _offer_model_types()  # only now, since it imports the training libraries
+            return compose("config", list(overrides))
 
 
 def compose_config(overrides: Sequence[str]) -> Config:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from filelock import FileLock, Timeout
 
 from opcost.errors import InputError
 from opcost.features.gpus import Gpu
 from opcost.features.ops import OPS
 from opcost.features.tables import Table
+from opcost.models.export import Export, read_export
 
 _INDEX = "tables.json"
+_LOCK = ".lock"
 _MARKER = ".opcost-stage"
 
 
@@ -29,6 +34,24 @@ class Workspace:
 
     def folder(self, stage_output: str) -> Path:
         return self.root / stage_output
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two runs in one folder would empty each other's stages."""
+        lock = FileLock(self.root / _LOCK)
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise InputError(
+                f"{self.root}: another pipeline is running there. Wait, or set another output_dir."
+            ) from error
+        except OSError as error:
+            raise InputError(f"{self.root}: cannot be written ({error.strerror}). Set another output_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
 
     def fresh_folder(self, stage_output: str) -> Path:
         """An empty folder for a stage's output. One that no stage made is never emptied."""
@@ -45,6 +68,14 @@ class Workspace:
 
     def read_metrics(self, name: str) -> Any:
         return read_json(self.root / "metrics" / f"{name}.json")
+
+    def all_metrics(self) -> dict[str, Any]:
+        return {file.stem: read_json(file) for file in sorted(self.folder("metrics").glob("*.json"))}
+
+    def fitted_export(self) -> Export:
+        """The op models with the engines' fitted costs, for the stages after `fit_engines`."""
+        engines = read_json(self.folder("engines") / "profiles.json")
+        return read_export(self.folder("model") / "ops").with_sections(engines=engines)
 
     def write_plot_data(self, name: str, rows: pd.DataFrame) -> None:
         (self.root / "plots").mkdir(parents=True, exist_ok=True)
@@ -64,9 +95,7 @@ class TableFile:
     rows: int
 
     def load(self) -> Table:
-        op = OPS[self.op]
-        rows = pd.read_parquet(self.path, columns=[*op.labels, "kernel", *op.numbers, "latency_ms"])
-        return Table(op, self.gpu, self.engine, self.version, rows)
+        return Table(OPS[self.op], self.gpu, self.engine, self.version, pd.read_parquet(self.path))
 
 
 def write_json(path: Path, value: Any) -> None:

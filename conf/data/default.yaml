@@ -1,7 +1,12 @@
 name: default
+wheel:
+  requirement: aiconfigurator-core==0.12.0
+  sha256: aadc4aad0a00bf8a61c477c62bef43de479849c3aa0b1c3078068e08309eccc4
 sample: true
+contributed: false # the tables in data/contributed
 # Patterns over <gpu>/<family>/<engine>/<version> in the public tables.
 public: ["h100_sxm/*/vllm/*", "h100_sxm/comm/nccl/*"]
+skip: []
 # Your own files or folders. When given, they replace the sample and the public tables.
 paths: []
 # Where rows and physics disagree, side with physics: leave out rows that beat the data sheet, and never
@@ -12,3 +17,5 @@ gpu: null
 engine: null
 dtype: null
 op: null
+column: null
+unit: null

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.engines import version_position
+from opcost.features.engines import is_before
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import (
     LAUNCH_MS,
@@ -108,6 +108,7 @@ def decode_terms(shape: Shape, gpu: Gpu, work: Work, cache_bytes: Floats, kv_hea
 class _Attention(Op):
     dtype_label = "kv_cache_dtype"
     fallback_kernels = ("triton",)
+    repeats_work_across_sizes = True
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         return {"window": np.where(rows.window_size > 0, rows.window_size, FULL_WINDOW)}
@@ -170,7 +171,7 @@ class GenerationAttention(_Attention):
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         # vLLM's benchmark left the new token out of the cache before 0.24.
-        omits_new_token = (rows.engine == "vllm") & (rows.version.map(version_position) < version_position("0.24"))
+        omits_new_token = (rows.engine == "vllm") & rows.version.map(lambda version: is_before(version, "0.24"))
         return {**super().derive(rows), "kv_len": np.maximum(rows.step + 1 - omits_new_token, 1)}
 
     def variant(self, shape: Shape) -> tuple[Floats, ...]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,14 +50,24 @@ class Terms:
 
     def estimate_ms(self) -> Floats:
         """The estimate with nothing fitted."""
-        serial, compute, memory = (sum(group.values()) for group in (self.serial, self.compute, self.memory))
-        return np.asarray(serial + np.hypot(compute, memory))
+        overlapping_ms = np.hypot(sum(self.compute.values()), sum(self.memory.values()))
+        return np.asarray(sum(self.serial.values()) + overlapping_ms)
+
+    def by_name(self) -> dict[str, Floats | float]:
+        """Every term under a name such as `serial.launch`: the serial ones, then compute, then memory."""
+        groups = {"serial": self.serial, "compute": self.compute, "memory": self.memory}
+        return {f"{group}.{name}": cost_ms for group, terms in groups.items() for name, cost_ms in terms.items()}
 
 
 class Op(ABC):
-    """One benchmarked kernel family."""
+    """One benchmarked kernel family.
+
+    A stored model asks for terms and features by name, so adding one is safe. Changing or removing one needs a new
+    `revision`: see `revisions.py`.
+    """
 
     name: ClassVar[str]
+    revision: ClassVar[int] = 1
     # Other values of `op_name`, and file name stems, that mean this op.
     aliases: ClassVar[tuple[str, ...]] = ()
     # Numeric columns of a table, with the default for an absent one (None: required).
@@ -70,6 +81,8 @@ class Op(ABC):
     geometry: ClassVar[tuple[str, ...]]
     # Geometry that is interpolated between grid points, as sizes always are.
     smooth_geometry: ClassVar[tuple[str, ...]] = ()
+    # Whether other rows do the same work at another size, as 2 x 128 tokens do for 1 x 256.
+    repeats_work_across_sizes: ClassVar[bool] = False
     # Whether an autotuner picks kernels per geometry, so that neighbours can differ at random.
     tuned_per_geometry: ClassVar[bool] = False
     # Parts of kernel names that an engine does not pick by default.
@@ -80,10 +93,23 @@ class Op(ABC):
     depends_on_engine: ClassVar[bool] = True
     # Whether latency follows the links between GPUs, not the GPU's own units.
     is_collective: ClassVar[bool] = False
+    # The terms that a stored model has weights for, in its order. None: all that the op declares.
+    stored_terms: tuple[str, ...] | None = None
 
     @property
     def numbers(self) -> tuple[str, ...]:
         return self.sizes + self.geometry
+
+    def with_terms(self, names: Sequence[str]) -> Self:
+        """The op as a stored model knows it, without the terms that were added since."""
+        stored = copy.copy(self)
+        stored.stored_terms = tuple(names)
+        return stored
+
+    def any_shape(self) -> Shape:
+        """One row, for asking the names of terms and features, which are the same for every row."""
+        labels = {name: default or ("bf16" if name.endswith("type") else "") for name, default in self.labels.items()}
+        return {**labels, "kernel": "", **{name: np.array([2.0]) for name in self.numbers}}
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         """Columns computed from a table's own: `rows` has them, with `engine`, `version` and `kernel`."""

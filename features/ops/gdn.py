@@ -23,6 +23,7 @@ class Gdn(Op):
     sizes = ("batch_size", "seq_len")
     geometry = ("num_k_heads", "num_v_heads")
     parts = ("convolution", "recurrence")
+    repeats_work_across_sizes = True
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         named = [rows.kernel.str.contains("conv1d"), rows.kernel.str.contains("delta_rule")]

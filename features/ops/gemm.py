@@ -37,8 +37,9 @@ class Gemm(Op):
     geometry = smooth_geometry = ("n", "k")
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
-        # This release's benchmark did not capture block-scaled GEMMs in a graph.
-        uncaptured = (rows.engine == "vllm") & rows.version.str.startswith("0.24") & (rows.gemm_dtype == "fp8_block")
+        # The public benchmarks of these releases did not capture block-scaled GEMMs in a graph.
+        uncaptured_release = (rows.engine == "vllm") & rows.version.str.startswith(("0.24", "0.27.1"))
+        uncaptured = uncaptured_release & (rows.gemm_dtype == "fp8_block")
         return {"launch": launch_mode((uncaptured & (rows.kernel != "")) | (rows.launch == "eager"))}
 
     def work(self, shape: Shape) -> Work:

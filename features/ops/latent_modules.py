@@ -41,6 +41,7 @@ _BLOCK_COLUMNS: dict[str, float | None] = {"num_heads": None, **dict.fromkeys(_B
 class _LatentModule(Op):
     labels = {"kv_cache_dtype": None, "gemm_type": None, "mla_dtype": "bf16", "indexer": "own"}
     dtype_label = "gemm_type"
+    repeats_work_across_sizes = True
     sparse: ClassVar[bool] = False
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:

@@ -48,6 +48,7 @@ class MlaContext(Op):
     dtype_label = "kv_cache_dtype"
     sizes = ("batch_size", "isl")
     geometry = ("num_heads", "prefix")
+    repeats_work_across_sizes = True
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         absorbed = (rows.engine == "sglang") & rows.kernel.isin(["flash_attention", "triton"])
@@ -80,6 +81,7 @@ class MlaGeneration(Op):
     sizes = ("batch_size", "kv_len")
     geometry = ("num_heads",)
     fallback_kernels = ("triton",)
+    repeats_work_across_sizes = True
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         return {"kv_len": rows.step + 1}

@@ -29,11 +29,6 @@ _UNGATED_SHAPES = ((2688, 1856, 128), (1024, 2688, 512), (4096, 2688, 512), (204
 _ROW_TILE = 64
 
 
-def expected_active_experts(tokens: Any, experts: Any, topk: Any) -> Floats:
-    """Experts that get at least one token under uniform random routing."""
-    return np.asarray(experts * (1 - (1 - topk / experts) ** tokens))
-
-
 def _local_rows(shape: Shape) -> Any:
     return shape["num_tokens"] * shape["topk"] / shape["moe_ep_size"]
 
@@ -73,6 +68,7 @@ class Moe(Op):
     sizes = ("num_tokens",)
     geometry = ("hidden_size", "inter_size", "topk", "num_experts", "moe_tp_size", "moe_ep_size", "matrices")
     tuned_per_geometry = True
+    repeats_work_across_sizes = True
     fallback_kernels = ("min_latency", "deepgemm", "situ_as_silu")
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:

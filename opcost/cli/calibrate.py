@@ -9,7 +9,8 @@ import typer
 from opcost.cli import options as o
 from opcost.cli.page import Page, Table
 from opcost.cli.terminal import print_json, print_page
-from opcost.models.export import check_destination, write_export
+from opcost.models.export import write_export
+from opcost.models.export_writing import check_destination
 from opcost.predictor import open_context
 
 

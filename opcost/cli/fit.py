@@ -9,7 +9,8 @@ from opcost.cli import options as o
 from opcost.cli.page import Page
 from opcost.cli.terminal import print_json, print_page
 from opcost.estimate.context import Context
-from opcost.models.export import Export, check_destination, write_export
+from opcost.models.export import Export
+from opcost.models.export_writing import check_destination, save_export
 from opcost.predictor import open_context
 
 
@@ -22,19 +23,38 @@ def fit(
     engine_version: Annotated[str | None, o.option("The engine's version, if the table names none.")] = None,
     dtype: o.Dtype = None,
     op: o.Op = None,
+    column: o.Column = None,
+    unit: o.Unit = None,
+    model: Annotated[str, typer.Option(help="The model type: boosted, roofline, lightgbm or forest.")] = "boosted",
     seed: Annotated[int, typer.Option(min=0, max=2**30, help="The same seed gives the same predictor.")] = 0,
+    overwrite: Annotated[
+        bool,
+        o.option("Replace the export in --out, even if that loses tables or calibrations.", None, "--overwrite"),
+    ] = False,
     as_json: o.Json = False,
 ) -> None:
     """Learn a predictor from op tables: from these alone, or on top of --base."""
     from opcost.cli.catalog import coverage_rows, coverage_table
     from opcost.estimate.op_queries import table_defaults
-    from opcost.pipeline.ops.fit import fit_files
+    from opcost.models.training import Recipe, describe
+    from opcost.pipeline.ops.fit import fit_tables, read_tables
 
     check_destination(out)
+    recipe = Recipe(name=model, seed=seed)
     context = open_context(base) if base else Context(Export())
-    defaults = table_defaults(context, gpu, engine=engine, engine_version=engine_version, dtype=dtype, op=op)
-    export = fit_files(files, defaults, context.export if base else None, seed)
-    write_export(export, out)
+    flags = {
+        "engine": engine,
+        "engine_version": engine_version,
+        "dtype": dtype,
+        "op": op,
+        "column": column,
+        "unit": unit,
+    }
+    tables = read_tables(files, table_defaults(context, gpu, **flags))
+    planned = [describe(table, None, "table") for table in tables]
+    check_destination(out, base=context.export, fitted=planned, overwrite=overwrite)
+    export = fit_tables(tables, recipe, context.export if base else None)
+    save_export(export, out, base=context.export, overwrite=overwrite)
     rows = coverage_rows(export.entries[len(context.export.entries) :])
     if as_json:
         print_json({"out": str(out), "tables": rows})

@@ -12,11 +12,15 @@ def pipeline(
     multirun: Annotated[
         bool, o.option("Run each value of overrides such as model=boosted,forest.", None, "--multirun", "-m")
     ] = False,
+    stage: Annotated[
+        list[str] | None,
+        o.option("Run only this stage, on an earlier run's files. NAME+ adds all later ones.", "all", metavar="NAME"),
+    ] = None,
 ) -> None:
     """Run the stages of `dvc repro` from any folder: fetch, ingest, train, evaluate, export and track."""
     from opcost.pipeline.runner import run_pipeline
 
-    for folder in run_pipeline(overrides or [], multirun=multirun):
+    for folder in run_pipeline(overrides or [], multirun=multirun, stages=stage or ()):
         print(folder)
 
 

@@ -12,26 +12,39 @@ from opcost.models.adaptation_fitting import MAX_ADAPTED_ROWS, adapt_table
 from opcost.models.bank import OpBank
 from opcost.models.export import Export
 from opcost.models.training import Recipe, TrainedTable, run_parallel, train_table
-from opcost.pipeline.stages.ingest import combine_fingerprints, fingerprint, read_files
+from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_files
 
 _logger = logging.getLogger(__name__)
 
 
-def _fit_table(table: Table, base: Export | None, seed: int) -> TrainedTable:
-    if base is not None and len(table.rows) <= MAX_ADAPTED_ROWS:
-        return adapt_table(table, OpBank(base), seed)
-    return train_table(table, Recipe(seed=seed))
-
-
-def fit_files(paths: Sequence[Path], defaults: TableDefaults, base: Export | None, seed: int = 0) -> Export:
-    """The new tables are the export's top layer."""
+def read_tables(paths: Sequence[Path], defaults: TableDefaults) -> list[Table]:
+    """Clean tables, with a warning for every kind of row that was merged, flagged or left out."""
     report = QualityReport()
     tables = require_rows(build_tables(read_files(paths, defaults, report), report), report)
     for (origin, outcome), rows in report.counts.items():
         if outcome != "kept":
-            _logger.warning("%s: %s (%s).", origin, outcome, f"{rows:,} row{'s' * (rows > 1)}")
-    trained = run_parallel(_fit_table, [(table, base, seed) for table in tables], len(tables), "Fitting tables")
-    export = base or Export().with_sections(config={"seed": seed, "model": {"name": Recipe().name}})
-    earlier = [base.sections.get("data_fingerprint", "")] if base else []
-    combined = combine_fingerprints([*earlier, *(fingerprint([table]) for table in tables)])
-    return export.with_tables(result.stored for result in trained).with_sections(data_fingerprint=combined)
+            _logger.warning("%s: %s (%s).", origin, outcome, "1 row" if rows == 1 else f"{rows:,} rows")
+    return tables
+
+
+def _fit_table(table: Table, recipe: Recipe, base: Export | None) -> TrainedTable:
+    if base is None:
+        return train_table(table, recipe)
+    return adapt_table(table, OpBank(base), recipe.seed)
+
+
+def fit_tables(tables: Sequence[Table], recipe: Recipe, base: Export | None) -> Export:
+    """The new tables are the export's top layer.
+
+    With the default model type, a table that is too small for trees becomes a correction of the base.
+    """
+    may_adapt = recipe.name == Recipe().name
+    tasks = [(table, recipe, base if may_adapt and len(table.rows) <= MAX_ADAPTED_ROWS else None) for table in tables]
+    trained = run_parallel(_fit_table, tasks, len(tables), "Fitting tables")
+    fingerprints = [fingerprint(table) for table in tables]
+    if base is None:
+        base = Export().with_sections(config={"seed": recipe.seed, "model": {"name": recipe.name}})
+    else:
+        fingerprints.append(base.sections.get("data_fingerprint", ""))
+    export = base.with_tables(result.stored for result in trained)
+    return export.with_sections(data_fingerprint=combine_fingerprints(fingerprints))

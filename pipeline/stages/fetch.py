@@ -13,11 +13,11 @@ import zipfile
 from pathlib import Path, PurePosixPath
 
 from opcost.errors import InputError
-from opcost.pipeline.config import Config, PublicSource
+from opcost.pipeline.config import Config, Data, PublicSource
 from opcost.pipeline.workspace import Workspace
 
 RUNS_FILE = "silicon_sample.csv"
-_SYSTEMS = "aiconfigurator_core/systems/"
+_RUNS_MEMBER = f"*_core/systems/{RUNS_FILE}"
 # A fixed platform gives the same file on any machine, and from any index that pip is set up for.
 _PIP_DOWNLOAD = "pip download --no-deps --only-binary=:all: --platform manylinux_2_28_x86_64 --python-version 3.11"
 _logger = logging.getLogger(__name__)
@@ -49,19 +49,35 @@ def cached_wheel(source: PublicSource) -> Path:
     return wheel
 
 
+def _matching(tables: list[PurePosixPath], pattern: str) -> set[PurePosixPath]:
+    return {table for table in tables if fnmatch.fnmatch(str(table.parent), pattern)}
+
+
+def _chosen_tables(tables: list[PurePosixPath], data: Data) -> list[PurePosixPath]:
+    chosen: set[PurePosixPath] = set()
+    for pattern in data.public:
+        matching = _matching(tables, pattern)
+        if not matching:
+            raise InputError(f"data.public: '{pattern}' matches no <gpu>/<family>/<engine>/<version> folder.")
+        chosen |= matching
+    for pattern in data.skip:
+        chosen -= _matching(tables, pattern)
+    return sorted(chosen)
+
+
 def run(config: Config, workspace: Workspace) -> None:
     if config.data.paths or not config.data.public:
         workspace.fresh_folder("public")
         return
     with zipfile.ZipFile(cached_wheel(config.source)) as wheel:
-        folder, prefix = workspace.fresh_folder("public"), f"{_SYSTEMS}data/"
+        runs_members = fnmatch.filter(wheel.namelist(), _RUNS_MEMBER)
+        if not runs_members:
+            raise InputError(f"{config.source.requirement} has no {_RUNS_MEMBER}, so it is no wheel of public tables.")
+        prefix = f"{runs_members[0].removesuffix(RUNS_FILE)}data/"
         names = [name for name in wheel.namelist() if name.startswith(prefix) and name.endswith("_perf.parquet")]
         tables = [PurePosixPath(name.removeprefix(prefix)) for name in names if ".." not in name]
-        for pattern in config.data.public:
-            matching = [table for table in tables if fnmatch.fnmatch(str(table.parent), pattern)]
-            if not matching:
-                raise InputError(f"data.public: '{pattern}' matches no <gpu>/<family>/<engine>/<version> folder.")
-            for table in matching:
-                (folder / table.parent).mkdir(parents=True, exist_ok=True)
-                (folder / table).write_bytes(wheel.read(f"{prefix}{table}"))
-        (folder / RUNS_FILE).write_bytes(wheel.read(f"{_SYSTEMS}{RUNS_FILE}"))
+        folder = workspace.fresh_folder("public")
+        for table in _chosen_tables([table for table in tables if not table.is_absolute()], config.data):
+            (folder / table.parent).mkdir(parents=True, exist_ok=True)
+            (folder / table).write_bytes(wheel.read(f"{prefix}{table}"))
+        (folder / RUNS_FILE).write_bytes(wheel.read(runs_members[0]))

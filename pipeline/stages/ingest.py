@@ -2,51 +2,28 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
-import pandas as pd
 import pyarrow.parquet
 
 from opcost.features.columns import KNOWN_HEADERS
-from opcost.features.files.tabular import find_files, read_sheet
+from opcost.features.files.tabular import read_sheet
 from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import SOURCE, OpRows, TableDefaults, parse_op_table, read_op_table
+from opcost.features.op_rows import SOURCE, OpRows, TableDefaults, parse_op_table
 from opcost.features.ops import OPS_BY_ALIAS
 from opcost.features.progress import progress
-from opcost.features.tables import QualityReport, Table, build_tables, measured_parts, require_rows
+from opcost.features.tables import QualityReport, build_tables, measured_parts, require_rows
 from opcost.pipeline.config import Config
+from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_files
 from opcost.pipeline.workspace import TableFile, Workspace, save_table, write_index, write_json
 
 SAMPLE_FOLDER = Path(str(resources.files("opcost.sample")))
 _logger = logging.getLogger(__name__)
-
-
-def read_files(paths: Iterable[Path], defaults: TableDefaults, report: QualityReport) -> list[OpRows]:
-    files, passed_over = find_files(paths)
-    if passed_over:
-        names = ", ".join(sorted({file.name for file in passed_over})[:5])
-        _logger.warning("Passing over %d files that are not tables, such as %s.", len(passed_over), names)
-    return [part for file in files for part in measured_parts(read_op_table(file, defaults), report)]
-
-
-def fingerprint(tables: Iterable[Table]) -> str:
-    """A hash of the clean rows, so it is the same for any file format or row order."""
-    return combine_fingerprints(
-        hashlib.sha256(
-            table.name.encode() + pd.util.hash_pandas_object(table.rows, index=False).to_numpy().tobytes()
-        ).hexdigest()
-        for table in tables
-    )
-
-
-def combine_fingerprints(parts: Iterable[str]) -> str:
-    return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()[:16]
 
 
 def _public_by_op(folder: Path, report: QualityReport) -> dict[str, list[Path]]:
@@ -73,6 +50,12 @@ def _read_public(file: Path, folder: Path, report: QualityReport) -> list[OpRows
     return _read_named(file, relative.as_posix(), defaults, report)
 
 
+def _packaged_rows(package: str, report: QualityReport) -> list[OpRows]:
+    """The tables of a folder under data/."""
+    files = sorted(Path(str(resources.files(f"opcost.{package}"))).glob("*.csv"))
+    return [part for file in files for part in _read_named(file, f"{package}/{file.name}", TableDefaults(), report)]
+
+
 def _sources(part: OpRows) -> set[tuple[str, ...]]:
     return set(part.rows[SOURCE].drop_duplicates().itertuples(index=False, name=None))
 
@@ -82,30 +65,32 @@ def _batches(config: Config, public: Path, report: QualityReport) -> Iterator[Se
     data = config.data
     if data.paths:
         gpu = find_gpu(data.gpu) if data.gpu else None
-        defaults = TableDefaults(gpu=gpu, engine=data.engine, dtype=data.dtype, op=data.op)
+        defaults = TableDefaults(
+            gpu=gpu, engine=data.engine, dtype=data.dtype, op=data.op, column=data.column, unit=data.unit
+        )
         yield read_files(map(Path, data.paths), defaults, report)
         return
-    sample_files = sorted(SAMPLE_FOLDER.glob("*.csv")) if data.sample else []
-    sample = [
-        part for file in sample_files for part in _read_named(file, f"sample/{file.name}", TableDefaults(), report)
-    ]
+    sample = _packaged_rows("sample", report) if data.sample else []
+    contributed = _packaged_rows("contributed", report) if data.contributed else []
     by_op = _public_by_op(public, report)
-    op_names = sorted({*by_op, *(part.op.name for part in sample)})
+    op_names = sorted({*by_op, *(part.op.name for part in sample + contributed)})
     for name in progress(op_names, len(op_names), "Reading tables"):
         parts = [part for file in by_op[name] for part in _read_public(file, public, report)]
+        parts += [part for part in contributed if part.op.name == name]
         # The sample's excerpts of public tables would only repeat their rows.
         covered = {source for part in parts for source in _sources(part)}
         yield parts + [part for part in sample if part.op.name == name and not _sources(part) & covered]
 
 
 def run(config: Config, workspace: Workspace) -> None:
-    report, folder = QualityReport(), workspace.fresh_folder("tables")
+    report = QualityReport()
+    folder = workspace.fresh_folder("tables")
     files: list[TableFile] = []
     fingerprints = []
     for parts in _batches(config, workspace.folder("public"), report):
         for table in build_tables(parts, report, drop_impossible=config.data.enforce_physics):
             files.append(save_table(table, folder, len(files)))
-            fingerprints.append(fingerprint([table]))
+            fingerprints.append(fingerprint(table))
     write_index(require_rows(files, report), folder)
     write_json(folder / "fingerprint.json", combine_fingerprints(fingerprints))
     quality = report.to_frame()

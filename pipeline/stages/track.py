@@ -19,8 +19,8 @@ import opcost
 from opcost.errors import InputError
 from opcost.features.ops import OPS
 from opcost.models.export import read_export
-from opcost.pipeline import figures
 from opcost.pipeline.config import Config, flatten
+from opcost.pipeline.tracking import figures
 from opcost.pipeline.tracking.store import default_uri, project_folder, tracking_uri
 from opcost.pipeline.workspace import Workspace, read_json, write_json
 
@@ -122,7 +122,7 @@ def _log_overview(workspace: Workspace, splits: pd.DataFrame, metrics: Mapping[s
 
 def _log(config: Config, workspace: Workspace) -> None:
     _open_experiment(config)
-    name = config.tracking.run_name or f"{config.model.name}-{config.data.name}"
+    name = config.run_name
     metrics = workspace.read_metrics("ops") | {
         key: workspace.read_metrics(key) for key in ("data", "serving", "training")
     }

@@ -13,21 +13,21 @@ from sklearn.model_selection import KFold, cross_val_score
 
 from opcost.features.gpus import find_gpu
 from opcost.features.op_rows import TableDefaults, read_op_table
+from opcost.features.ops import OPS
 from opcost.features.tables import QualityReport, build_tables, measured_parts
 from opcost.models import tree_fitting
 from opcost.models.estimators import ESTIMATORS
+from opcost.models.grid import filling_knots
 from opcost.models.splits import hidden_rows
-from opcost.models.training import Recipe, train_table
-from opcost.pipeline.config import Evaluation
-from opcost.pipeline.stages.evaluate import score_split
+from opcost.models.training import Recipe, fit_with_ranges, train_table
+from opcost.pipeline.ops.table_fits import score_rows, score_split
 
 LANES = st.sampled_from([("h100", "vllm"), ("b200", "sglang"), ("h200", "trtllm"), ("l40s", "vllm"), ("l4", "sglang")])
 DECODE = {"num_heads": 64, "num_key_value_heads": 4, "head_dim": 128, "kv_cache_dtype": "fp8"}
 
 
-def score_on_all_rows(table, split, baselines):
-    settings = Evaluation([split], [split], baselines, tables_per_op=1, max_rows=10**6, transfer=False)
-    return score_split(table, split, Recipe(), settings)
+def score_on_all_rows(table, split, model="boosted"):
+    return score_split(table, Recipe(name=model), split, max_rows=10**6, with_ranges=model == "boosted")
 
 
 def log_uniform(highest):
@@ -50,14 +50,15 @@ def load_table(path):
     ],
 )
 def test_error_and_ranges_on_hidden_shapes(sample, file, limit_pct):
-    (score,) = score_on_all_rows(load_table(sample / f"{file}.csv"), "random", [])
+    score = score_on_all_rows(load_table(sample / f"{file}.csv"), "random")
     assert score["mean_error_pct"] <= limit_pct
     assert 82 <= score["in_range_pct"] <= 97
 
 
 def test_the_base_extrapolates_where_trees_alone_cannot(sample):
     table = load_table(sample / "a100_trtllm_mla_context.csv")
-    boosted, plain = score_on_all_rows(table, "beyond", ["lightgbm"])
+    boosted = score_on_all_rows(table, "beyond")
+    plain = score_on_all_rows(table, "beyond", "lightgbm")
     assert boosted["mean_error_pct"] < plain["mean_error_pct"] / 4
     assert boosted["in_range_pct"] >= 80
 
@@ -68,6 +69,58 @@ def test_no_shape_straddles_a_split(sample):
     shapes = table.rows[list(table.op.numbers)].apply(tuple, axis=1)
     assert not set(shapes[hidden]) & set(shapes[~hidden])
     assert hidden.mean() == pytest.approx(0.2, abs=0.01)
+
+
+def test_the_shapes_split_hides_whole_geometries(sample):
+    table = load_table(sample / "a100_trtllm_mla_context.csv")
+    hidden = hidden_rows(table.op, table.rows, "shapes", seed=1)
+    hidden_heads = set(table.rows.num_heads[hidden])
+    assert (table.rows.num_heads.nunique(), len(hidden_heads)) == (8, 2)
+    assert not hidden_heads & set(table.rows.num_heads[~hidden])
+
+
+def test_the_other_splits_hide_grid_lines_and_the_largest_sizes(toy_gemm):
+    def hidden_sizes(split):
+        return sorted(set(toy_gemm.m[hidden_rows(OPS["gemm"], toy_gemm, split, seed=0)]))
+
+    assert hidden_sizes("offgrid") == [2, 16, 128, 1024]
+    assert hidden_sizes("beyond") == [4096, 8192]
+
+
+@pytest.mark.parametrize(
+    ("knots", "filled"),
+    [
+        ([1, 2, 4, 8, 16], []),
+        ([1, 4, 8, 64], [2, 16, 32]),
+        ([256, 512, 1536, 2048, 3072], [384, 768, 1024]),
+        ([100, 1000, 7000], []),
+    ],
+)
+def test_gaps_are_filled_only_with_the_series_that_a_table_has(knots, filled):
+    assert filling_knots(np.array(knots, dtype=float)).tolist() == filled
+
+
+def test_a_missing_length_is_learned_from_other_batches_of_the_same_work(sample):
+    table = load_table(sample / "a100_trtllm_mla_context.csv")
+    hidden = table.rows.isl.isin([64, 512])
+    estimator = Recipe().fit(table, table.rows[~hidden])
+
+    def error():
+        return np.abs(estimator.predict(table.rows[hidden]) / table.rows.latency_ms[hidden] - 1).mean()
+
+    filled = error()
+    estimator.model_ = replace(estimator.model_, filling_knots=np.zeros(0))
+    assert filled < 0.9 * error()
+
+
+def test_ranges_hold_for_an_unmeasured_gpu_count(sample):
+    table = load_table(sample / "h100_vllm_all_reduce.csv")
+    inside_pct = []
+    for gpus in (2, 4, 8):
+        hidden = table.rows.num_gpus == gpus
+        model = fit_with_ranges(replace(table, rows=table.rows[~hidden]), Recipe()).model
+        inside_pct.append(score_rows(table, table.rows[hidden], model.predict)["in_range_pct"])
+    assert np.mean(inside_pct) >= 85
 
 
 @pytest.mark.parametrize("name", ESTIMATORS)
@@ -105,11 +158,12 @@ def test_packed_trees_agree_with_the_libraries():
     booster = lightgbm.train(
         {"num_leaves": 64, "min_data_in_leaf": 2, "verbose": -1}, lightgbm.Dataset(bins, target), 50
     )
-    packed = tree_fitting._pack(booster.model_to_string(), [np.arange(40, dtype=np.float32) + 0.5] * 4)
+    packed = tree_fitting.pack_booster(booster, [np.arange(40, dtype=np.float32) + 0.5] * 4)
     assert packed.predict(bins) == pytest.approx(booster.predict(bins), abs=0.01)
-    settings = {"n_estimators": 3, "random_state": 0}
-    expected = RandomForestRegressor(**settings).fit(bins, target).predict(bins)
-    assert tree_fitting.fit_forest(bins, target, **settings).trees.predict(bins) == pytest.approx(expected, abs=1e-5)
+    forest = RandomForestRegressor(3, random_state=0)
+    assert tree_fitting.fit_forest(forest, bins, target).trees.predict(bins) == pytest.approx(
+        forest.predict(bins), abs=1e-5
+    )
 
 
 @given(step=st.one_of(st.just(4600), log_uniform(300_000)), start=st.sampled_from([128, 1000, 4000]))

@@ -1,0 +1,63 @@
+"""The config's model and features as a checked recipe, and the cache that its fits go to."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from opcost.errors import InputError, unknown_name
+from opcost.features.gpus import find_gpu
+from opcost.features.matrix import FeatureSet
+from opcost.features.ops import OPS
+from opcost.models.estimators import ESTIMATORS
+from opcost.models.training import Recipe
+from opcost.pipeline.config import Config
+from opcost.pipeline.ops.fit_cache import FitCache
+from opcost.pipeline.tracking.store import project_folder
+
+
+def _check_setting(key: str, value: object, defaults: dict[str, float]) -> None:
+    if key not in defaults:
+        raise unknown_name("config key", f"model.settings.{key}", [f"model.settings.{known}" for known in defaults])
+    default = defaults[key]
+    if type(default) is int and default >= 2:
+        valid = isinstance(value, int) and value >= 2
+        allowed = "a whole number from 2"
+    elif type(default) is float and 0 < default <= 1:
+        valid = isinstance(value, int | float) and 0 < value <= 1
+        allowed = "a number above 0 and at most 1"
+    else:  # a new model type's setting of another kind is that type's to check
+        return
+    if not valid:
+        raise InputError(f"model.settings.{key} must be {allowed}, not '{value}'.")
+
+
+def _check_features(features: FeatureSet) -> None:
+    gpu = find_gpu("h100")
+    known = sorted({name for op in OPS.values() for name in FeatureSet().names(op, gpu)})
+    for name in features.without:
+        if name not in known:
+            raise unknown_name("feature", name, known)
+
+
+def recipe_from(config: Config) -> Recipe:
+    for key, name in (("model.name", config.model.name), *(("baseline", name) for name in config.evaluation.baselines)):
+        if name not in ESTIMATORS:
+            raise unknown_name(key, name, ESTIMATORS)
+    defaults = Recipe(name=config.model.name).all_settings()
+    for key, value in config.model.settings.items():
+        _check_setting(key, value, defaults)
+    _check_features(config.features)
+    return Recipe(
+        name=config.model.name,
+        settings=config.model.settings,
+        features=config.features,
+        seed=config.seed,
+        always_monotone=config.data.enforce_physics,
+    )
+
+
+def fit_cache_of(config: Config) -> FitCache:
+    """A relative path starts at the project, so that experiments in temporary copies share the cache."""
+    if config.fit_cache is None:
+        return FitCache(None)
+    return FitCache(project_folder() / Path(config.fit_cache).expanduser())
