@@ -31,13 +31,14 @@ def label_distance(op: Op, wanted: Mapping[str, object], measured: Mapping[str, 
     """0 for equal labels. Under 1 for a dtype of the same width on the same unit."""
     distance = 0.0
     for name in op.labels:
-        first, second = str(wanted[name]), measured[name]
+        first = str(wanted[name])
+        second = measured[name]
         if first == second:
             continue
         if name.endswith("type"):
-            ours, theirs = DTYPES[first], DTYPES[second]
-            widths = abs(np.log2(ours.weight_bytes / theirs.weight_bytes))
-            distance += 0.8 + 0.5 * float(widths) + 0.5 * (ours.pipe != theirs.pipe)
+            width_octaves = abs(np.log2(DTYPES[first].weight_bytes / DTYPES[second].weight_bytes))
+            other_unit = 0.0 if DTYPES[first].pipe == DTYPES[second].pipe else 0.5
+            distance += 0.8 + 0.5 * float(width_octaves) + other_unit
         elif name == "distribution":
             distance += 0.9 if "balanced" in (first, second) else 0.2
         else:
@@ -68,10 +69,10 @@ class Coverage:
         distance = np.array([label_distance(self.op, shape, regime.labels) for regime in self.regimes])
         allowed = distance == distance.min()
         named = allowed & [shape.get("kernel", "") in regime.kernels for regime in self.regimes]
-        fallback = [any(part in regime.kernels[0] for part in self.op.fallback_kernels) for regime in self.regimes]
+        fallback = [self.op.is_fallback(regime.kernels[0]) for regime in self.regimes]
         rows = np.array([regime.rows for regime in self.regimes])
         # Of kernels that measured the same shape, the default is the one measured most.
-        costs = _FALLBACK_KERNEL_COST * np.array(fallback) + 1e-3 / np.sqrt(rows)
+        costs = np.where(fallback, _FALLBACK_KERNEL_COST, 0) + 1e-3 / np.sqrt(rows)
         return np.where(named if named.any() else allowed, costs, np.inf)
 
     def locate(self, shape: Shape) -> tuple[Ints, Floats]:
@@ -81,8 +82,8 @@ class Coverage:
         measured = self._measured_coordinates[candidates]
         first, inverse = distinct_rows([shape[name] for name in self.op.geometry])
         wanted = self._coordinates(np.column_stack([shape[name][first] for name in self.op.geometry]))
-        nearest, chunk = np.empty(len(wanted), dtype=np.int64), max(1, _CHUNK_CELLS // measured.size)
-        for rows in chunks_of(len(wanted), chunk):
+        nearest = np.empty(len(wanted), dtype=np.int64)
+        for rows in chunks_of(len(wanted), max(1, _CHUNK_CELLS // measured.size)):
             distances = np.abs(wanted[rows, None] - measured).sum(axis=2)
             nearest[rows] = (distances + costs[candidates]).argmin(axis=1)
         octaves = np.abs(wanted - measured[nearest])[:, : len(self.op.geometry)].sum(axis=1)
@@ -91,7 +92,8 @@ class Coverage:
     def octaves_outside(self, shape: Shape, regime: Ints) -> Floats:
         """How far each row lies outside the box that its regime measured: 0 inside."""
         extent = np.log2(np.maximum(extent_matrix(self.op, shape), 1))
-        lowest, highest = (np.log2(np.maximum(bound, 1))[regime] for bound in (self.lowest, self.highest))
+        lowest = np.log2(np.maximum(self.lowest, 1))[regime]
+        highest = np.log2(np.maximum(self.highest, 1))[regime]
         # Below the box latency flattens to its floor, which is far easier to predict than growth above it.
         outside = np.maximum(extent - highest, 0.5 * (lowest - extent))
         return np.asarray(np.maximum(outside.max(axis=1), 0))

@@ -162,7 +162,7 @@ class BoostedRegressor(LatencyRegressor):
         n_estimators: int = 600,
         num_leaves: int = 64,
         learning_rate: float = 0.25,
-        feature_fraction: float = 0.7,
+        feature_fraction: float = 0.45,
         robust_scale: float = 0.05,
         features: FeatureSet = _ALL_FEATURES,
         random_state: int = 0,
@@ -185,13 +185,14 @@ class BoostedRegressor(LatencyRegressor):
         scale = min(1.0, rows / _FULL_SIZE_ROWS)
         few = rows < _FEW_ROWS
         return Boosting(
-            trees=max(1, round(self.n_estimators * scale ** (0.1 if few else 0.2))),
+            trees=max(1, round(self.n_estimators * scale ** (0.05 if few else 0.2))),
             leaves=max(min(6, self.num_leaves), round(self.num_leaves * scale ** (0.2 if few else 0.3))),
             learning_rate=self.learning_rate * scale**0.2,
             min_leaf_rows=2 if few else round(8 * scale**0.25),
             # Random thresholds smooth a thin table; a dense one has the rows to place them.
             random_splits=few,
             feature_fraction=1.0 if few else self.feature_fraction,
+            leaf_shrinkage=5.0 if few else 2.0,
             robust_scale=self.robust_scale,
             seed=self.random_state,
         )

@@ -46,7 +46,8 @@ def fit_local_curves(geometry: Ints, sizes: Floats, residual: Floats, weight: Fl
         sums = np.bincount(geometry * points + below + offset, weight * values, count * points)
         return np.asarray(sums, dtype=float).reshape(count, points)
 
-    steps, diagonal = np.diff(np.eye(points), axis=0), np.arange(points)
+    steps = np.diff(np.eye(points), axis=0)
+    diagonal = np.arange(points)
     # With a row or two per curve, an outlier cannot be told from a slow stretch.
     pull = _PULL_TO_ZERO * (1 + _ROWS_TO_TRUST * count / len(sizes))
     normal = np.tile(pull * np.eye(points) + _PULL_TO_NEIGHBOUR * steps.T @ steps, (count, 1, 1))

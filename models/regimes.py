@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
 from opcost.features.ops.declaration import Ints, Op
 from opcost.models.coverage import Coverage, Regime, extent_matrix
 from opcost.models.grid import distinct_rows
+from opcost.models.splits import group_numbers
+
+
+@dataclass
+class _Team:
+    kernels: list[str]
+    geometries: set[int]
+    shapes: set[int]
 
 
 def _kernel_teams(op: Op, rows: pd.DataFrame) -> list[list[str]]:
     """Kernels that share a geometry but never a shape are one kernel to a user: the engine picks by size."""
-    kernels = rows.kernel.value_counts().sort_index().sort_values(ascending=False, kind="stable").index.tolist()
+    most_measured_first = rows.kernel.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    kernels = most_measured_first.index.tolist()
     if len(kernels) == 1:
         return [kernels]
-    keys = [distinct_rows([rows[name].to_numpy() for name in names])[1] for names in (op.geometry, op.numbers)]
-    teams: list[tuple[list[str], set[int], set[int]]] = []
+    geometry = group_numbers(rows, op.geometry)
+    shape = group_numbers(rows, op.numbers)
+    teams: list[_Team] = []
     for kernel in kernels:
-        geometries, shapes = (set(key[(rows.kernel == kernel).to_numpy()].tolist()) for key in keys)
-        rival = any(part in kernel for part in op.fallback_kernels)
-        team = next((team for team in teams if team[1] & geometries and not team[2] & shapes and not rival), None)
-        if team is None:
-            teams.append(([kernel], geometries, shapes))
+        own_rows = (rows.kernel == kernel).to_numpy()
+        own = _Team([kernel], set(geometry[own_rows].tolist()), set(shape[own_rows].tolist()))
+        partners = [team for team in teams if team.geometries & own.geometries and not team.shapes & own.shapes]
+        if partners and not op.is_fallback(kernel):
+            partners[0].kernels.append(kernel)
+            partners[0].shapes |= own.shapes
         else:
-            team[0].append(kernel)
-            team[2].update(shapes)
-    return [team[0] for team in teams]
+            teams.append(own)
+    return [team.kernels for team in teams]
 
 
 def geometry_numbers(op: Op, rows: pd.DataFrame, regime: Ints) -> tuple[Ints, Ints]:

@@ -29,7 +29,8 @@ class Boosting:
     leaves: int
     learning_rate: float
     min_leaf_rows: int
-    feature_fraction: float
+    feature_fraction: float  # of the features that each split may choose from
+    leaf_shrinkage: float  # in well-fitted rows of residual zero
     robust_scale: float
     random_splits: bool
     seed: int
@@ -108,13 +109,13 @@ def fit_boosted_trees(
         "learning_rate": settings.learning_rate,
         "min_data_in_leaf": settings.min_leaf_rows,
         "min_sum_hessian_in_leaf": 1e-6,
-        "feature_fraction": settings.feature_fraction,
-        "lambda_l2": 2.0,
+        "feature_fraction_bynode": settings.feature_fraction,
+        "lambda_l2": settings.leaf_shrinkage,
         "min_data_in_bin": 1,
         "feature_pre_filter": False,
         "seed": settings.seed,
         "deterministic": True,
-        "force_col_wise": True,
+        "force_row_wise": True,
         "num_threads": 1,
         "verbose": -1,
         "extra_trees": settings.random_splits,

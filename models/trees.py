@@ -46,8 +46,8 @@ class BoostedTrees:
             if self.edge_counts[column] or column == 0
         ]
         first_leaf = np.arange(len(self.leaf_level), dtype=np.int32) * MAX_LEAVES - 1
-        total, chunk = np.empty(len(features)), max(1, _CHUNK_CELLS // len(first_leaf))
-        for part in chunks_of(len(features), chunk):
+        total = np.empty(len(features))
+        for part in chunks_of(len(features), max(1, _CHUNK_CELLS // len(first_leaf))):
             reachable = masks[mask_rows[0][part]]
             for rows in mask_rows[1:]:
                 reachable &= masks[rows[part]]
@@ -85,7 +85,8 @@ class DeepTrees:
     node_value: NDArray[np.float32]
 
     def predict(self, features: Floats) -> Floats:
-        values, rows = features.astype(np.float32), np.arange(len(features))[:, None]
+        values = features.astype(np.float32)
+        rows = np.arange(len(features))[:, None]
         nodes = np.tile(self.roots, (len(features), 1))
         while True:
             goes_right = values[rows, self.node_feature[nodes]] > self.node_threshold[nodes]

@@ -100,6 +100,9 @@ class Op(ABC):
     def numbers(self) -> tuple[str, ...]:
         return self.sizes + self.geometry
 
+    def is_fallback(self, kernel: str) -> bool:
+        return any(part in kernel for part in self.fallback_kernels)
+
     def with_terms(self, names: Sequence[str]) -> Self:
         """The op as a stored model knows it, without the terms that were added since."""
         stored = copy.copy(self)

@@ -136,7 +136,7 @@ def link_outside(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=2)), "format 2 is newer"),
+        (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=3)), "format 3 is newer"),
         (lambda folder: edit_manifest(folder, lambda m: m["gpus"][0].update(l2_mb=1)), "does not match its checksum"),
         (lambda folder: (folder / "manifest.json").write_text('{"format": "opc'), "cut short"),
         (lambda folder: (folder / "manifest.json").unlink(), "no manifest.json"),
