@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,18 @@ import numpy as np
 import pandas as pd
 
 from opcost.errors import InputError, unknown_name
-from opcost.features.columns import KNOWN_HEADERS, LATENCY_COLUMNS, SOURCE_COLUMNS, op_columns
+from opcost.features.columns import KNOWN_HEADERS, SOURCE_COLUMNS, op_columns
 from opcost.features.dtypes import dtype_name
 from opcost.features.engines import ENGINES, NO_ENGINE, engine_key
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import read_sheet
 from opcost.features.gpus import Gpu, find_gpu
+from opcost.features.measured_column import MeasuredColumn, find_measured_column
 from opcost.features.ops import OPS, OPS_BY_ALIAS
 from opcost.features.ops.declaration import Floats, Op
 
 SOURCE = ["gpu", "engine", "version"]
+_TITLE_DTYPES = ("fp16", "bf16", "float16", "bfloat16", "fp8", "fp32", "int8", "nvfp4")
 _logger = logging.getLogger(__name__)
 
 
@@ -54,6 +56,8 @@ class OpRows:
 @dataclass
 class ParsedTable:
     sheet: Sheet
+    # The column of measurements, if there is one.
+    latency_header: str | None = None
     parts: list[OpRows] = field(default_factory=list)
     # Row counts by the name of an op that is not modelled.
     unknown_ops: Counter[str] = field(default_factory=Counter)
@@ -72,16 +76,29 @@ def parse_op_table(sheet: Sheet, defaults: TableDefaults) -> ParsedTable:
     # NCCL's all-reduce shares its name with the engines' own, and differs in its dtype column.
     from_nccl = sheet.labels(sheet.headers({"nccl_dtype": "nccl_dtype"}).get("nccl_dtype"), str) != ""
     op_names = op_names.mask(from_nccl.to_numpy() & (op_names == "all_reduce").to_numpy(), "nccl")
-    parsed = ParsedTable(sheet)
+    measured = find_measured_column(sheet, defaults.column, defaults.unit)
+    parsed = ParsedTable(sheet, measured.header if measured else None)
+    defaults = _with_title_dtype(sheet, defaults)
     for op_name in op_names.unique():
         chosen = (op_names == op_name).to_numpy()
         if op_name not in OPS_BY_ALIAS:
             parsed.unknown_ops[op_name] = int(chosen.sum())
             continue
-        part = _parse_rows(sheet.select(chosen), op_name, defaults)
+        part = _parse_rows(sheet.select(chosen), op_name, defaults, measured)
         part.rows["position"] = np.flatnonzero(chosen)
         parsed.parts.append(part)
     return parsed
+
+
+def _with_title_dtype(sheet: Sheet, defaults: TableDefaults) -> TableDefaults:
+    """Triton's benchmarks name the dtype only in their title, such as `matmul-performance-fp16`."""
+    if defaults.dtype or any(header_key(header).endswith(("type", "precision")) for header in sheet.cells.columns):
+        return defaults
+    named = {dtype_name(word) for word in header_key(sheet.title).split("_") if word in _TITLE_DTYPES}
+    if len(named) != 1:
+        return defaults
+    _logger.warning("%s: taking the dtype from the title; --dtype gives another.", sheet.origin)
+    return replace(defaults, dtype=named.pop())
 
 
 def _required(op: Op) -> set[str]:
@@ -108,7 +125,7 @@ def _infer_op(sheet: Sheet) -> str:
     return nearest
 
 
-def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults) -> OpRows:
+def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults, measured: MeasuredColumn | None) -> OpRows:
     op = OPS_BY_ALIAS[op_name]
     headers = sheet.headers(op_columns(op))
     if missing := sorted(_required(op) - set(headers)):
@@ -128,8 +145,8 @@ def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults) -> OpRows:
         **{name: sheet.labels(headers.get(name), str.lower) for name in ("backend", "architecture")},
         **dict(_labels(sheet, op, headers, defaults)),
         **{name: _counts(sheet, headers.get(name), default) for name, default in op.columns.items()},
-        "latency_ms": _latency_ms(sheet),
     }
+    columns["latency_ms"] = measured.latency_ms(sheet, op, columns) if measured else np.full(len(sheet.cells), np.nan)
     arrays = {name: getattr(column, "array", column) for name, column in columns.items()}
     rows = pd.DataFrame(arrays, index=sheet.cells.index)
     rows = rows.assign(**{name: np.asarray(column) for name, column in op.derive(rows).items()})
@@ -190,19 +207,6 @@ def _counts(sheet: Sheet, header: str | None, default: float | None) -> Floats:
     if not may_be_zero and (values == 0).any():
         raise sheet.error(values == 0, header, "{value} must be at least 1")
     return np.nan_to_num(values, nan=default or 0)
-
-
-def latency_header(sheet: Sheet) -> str | None:
-    """The column of measurements. Of several, the first in LATENCY_COLUMNS wins."""
-    headers = sheet.headers({name: name for name in LATENCY_COLUMNS})
-    return next((headers[name] for name in LATENCY_COLUMNS if name in headers), None)
-
-
-def _latency_ms(sheet: Sheet) -> Floats:
-    header = latency_header(sheet)
-    if header is None:
-        return np.full(len(sheet.cells), np.nan)
-    return sheet.numbers(header) * LATENCY_COLUMNS[header_key(header)]
 
 
 def label_groups(op: Op, rows: pd.DataFrame) -> Iterator[tuple[Any, dict[str, Any]]]:

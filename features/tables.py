@@ -13,7 +13,7 @@ import pandas as pd
 
 from opcost.errors import InputError, unknown_name
 from opcost.features.gpus import Gpu
-from opcost.features.op_rows import SOURCE, OpRows, ParsedTable, label_groups, latency_header
+from opcost.features.op_rows import SOURCE, OpRows, ParsedTable, label_groups
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Op, Shape
 
@@ -77,8 +77,11 @@ def measured_parts(parsed: ParsedTable, report: QualityReport) -> list[OpRows]:
         report.add(sheet.origin, f"skipped: {reason}", count)
     for name, count in parsed.unknown_ops.items():
         report.add(sheet.origin, f"skipped: op '{name}' is not modelled", count)
-    if parsed.parts and latency_header(sheet) is None:
-        raise InputError(f"{sheet.origin}: the column 'latency' (ms) is missing; 'latency_us' and the like also work.")
+    if parsed.parts and parsed.latency_header is None:
+        raise InputError(
+            f"{sheet.origin}: the column 'latency' (ms) is missing; 'latency_us' and the like also work. Name any"
+            " other column of times or of TFLOP/s with --column and --unit."
+        )
     parts = []
     for part in parsed.parts:
         latency_ms = part.rows.latency_ms
@@ -88,7 +91,7 @@ def measured_parts(parsed: ParsedTable, report: QualityReport) -> list[OpRows]:
             report.add(part.origin, "skipped: most of the table is zero", (latency_ms > 0).sum())
         elif (latency_ms > 0).any():
             parts.append(OpRows(part.op, part.rows[latency_ms > 0], part.gpus, part.origin))
-            check_units(parts[-1], str(latency_header(sheet)))
+            check_units(parts[-1], str(parsed.latency_header))
     return parts
 
 
@@ -104,7 +107,8 @@ def check_units(part: OpRows, header: str) -> None:
             gap = f"{median:,.0f} times" if median > 1 else f"1/{1 / median:,.0f} of"
             raise InputError(
                 f"{part.origin}, row {row}, column '{header}': latencies are about {gap} the physical estimate for"
-                f" {gpu.name}, which looks like a unit mistake. Name the column latency_s, latency_ms or latency_us."
+                f" {gpu.name}, which looks like a unit mistake. Name the column latency_s, latency_ms or latency_us,"
+                " or give --unit."
             )
         # A difference of two timings can be as small as it likes.
         too_fast = (ratio < _PLAUSIBLE_ROW_RATIO[0]) & (part.op.name != "compute_scale")

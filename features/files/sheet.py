@@ -39,6 +39,8 @@ class Sheet:
     origin: str
     cells: pd.DataFrame
     skipped: Counter[str] = field(default_factory=Counter)
+    # The text above the header.
+    title: str = ""
 
     def headers(self, aliases: Mapping[str, str]) -> dict[str, str]:
         """Map each canonical column name to the file's header. An exact name beats an alias."""
@@ -55,7 +57,7 @@ class Sheet:
         return found
 
     def select(self, rows: object) -> Sheet:
-        return Sheet(self.origin, self.cells.iloc[np.flatnonzero(np.asarray(rows))], self.skipped)
+        return Sheet(self.origin, self.cells.iloc[np.flatnonzero(np.asarray(rows))], self.skipped, self.title)
 
     def error(self, bad_rows: object, header: str | None, cause: str) -> InputError:
         """Name the first bad row. `{value}` in `cause` stands for its cell."""
@@ -111,14 +113,21 @@ class Sheet:
         ambiguous = text.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
         if not ambiguous.any() or _has_decimal(text, "."):
             return "."
-        if any(_has_decimal(self._text(other), ",") for other in self.cells.columns):
+        others = [self._text(other) for other in self.cells.columns if "version" not in header_key(other)]
+        if any(_has_decimal(other, ",") for other in others):
             return ","
         if not whole:
             cause = "{value} could have a decimal comma or a thousands separator; write it with a decimal point"
             self._reject(ambiguous & text.str.contains(","), header, cause)
+        elif not any(_has_decimal(other, ".") for other in others):
+            cause = "{value} could have a decimal point or a thousands separator; write it with digits alone"
+            self._reject(ambiguous & text.str.contains(".", regex=False), header, cause)
         return "."
 
     def _parse(self, header: str, whole: bool) -> Floats:
+        text = self.cells[header].astype("str").fillna("")
+        if text.str.fullmatch(r"\d{1,15}").all():
+            return text.astype("int64[pyarrow]").to_numpy(dtype=float)
         text = self._text(header)
         mark = self._decimal_mark(header, text, whole)
         group = "," if mark == "." else "."

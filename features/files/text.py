@@ -15,6 +15,8 @@ MAX_TABLE_BYTES = 2 * 2**30
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_NESTING = 64
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_FENCE = re.compile(r"^ {0,3}```[\w ]*$", re.MULTILINE)
+_JSON_START = re.compile(r"\s*(\[\s*)?\{")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -59,6 +61,24 @@ def decode(content: bytes, path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
 
 
+def unfenced(text: str) -> str:
+    """What stands inside Markdown's code fences, if there are any. Other lines are left blank, to keep row numbers."""
+    if "```" not in text:
+        return text
+    parts = _FENCE.split(text)
+    if len(parts) == 1:
+        return text
+    return "".join(part if position % 2 else "\n" * part.count("\n") for position, part in enumerate(parts))
+
+
+def json_text(text: str) -> str | None:
+    """The text, or its fenced part, if that starts like JSON objects."""
+    if _JSON_START.match(text):
+        return text
+    inside = unfenced(text)
+    return inside if _JSON_START.match(inside) else None
+
+
 def _check_nesting(value: object, path: Path) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):
@@ -99,7 +119,7 @@ def parse_json_values(text: str, path: Path) -> list[tuple[int, Any]]:
     return values
 
 
-def _parse_yaml(text: str, path: Path) -> list[Any]:
+def parse_yaml(text: str, path: Path) -> list[Any]:
     import yaml  # 20 ms that JSON readers need not pay
 
     try:
@@ -117,10 +137,11 @@ def _parse_yaml(text: str, path: Path) -> list[Any]:
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a small JSON or YAML file that holds one set of keys and values."""
     text = decode(read_bytes(path, MAX_DOCUMENT_BYTES), path)
+    text = json_text(text) or unfenced(text)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', "{\n")):
         documents = [value for _, value in parse_json_values(text, path)]
     else:
-        documents = _parse_yaml(text, path)
+        documents = parse_yaml(text, path)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InputError(f"{path}: expected one object of keys and values.")
     return documents[0]

@@ -27,12 +27,13 @@ from opcost.estimate.runs import (
     measured_columns,
     parse_cases,
     read_runs,
+    report_skipped,
     run_kind,
 )
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.sheet import Sheet
-from opcost.features.op_rows import TableDefaults, latency_header, read_op_table
+from opcost.features.op_rows import TableDefaults, read_op_table
 from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.features.tables import check_units
@@ -41,6 +42,9 @@ _SHOWN_ROWS = 50
 _WORST_ROWS = 5
 _WORST_METRICS = 4
 _SHOWN_COLUMNS = 8
+_COST_COLUMNS = ["cost_per_hour", "cost_per_million_tokens"]
+# Further off than this, a typical measurement is in seconds where milliseconds were meant, or the like.
+_UNIT_MISTAKE = 100
 _logger = logging.getLogger(__name__)
 
 
@@ -126,6 +130,14 @@ def _warn_of_failures(sheet: Sheet, answers: pd.DataFrame) -> None:
         _logger.warning("%d of %d rows have no answer; see their `error` cell. %s", len(failed), len(answers), first)
 
 
+def _warn_of_units(sheet: Sheet, errors: Mapping[str, Any]) -> None:
+    for metric, summary in errors.items():
+        ratio = 1 + summary["bias_pct"] / 100
+        if ratio > 0 and max(ratio, 1 / ratio) > _UNIT_MISTAKE:
+            gap = f"{max(ratio, 1 / ratio):,.0f} times too {'small' if ratio > 1 else 'large'}"
+            _logger.warning("%s: the measured %s looks about %s. Check its unit.", sheet.origin, metric, gap)
+
+
 def _listing(rows: pd.DataFrame, columns: list[Any]) -> Table:
     title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
     cells = [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()]
@@ -138,6 +150,7 @@ def _deliver(
     rows = join_answers(sheet.cells, answers)
     errors, comparison_tables = _compare(sheet.cells, comparisons)
     _warn_of_failures(sheet, answers)
+    _warn_of_units(sheet, errors)
     inputs = [name for name in _telling_columns(sheet.cells) if name in rows and name not in shown]
     listing = _listing(rows, [*inputs, *shown])
     to.write_report(Page(sheet.origin, [*comparison_tables, listing]))
@@ -152,11 +165,10 @@ def _deliver(
 
 def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: Destination) -> None:
     parsed = read_op_table(path, defaults)
-    for reason, count in parsed.sheet.skipped.items():
-        _logger.warning("%s: skipped: %s (%d row%s).", path, reason, count, "s" * (count > 1))
+    report_skipped(parsed.sheet)
     measured = np.full(len(parsed.sheet.cells), np.nan)
     for part in parsed.parts:
-        check_units(part, str(latency_header(parsed.sheet)))
+        check_units(part, str(parsed.latency_header))
         measured[part.rows.position.to_numpy()] = part.rows.latency_ms.replace(0, np.nan)
     answers = estimate_ops(context.bank, parsed)
     predicted, low, high = (answers[name].to_numpy() for name in ("predicted_ms", "low_ms", "high_ms"))
@@ -166,7 +178,7 @@ def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: 
 
 def estimate_runs(context: Context, kind: RunKind | str, path: Path, flags: dict[str, Any], to: Destination) -> None:
     """Answer the rows of a runs file. Flags fill what it lacks."""
-    _answer_sheet(context, run_kind(kind), read_runs(path, flags), flags, path.parent, to)
+    _answer_sheet(context, run_kind(kind), read_runs(path, flags, kind), flags, path.parent, to)
 
 
 def estimate_table(
@@ -186,7 +198,8 @@ def _answer_sheet(
     for name, measured in measured_columns(kind, sheet, list(answers.select_dtypes("number"))).items():
         predicted, low, high = answers.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(dtype=float).T
         comparisons[name] = Comparison(measured, predicted, low, high)
-    _deliver(sheet, answers, [*kind.metrics[:4], "basis"], comparisons, to)
+    shown = [*kind.metrics[:4], *answers.columns.intersection(_COST_COLUMNS), "basis"]
+    _deliver(sheet, answers, shown, comparisons, to)
 
 
 def estimate_sweep(context: Context, flags: dict[str, Any], points: list[dict[str, Any]], to: Destination) -> None:

@@ -14,9 +14,13 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import numpy as np
 
 from opcost.errors import InputError
-from opcost.features.files.sheet import Sheet
+from opcost.features.files.option_names import cache_dtype, weights_format
+from opcost.features.files.sheet import Sheet, header_key
 
 _MAY_BE_INFINITE = ("request_rate", "burstiness")
+_ENGINE_VALUES = {"quantization": weights_format, "kv_cache_dtype": cache_dtype}
+# SGLang's options that count all attention groups together, where opcost's count one.
+_SGLANG_TOTALS = {"tp": "tp_size", "token_budget": "chunked_prefill_size", "max_seqs": "max_running_requests"}
 _TRUE_WORDS = ("true", "yes", "y", "1", "1.0", "on")
 _FALSE_WORDS = ("false", "no", "n", "0", "0.0", "off")
 
@@ -78,7 +82,7 @@ def _parse_cells(sheet: Sheet, header: str, setting: Setting, folder: Path | Non
         return [as_given(path) if path else None for path in paths]
     if setting.none_is_a_choice:
         return [str(cell).strip().lower() or None for cell in sheet.cells[header].fillna("")]
-    labels = sheet.labels(header, str.lower).tolist()
+    labels = sheet.labels(header, _ENGINE_VALUES.get(header_key(header), str.lower)).tolist()
     if tuple in setting.types:
         return [tuple(label.replace(";", " ").split()) or None for label in labels]
     return [label or None for label in labels]
@@ -97,9 +101,29 @@ def _isolating_errors(sheet: Sheet, header: str, parse: Callable[[Sheet], Sequen
     return [value for half in halves for value in _isolating_errors(half, header, parse)]
 
 
-def read_column(sheet: Sheet, header: str, setting: Setting, folder: Path | None) -> list[Any]:
-    """One value per row: None for a blank cell, or an InputError. Paths are looked for in `folder` first."""
+def _read_column(sheet: Sheet, header: str, setting: Setting, folder: Path | None) -> list[Any]:
     return _isolating_errors(sheet, header, lambda part: _parse_cells(part, header, setting, folder))
+
+
+def _per_group(totals: list[Any], groups: list[Any]) -> list[Any]:
+    shares = []
+    for total, count in zip(totals, groups, strict=True):
+        known = isinstance(total, int) and isinstance(count, int) and count > 0
+        shares.append(total // count if known else total)
+    return shares
+
+
+def read_columns(
+    sheet: Sheet, headers: Mapping[str, str], settings: Mapping[str, Setting], folder: Path | None
+) -> dict[str, list[Any]]:
+    """By setting, one value per row: None for a blank cell, or an InputError. Paths are looked for in `folder` first."""
+    columns = {name: _read_column(sheet, header, settings[name], folder) for name, header in headers.items()}
+    spelling = {name: header_key(header) for name, header in headers.items()}
+    if spelling.get("attention_dp") == "attn_dp_size":
+        for name, option in _SGLANG_TOTALS.items():
+            if spelling.get(name) == option:
+                columns[name] = _per_group(columns[name], columns["attention_dp"])
+    return columns
 
 
 def _build_case(case: type, given: Mapping[str, Any]) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +12,29 @@ import numpy as np
 import pandas as pd
 
 from opcost.errors import DoesNotFitError, InputError, unknown_name
-from opcost.estimate.case_table import build_cases, read_column, settings_of
+from opcost.estimate.case_table import build_cases, read_columns, settings_of
 from opcost.estimate.cases import ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
 from opcost.estimate.results import Estimate, flat_result
+from opcost.estimate.run_columns import measurement_names, point_out_columns, read_measurements, setting_headers
+from opcost.estimate.run_files import results_sheet
 from opcost.estimate.steady.batch import prepare
 from opcost.estimate.steady.estimate import evaluate
 from opcost.estimate.steady.ranges import RANGED_METRICS
 from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
-from opcost.features.files.bench_results import read_bench_results
+from opcost.features.files.option_names import FLAG_BY_OPTION
+from opcost.features.files.results.detect import read_results
 from opcost.features.files.sheet import Sheet, header_key
-from opcost.features.files.tabular import read_sheet
+from opcost.features.files.tabular import parse_sheet
+from opcost.features.files.text import read_bytes
 from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis
 
-_WORKLOAD = ("batch", "concurrency", "input_len", "output_len", "seq_len", "micro_batch")
 _SERVING_CHUNK = 20_000
-_ALIASES = {"isl": "input_len", "osl": "output_len", "batch_size": "batch", "max_concurrency": "concurrency"}
 _logger = logging.getLogger(__name__)
 
 Answerer = Callable[[Context, Sequence[Any]], pd.DataFrame]
@@ -90,7 +91,7 @@ KINDS = {
     ),
 }
 CASES = {name: kind.case for name, kind in KINDS.items()}
-RUN_HEADERS = {name for kind in KINDS.values() for name in settings_of(kind.case)} | set(_ALIASES)
+_ALL_SETTINGS = {name for kind in KINDS.values() for name in settings_of(kind.case)}
 
 
 def run_kind(kind: RunKind | str) -> RunKind:
@@ -101,32 +102,35 @@ def run_kind(kind: RunKind | str) -> RunKind:
     return KINDS[kind]
 
 
-def read_runs(path: Path, flags: Mapping[str, Any]) -> Sheet:
-    """A table of cases, or a benchmark's result file. `flags` are those given on the command line."""
-    results = read_bench_results(path)
-    sheet = results or read_sheet(path, RUN_HEADERS)
+def _known_headers(kind: RunKind) -> set[str]:
+    measurements = {name for metric in kind.metrics for name in measurement_names(metric, bare=True)}
+    return _ALL_SETTINGS | settings_of(kind.case).keys() | FLAG_BY_OPTION.keys() | measurements
+
+
+def read_case_table(content: bytes, path: Path, kind: RunKind) -> Sheet:
+    sheet = parse_sheet(content, path, _known_headers(kind))
+    if not _known_headers(kind).intersection(map(header_key, sheet.cells.columns)):
+        found = ", ".join(map(str, sheet.cells.columns[:6]))
+        raise InputError(f"{path}: it is neither a table of cases nor a result that opcost knows; it holds {found}.")
+    return sheet
+
+
+def report_skipped(sheet: Sheet) -> None:
     for reason, rows in sheet.skipped.items():
-        _logger.warning("%s: skipped: %s (%d row%s).", path, reason, rows, "s" * (rows > 1))
+        _logger.warning("%s: skipped: %s (%d row%s).", sheet.origin, reason, rows, "s" if rows > 1 else "")
+
+
+def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind | str = "serving") -> Sheet:
+    """A table of cases, or a tool's results as one. `flags` are those given on the command line."""
+    kind = run_kind(kind)
+    content = read_bytes(path)
+    results = read_results(content, path)
     if results is None:
-        return sheet
-    # A result file names the model as the server knew it, often by a path, and a sweep's GPU may be unknown to us.
-    cells = sheet.cells.assign(**{name: str(flags[name]) for name in ("model", "gpu") if flags.get(name)})
-    needed = ("model", "gpu", "engine") if "measured_tpot_ms" in cells else ("model", "gpu", "precision")
-    for name in needed:
-        if not flags.get(name) and (name not in cells or cells[name].isna().any()):
-            why = " ('backend' is the client's protocol)" if name == "engine" else ""
-            raise InputError(f"{path}: the file does not say which {name} was used{why}; give --{name}.")
-    return replace(sheet, cells=cells)
-
-
-def _point_out_defaults(sheet: Sheet, absent: list[str]) -> None:
-    """A misspelt column would otherwise pass through while its default decides the answer."""
-    others = [key for key in map(header_key, sheet.cells.columns) if key not in RUN_HEADERS]
-    for name in absent:
-        if similar := difflib.get_close_matches(name, others, n=1, cutoff=0.8):
-            _logger.warning("%s: the column '%s' is not read. Did you mean '%s'?", sheet.origin, similar[0], name)
-        elif name in _WORKLOAD:
-            _logger.warning("%s: no column or flag gives %s, so its default applies.", sheet.origin, name)
+        sheet = read_case_table(content, path, kind)
+    else:
+        sheet = results_sheet(results, path, flags, settings_of(kind.case))
+    report_skipped(sheet)
+    return sheet
 
 
 def parse_cases(
@@ -135,18 +139,15 @@ def parse_cases(
     """One case or InputError per row. `defaults` fill absent columns and blank cells; paths start at `folder`."""
     case = run_kind(kind).case
     settings = settings_of(case)
-    aliases = {name: name for name in settings} | {alias: name for alias, name in _ALIASES.items() if name in settings}
-    headers = sheet.headers(aliases)
-    if unknown := sorted(defaults.keys() - RUN_HEADERS - settings.keys()):
+    headers = setting_headers(sheet, settings)
+    if unknown := sorted(defaults.keys() - _ALL_SETTINGS - settings.keys()):
         raise unknown_name("argument", unknown[0], settings)
     defaults = {name: value for name, value in defaults.items() if value is not None and name in settings}
     for name in ("model", "gpu"):
         if name not in headers and name not in defaults:
             raise InputError(f"{sheet.origin}: the column '{name}' is missing; add it, or give it on the command line.")
-    if folder is not None:
-        _point_out_defaults(sheet, [name for name in settings if name not in headers and name not in defaults])
-    columns = {name: read_column(sheet, header, settings[name], folder) for name, header in headers.items()}
-    return build_cases(case, columns, defaults, len(sheet.cells))
+    point_out_columns(sheet, settings, headers, defaults, from_file=folder is not None)
+    return build_cases(case, read_columns(sheet, headers, settings, folder), defaults, len(sheet.cells))
 
 
 def estimate_cases(context: Context, kind: RunKind | str, cases: Sequence[Any]) -> pd.DataFrame:
@@ -171,7 +172,8 @@ def join_answers(cells: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
     renamed, taken = {}, {*cells.columns, *answers.columns}
     earlier_output = "basis" in cells
     for name in cells.columns.intersection(answers.columns):
-        renamed[name] = f"given_{name}" if earlier_output or name == "error" else f"measured_{name}"
+        is_measurement = not earlier_output and name not in ("error", "kv_cache_tokens")
+        renamed[name] = f"measured_{name}" if is_measurement else f"given_{name}"
         while renamed[name] in taken:
             renamed[name] = f"given_{renamed[name]}"
     return pd.concat([cells.rename(columns=renamed), answers.set_axis(cells.index)], axis=1)
@@ -182,14 +184,4 @@ def measured_columns(kind: RunKind | str, sheet: Sheet, others: Sequence[str] = 
 
     In a file that opcost did not write, a metric's bare name counts too.
     """
-    metrics = run_kind(kind).metrics
-    headers = {header_key(header): header for header in sheet.cells.columns}
-    found = {}
-    for name in dict.fromkeys((*metrics, *others)):
-        header = headers.get(f"measured_{name}")
-        if header is None and name in metrics and "basis" not in headers:
-            header = headers.get(name)
-        if header is not None:
-            values = sheet.numbers(header)
-            found[name] = np.where(values > 0, values, np.nan)
-    return found
+    return read_measurements(sheet, run_kind(kind).metrics, others)

@@ -1,0 +1,152 @@
+"""Tell by its content which tool wrote a file, and read it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from opcost.errors import InputError
+from opcost.features.files.results import aiperf, engine_clients, guidellm, llmperf, training_sweep
+from opcost.features.files.results.console import console_records, is_console
+from opcost.features.files.results.load_test import LoadTest
+from opcost.features.files.results.record import Record, flatten
+from opcost.features.files.results.server import Server
+from opcost.features.files.results.startup_log import read_startup_log
+from opcost.features.files.rows import NumberedRow, cell_text, split_rows
+from opcost.features.files.sheet import Sheet, header_key
+from opcost.features.files.tabular import PARQUET_MARK, XLSX_MARK, workbook_tabs
+from opcost.features.files.text import MAX_DOCUMENT_BYTES, decode, json_text, parse_json_values, parse_yaml
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_TABLE_SIGNS = re.compile(r"request.latency|time.to.first.token|error.request.count", re.IGNORECASE)
+_SEPARATORS = (",", ";", "\t", "|")
+# Files that lie beside the useful ones, by keys that only they have.
+_UNUSABLE = (
+    ({"ttft_s", "end_to_end_latency_s"}, "llmperf's list of single requests", "its *_summary.json"),
+    ({"metadata_x_request_id"}, "AIPerf's list of single requests", "its profile_export_aiperf.json"),
+    ({"experiments"}, "Perf Analyzer's raw timestamps", "GenAI-Perf's *_genai_perf.json or .csv"),
+    ({"avg_latency", "latencies"}, "a result of `vllm bench latency`", "a result of `vllm bench serve`"),
+    ({"elapsed_time", "total_num_tokens"}, "a result of `vllm bench throughput`", "a result of `vllm bench serve`"),
+)
+
+
+class UnusableFileError(InputError):
+    """A tool's side file, which a search through a folder may pass over."""
+
+
+@dataclass(frozen=True)
+class _Tool:
+    name: str
+    is_result: Callable[[Collection[str]], bool]
+    read_result: Callable[[Record], LoadTest]
+
+
+# The engines' clients come last, since their keys are the least telling.
+_TOOLS = tuple(_Tool(tool.TOOL, tool.is_result, tool.read_result) for tool in (aiperf, llmperf, engine_clients))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    """What one file holds: load tests, a start-up log, both, or a training sweep."""
+
+    tests: Sequence[LoadTest] = field(default_factory=list)
+    log: Server | None = None
+    sweep: Sheet | None = None
+
+
+def _from_records(records: list[Record]) -> Results | None:
+    first = records[0]
+    if len(records) == 1 and training_sweep.is_sweep(first.values):
+        return Results(sweep=training_sweep.read_sweep(first))
+    for keys, what, instead in _UNUSABLE:
+        if keys <= first.values.keys():
+            raise UnusableFileError(
+                f"{first.path}: this is {what}, which has no mean time to first token or per output token."
+                f" Give {instead}."
+            )
+    for tool in _TOOLS:
+        if tool.is_result(first.values):
+            return Results(tests=[tool.read_result(replace(record, tool=tool.name)) for record in records])
+    return None
+
+
+def _from_documents(documents: list[tuple[int, object]], path: Path) -> Results | None:
+    if len(documents) == 1 and isinstance(documents[0][1], list):
+        documents = list(enumerate(documents[0][1], start=1))
+    objects = [(row, value) for row, value in documents if isinstance(value, Mapping)]
+    if not objects or len(objects) < len(documents):
+        return None
+    if benchmarks := [record for _, report in objects for record in guidellm.report_records(report, path)]:
+        return Results(tests=[guidellm.read_result(record) for record in benchmarks])
+    # A long table of cases is told from its first row, before the rest are flattened.
+    first = flatten(objects[0][1])
+    if len(objects) > 1 and not any(tool.is_result(first) for tool in _TOOLS):
+        objects = objects[:2]
+    return _from_records([Record("", path, row, flatten(value)) for row, value in objects])
+
+
+def _from_rows(rows: list[NumberedRow], path: Path) -> Results | None:
+    if records := guidellm.table_records(rows, path):
+        return Results(tests=[guidellm.read_result(record) for record in records])
+    if records := aiperf.table_records(rows, path):
+        return Results(tests=[aiperf.read_result(record) for record in records])
+    return _from_collected_rows(rows, path)
+
+
+def _from_collected_rows(rows: list[NumberedRow], path: Path) -> Results | None:
+    """JSON results that someone collected into a table, with a column per key."""
+    for position, (_, header) in enumerate(rows[:50]):
+        keys = [header_key(cell) for cell in header]
+        if "results_ttft_s_mean" in keys or ({"completed", "total_input_tokens"} <= set(keys) and "gpu" not in keys):
+            body = [(number, cells) for number, cells in rows[position + 1 :] if any(cells) and cells != header]
+            records = [Record("", path, number, dict(zip(keys, cells, strict=False))) for number, cells in body]
+            return _from_records(records) if records else None
+    return None
+
+
+def _readings(text: str, path: Path) -> Iterator[list[NumberedRow]]:
+    """The text's rows under each separator that splits it."""
+    text = re.sub("[\u2502\u2503]", "|", text)  # the rules of a printed table
+    text = re.sub(r"(?m)^[^\S\n]*\|", "", text)
+    for separator in sorted(_SEPARATORS, key=text.count, reverse=True):
+        if separator in text:
+            try:
+                yield [(number, [cell.strip() for cell in row]) for number, row in split_rows(text, separator, path)]
+            except InputError:
+                continue
+
+
+def _from_text(text: str, path: Path) -> Results | None:
+    if (json_part := json_text(text)) is not None:
+        return _from_documents(parse_json_values(json_part, path), path)
+    text = _COLOUR_CODE.sub("", text)
+    if re.search(r"(?m)^benchmarks:", text):
+        return _from_documents([(1, document) for document in parse_yaml(text, path)], path)
+    if len(text) < MAX_DOCUMENT_BYTES and (_TABLE_SIGNS.search(text) or re.search("total_input|results_ttft", text)):
+        for rows in _readings(text, path):
+            if results := _from_rows(rows, path):
+                return results
+    log = read_startup_log(text, path)
+    if is_console(text):
+        return Results(tests=[engine_clients.read_result(record) for record in console_records(text, path)], log=log)
+    if log is None and re.search(r"guidellm|Benchmarks Stats:|Request Latency Statistics", text[:65536], re.IGNORECASE):
+        if re.search(r"<html|[\u2502|] *TTFT", text[:MAX_DOCUMENT_BYTES], re.IGNORECASE):
+            raise UnusableFileError(
+                f"{path}: this is GuideLLM's page or printed summary, which lacks the load and the mean latencies of"
+                " each run. Give its benchmarks.json or benchmarks.csv."
+            )
+    return None if log is None else Results(log=log)
+
+
+def read_results(content: bytes, path: Path) -> Results | None:
+    """None for a file that no known tool wrote, such as a table of cases."""
+    if content.startswith(PARQUET_MARK):
+        return None
+    if not content.startswith(XLSX_MARK):
+        return _from_text(decode(content, path), path)
+    for rows in workbook_tabs(content, path).values():
+        if results := _from_rows([(number, [cell_text(cell) for cell in row]) for number, row in rows], path):
+            return results
+    return None

@@ -1,0 +1,229 @@
+"""A tool's results as a table of cases with their measurements, for the closed form or for the simulator."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from opcost.architectures.loading import load_architecture
+from opcost.errors import InputError
+from opcost.features.files.results import engine_clients
+from opcost.features.files.results.detect import Results
+from opcost.features.files.results.load_test import Load, LoadTest
+from opcost.features.files.results.server import Server
+from opcost.features.files.sheet import Sheet
+
+# Requests that fail leave early, so the rest meet a lighter load than the file describes.
+MAX_FAILED_SHARE = 0.1
+_MAX_UNFINISHED_SHARE = 0.25
+# When all requests come at once, about half of them are in flight on average. A closed loop keeps far fewer.
+_BURST_IN_FLIGHT_SHARE = 0.35
+# A chunk with several tokens makes the gap between chunks longer than the time per token.
+_TOKENS_PER_CHUNK_LIMIT = 1.5
+_STEADY_MEASUREMENTS = ("ttft_ms", "tpot_ms", "request_latency_ms")
+_logger = logging.getLogger(__name__)
+
+Cells = dict[str, object]
+
+
+class NoUsableRunError(InputError):
+    """Every run in a file was set aside, for a reason that the message gives."""
+
+
+def _reason_to_skip(test: LoadTest, simulated: bool) -> str | None:
+    if test.failed_share == 1:
+        return "every request failed"
+    if test.failed_share > MAX_FAILED_SHARE:
+        return f"{test.failed_share:.0%} of the requests failed, so the rest met another load"
+    if test.server.separate_workers:
+        return "the server had separate prefill and decode workers, and the file does not say how many"
+    if simulated:
+        return None
+    if test.speculates:
+        return "the server used speculative decoding, which only `opcost simulate` can match"
+    if "replicas" in test.server.flags:
+        return f"the run covers {test.server.flags['replicas']} replicas, which only `opcost simulate` can match"
+    return None
+
+
+def _warn_of_oddities(test: LoadTest) -> None:
+    place = test.record.place
+    if test.failed:
+        _logger.warning("%s: %.0f of its requests failed, and are in none of its figures.", place, test.failed)
+    if test.completed and test.unfinished > _MAX_UNFINISHED_SHARE * (test.completed + test.unfinished):
+        _logger.warning(
+            "%s: %.0f requests were cut off by the time limit, so its means favour short ones.", place, test.unfinished
+        )
+    tokens_per_chunk = test.measured.get("itl_ms", 0) / test.measured.get("tpot_ms", math.inf)
+    if tokens_per_chunk > _TOKENS_PER_CHUNK_LIMIT and not test.speculates:
+        _logger.warning(
+            "%s: tokens arrived %.1f at a time. Unless the server has a stream interval, it used speculative decoding.",
+            place,
+            tokens_per_chunk,
+        )
+
+
+def _load(test: LoadTest, flags: Mapping[str, Any]) -> Load:
+    """The file's load, else that of the flags, else the likeliest."""
+    if test.load.request_rate is not None:
+        return test.load
+    if flags.get("concurrency") or flags.get("request_rate"):
+        return Load(request_rate=flags.get("request_rate") or math.inf, concurrency=flags.get("concurrency"))
+    in_flight = test.mean_in_flight
+    if in_flight is None:
+        raise test.record.lacks("its load; give --concurrency")
+    may_burst = test.record.tool == engine_clients.TOOL and test.completed is not None
+    if may_burst and in_flight > _BURST_IN_FLIGHT_SHARE * (test.completed or 0):
+        load = Load(request_rate=math.inf)
+        guess = "all at once"
+    else:
+        load = Load(request_rate=math.inf, concurrency=max(1, round(in_flight)))
+        guess = f"with a concurrency of {load.concurrency}"
+    _logger.warning(
+        "%s: the file does not say how requests were sent; its throughput suggests %s. If not, give the load as flags.",
+        test.record.place,
+        guess,
+    )
+    return load
+
+
+def _requests(test: LoadTest) -> int | None:
+    return round(test.completed + test.unfinished) if test.completed else None
+
+
+def _steady_cells(test: LoadTest, load: Load) -> Cells:
+    clients = min(load.concurrency or math.inf, _requests(test) or math.inf)
+    if load.request_rate != math.inf:
+        clients = min(clients, test.mean_in_flight or math.inf)
+    if clients == math.inf:
+        raise test.record.lacks("its duration and number of requests")
+    measured = {f"measured_{name}": test.measured.get(name) for name in _STEADY_MEASUREMENTS}
+    return {"concurrency": max(1, round(clients)), **measured}
+
+
+def _speculation_cells(test: LoadTest) -> Cells:
+    draft_tokens = round(test.draft_tokens) if test.draft_tokens else test.server.flags.get("draft_tokens")
+    return {"draft_tokens": draft_tokens, "accepted_length": test.accepted_length}
+
+
+def _simulated_cells(test: LoadTest, load: Load) -> Cells:
+    is_closed_loop = load.request_rate == math.inf and load.concurrency
+    return {
+        "request_rate": None if is_closed_loop else load.request_rate,
+        "burstiness": None if load.request_rate == math.inf else load.burstiness,
+        "concurrency": max(1, round(load.concurrency)) if load.concurrency else None,
+        "input_len_std": test.input_len_std,
+        "output_len_std": test.output_len_std,
+        "kv_cache_tokens": test.server.kv_cache_tokens,
+        **_speculation_cells(test),
+        **{f"measured_{name}": value for name, value in test.measured.items()},
+    }
+
+
+def _cache_cells(server: Server) -> Cells:
+    return {"measured_kv_cache_tokens": server.kv_cache_tokens, "measured_cache_pool_gb": server.cache_pool_gb}
+
+
+def _test_cells(test: LoadTest, load: Load, simulated: bool) -> Cells:
+    return {
+        "model": test.model,
+        **test.server.flags,
+        "requests": _requests(test),
+        "input_len": max(1, round(test.input_len)),
+        "output_len": max(1, round(test.output_len)),
+        **(_simulated_cells(test, load) if simulated else _steady_cells(test, load) | _cache_cells(test.server)),
+    }
+
+
+def _on_logged_server(test: LoadTest, log: Server | None) -> LoadTest:
+    """A run that does not report its own server ran on the logged one."""
+    if log is None or "engine" in test.server.flags:
+        return test
+    return replace(test, server=replace(log, flags={**log.flags, **test.server.flags}))
+
+
+def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulated: bool) -> Sheet:
+    rows, numbers, paced = [], [], 0
+    skipped = Counter[str]()
+    for test in (_on_logged_server(test, results.log) for test in results.tests):
+        if reason := _reason_to_skip(test, simulated):
+            skipped[reason] += 1
+            continue
+        _warn_of_oddities(test)
+        load = _load(test, flags)
+        paced += load.request_rate != math.inf
+        rows.append(_test_cells(test, load, simulated))
+        numbers.append(test.record.row)
+    if not rows:
+        raise NoUsableRunError(f"{results.tests[0].record.place}: no run can be used: {'; '.join(skipped)}.")
+    if paced and not simulated:
+        _logger.warning(
+            "%s: a run at a fixed rate counts as its mean number of requests in flight (%d here). `opcost simulate"
+            " --runs` replays the rate itself.",
+            path,
+            paced,
+        )
+    return Sheet(str(path), pd.DataFrame(rows, index=numbers, dtype=object), skipped)
+
+
+def log_sheet(log: Server, path: Path) -> Sheet:
+    if log.kv_cache_tokens is None and log.cache_pool_gb is None:
+        raise NoUsableRunError(
+            f"{path}: this is a start-up log of {log.flags['engine']}, but it lacks the line with the KV cache's size."
+        )
+    if log.speculates:
+        raise NoUsableRunError(f"{path}: the server used speculative decoding, whose drafter takes part of the memory.")
+    return Sheet(str(path), pd.DataFrame([{**log.flags, **_cache_cells(log)}], index=[1], dtype=object))
+
+
+def _checkpoints_fp8(model: object) -> str:
+    """The engines call block-scaled checkpoints `fp8` too."""
+    try:
+        stored = load_architecture(str(model)).quantization.weights
+    except InputError:
+        return "fp8"  # the row's estimate reports the model
+    return "fp8_block" if stored == "fp8_block" else "fp8"
+
+
+def _completed(sheet: Sheet, flags: Mapping[str, Any], settings: Collection[str], needed: Collection[str]) -> Sheet:
+    """Keep the columns that this estimator reads, and see that the file or a flag gives each of `needed`."""
+    kept = [name for name in sheet.cells if name in settings or str(name).startswith("measured_")]
+    # A result file names the model as the server knew it, often by a path, and a sweep's GPU may be unknown to us.
+    names = {name: str(flags[name]) for name in ("model", "gpu") if flags.get(name)}
+    cells = sheet.cells[kept].dropna(axis="columns", how="all").assign(**names).infer_objects()
+    for name in needed:
+        if not flags.get(name) and (name not in cells or cells[name].isna().any()):
+            why = " ('backend' is the client's protocol)" if name == "engine" else ""
+            raise InputError(f"{sheet.origin}: the file does not say which {name} was used{why}; give --{name}.")
+    if "weights" in cells:
+        pairs = zip(cells["model"], cells["weights"], strict=True)
+        cells["weights"] = [_checkpoints_fp8(model) if weights == "fp8" else weights for model, weights in pairs]
+    return replace(sheet, cells=cells)
+
+
+def results_sheet(
+    results: Results, path: Path, flags: Mapping[str, Any], settings: Collection[str], *, needs_engine: bool = False
+) -> Sheet:
+    """One row per run, with those of `settings` that the file gives. They also tell which estimator asks."""
+    if results.sweep is not None:
+        if "micro_batch" not in settings:
+            raise InputError(f"{path}: this is a training sweep; give it to `opcost estimate training`.")
+        return _completed(results.sweep, flags, settings, ("model", "gpu", "precision"))
+    if "output_len" not in settings:
+        raise InputError(f"{path}: this is a server's result or log; give it to `opcost estimate serving`.")
+    if results.tests:
+        sheet = _tests_sheet(results, path, flags, simulated="request_rate" in settings)
+    else:
+        assert results.log is not None
+        sheet = log_sheet(results.log, path)
+    sheet = _completed(sheet, flags, settings, ("model", "gpu", "engine") if needs_engine else ("model", "gpu"))
+    if not flags.get("engine") and "engine" not in sheet.cells:
+        _logger.warning("%s: the file does not say which engine ran, so the default applies; see --engine.", path)
+    return sheet
