@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opcost.cli.output import Destination, write_rows
+from opcost.cli.output import Destination, for_json, write_rows
 from opcost.cli.page import Page, Table, number
 from opcost.cli.terminal import print_json, print_page
 from opcost.errors import DoesNotFitError, InputError
@@ -75,9 +75,11 @@ class Comparison:
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return "" if np.isnan(value) else str(int(value)) if value.is_integer() else number(value)
-    return "" if value is None else str(value)
+    if value is None or (isinstance(value, float) and np.isnan(value)):
+        return ""
+    if isinstance(value, float) and np.isfinite(value):
+        return str(int(value)) if value.is_integer() else number(value)
+    return str(value)
 
 
 def _telling_columns(cells: pd.DataFrame) -> list[Any]:
@@ -158,7 +160,7 @@ def _deliver(
         write_rows(rows, to.out)
         _logger.info("Wrote %s rows to %s.", f"{len(rows):,}", to.out)
     if to.as_json:
-        print_json({"errors": errors, "rows": json.loads(rows.to_json(orient="records"))})
+        print_json({"errors": errors, "rows": json.loads(for_json(rows).to_json(orient="records"))})
     else:
         print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables]))
 

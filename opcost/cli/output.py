@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -49,10 +50,15 @@ def _as_text(rows: pd.DataFrame) -> pd.DataFrame:
     return safe.rename(columns=quoted)
 
 
+def for_json(rows: pd.DataFrame) -> pd.DataFrame:
+    """JSON has no infinity, and `null` would turn an unpaced request rate into a blank."""
+    return rows.replace(math.inf, "inf")
+
+
 def write_rows(rows: pd.DataFrame, path: Path) -> None:
     writers: dict[str, Callable[[Path], object]] = {
-        ".json": lambda file: rows.to_json(file, orient="records", indent=1),
-        ".jsonl": lambda file: rows.to_json(file, orient="records", lines=True),
+        ".json": lambda file: for_json(rows).to_json(file, orient="records", indent=1),
+        ".jsonl": lambda file: for_json(rows).to_json(file, orient="records", lines=True),
         ".parquet": lambda file: rows.to_parquet(file, index=False),
         ".tsv": lambda file: _as_text(rows).to_csv(file, index=False, sep="\t"),
     }

@@ -116,7 +116,7 @@ def _per_group(totals: list[Any], groups: list[Any]) -> list[Any]:
 def read_columns(
     sheet: Sheet, headers: Mapping[str, str], settings: Mapping[str, Setting], folder: Path | None
 ) -> dict[str, list[Any]]:
-    """By setting, one value per row: None for a blank cell, or an InputError. Paths are looked for in `folder` first."""
+    """By setting, one value per row: None for a blank cell, or an InputError. Paths start at `folder`."""
     columns = {name: _read_column(sheet, header, settings[name], folder) for name, header in headers.items()}
     spelling = {name: header_key(header) for name, header in headers.items()}
     if spelling.get("attention_dp") == "attn_dp_size":

@@ -99,7 +99,7 @@ def point_out_columns(
 
 
 def measurement_names(result: str, *, bare: bool) -> dict[str, float]:
-    """The headers under which a result may have been measured, best first, each with its factor to the result's unit."""
+    """The headers under which a result may have been measured, best first, with the factor to its unit."""
     names = {f"measured_{result}": 1.0}
     if result.endswith("_ms"):
         names[f"measured_{result.removesuffix('_ms')}_s"] = 1000

@@ -82,10 +82,10 @@ def _load(test: LoadTest, flags: Mapping[str, Any]) -> Load:
     may_burst = test.record.tool == engine_clients.TOOL and test.completed is not None
     if may_burst and in_flight > _BURST_IN_FLIGHT_SHARE * (test.completed or 0):
         load = Load(request_rate=math.inf)
-        guess = "all at once"
+        guess = "that all came at once"
     else:
         load = Load(request_rate=math.inf, concurrency=max(1, round(in_flight)))
-        guess = f"with a concurrency of {load.concurrency}"
+        guess = f"a concurrency of {load.concurrency}"
     _logger.warning(
         "%s: the file does not say how requests were sent; its throughput suggests %s. If not, give the load as flags.",
         test.record.place,
@@ -150,7 +150,9 @@ def _on_logged_server(test: LoadTest, log: Server | None) -> LoadTest:
 
 
 def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulated: bool) -> Sheet:
-    rows, numbers, paced = [], [], 0
+    rows = []
+    numbers = []
+    paced = False
     skipped = Counter[str]()
     for test in (_on_logged_server(test, results.log) for test in results.tests):
         if reason := _reason_to_skip(test, simulated):
@@ -158,17 +160,16 @@ def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulat
             continue
         _warn_of_oddities(test)
         load = _load(test, flags)
-        paced += load.request_rate != math.inf
+        paced |= load.request_rate != math.inf
         rows.append(_test_cells(test, load, simulated))
         numbers.append(test.record.row)
     if not rows:
         raise NoUsableRunError(f"{results.tests[0].record.place}: no run can be used: {'; '.join(skipped)}.")
     if paced and not simulated:
         _logger.warning(
-            "%s: a run at a fixed rate counts as its mean number of requests in flight (%d here). `opcost simulate"
-            " --runs` replays the rate itself.",
+            "%s: a run at a fixed rate counts as its mean number of requests in flight. `opcost simulate --runs`"
+            " replays the rate itself.",
             path,
-            paced,
         )
     return Sheet(str(path), pd.DataFrame(rows, index=numbers, dtype=object), skipped)
 

@@ -21,6 +21,7 @@ from opcost.features.files.text import MAX_DOCUMENT_BYTES, decode, json_text, pa
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TABLE_SIGNS = re.compile(r"request.latency|time.to.first.token|error.request.count", re.IGNORECASE)
+_GUIDELLM_DISPLAY = re.compile(r"Benchmarks Stats:|Request Latency Statistics|<title>GuideLLM")
 _SEPARATORS = (",", ";", "\t", "|")
 # Files that lie beside the useful ones, by keys that only they have.
 _UNUSABLE = (
@@ -131,12 +132,11 @@ def _from_text(text: str, path: Path) -> Results | None:
     log = read_startup_log(text, path)
     if is_console(text):
         return Results(tests=[engine_clients.read_result(record) for record in console_records(text, path)], log=log)
-    if log is None and re.search(r"guidellm|Benchmarks Stats:|Request Latency Statistics", text[:65536], re.IGNORECASE):
-        if re.search(r"<html|[\u2502|] *TTFT", text[:MAX_DOCUMENT_BYTES], re.IGNORECASE):
-            raise UnusableFileError(
-                f"{path}: this is GuideLLM's page or printed summary, which lacks the load and the mean latencies of"
-                " each run. Give its benchmarks.json or benchmarks.csv."
-            )
+    if log is None and _GUIDELLM_DISPLAY.search(text):
+        raise UnusableFileError(
+            f"{path}: this is GuideLLM's page or printed summary, which lacks the load and the mean latencies of each"
+            " run. Give its benchmarks.json or benchmarks.csv."
+        )
     return None if log is None else Results(log=log)
 
 
