@@ -73,7 +73,7 @@ def _winner_details(plan: Plan, predictor: Predictor) -> list[Table]:
         return detail_tables(predictor.training(**{field.name: flags[field.name] for field in fields(TrainingCase)}))[
             1:
         ]
-    flags = {field.name: flags[field.name] for field in fields(ServingCase)}
+    flags = {field.name: flags.get(field.name, field.default) for field in fields(ServingCase)}
     if winner["mode"] == "aggregated":
         return detail_tables(predictor.serving(**flags))[1:]
     shared = {name: flags[name] for name in ("model", "gpu", "engine", "engine_version", "weights", "kv_cache")}
