@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -16,35 +17,77 @@ class Table:
     text_columns: int = 1
     # Each row's share of a whole, drawn as a bar.
     shares: Sequence[float] = ()
+    # Whether each row breaks a limit. Such rows are tinted, so a cell must say it too.
+    failing: Sequence[bool] = ()
+    caption: str = ""
 
 
 @dataclass(frozen=True)
 class Point:
     x: float
     y: float
-    y_low: float
-    y_high: float
+    y_range: tuple[float, float] | None = None
+    label: str = ""
+    mark: Literal["plain", "failing", "winner"] = "plain"
+
+
+@dataclass(frozen=True)
+class Series:
+    """A line's ranges are drawn as a band, and those of loose points as bars."""
+
+    name: str
+    points: Sequence[Point]
+    has_line: bool = True
+    has_dots: bool = True
+
+
+@dataclass(frozen=True)
+class Guide:
+    """A dashed line across a chart: a limit, or a value to compare with."""
+
+    axis: Literal["x", "y"]
+    value: float
     label: str
-    series: str
+    is_limit: bool = True
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Only the report draws it."""
+    """Only the report draws it. Axes start at zero; the y axis turns logarithmic where `may_be_log` and it helps."""
 
     title: str
     x_label: str
     y_label: str
-    points: Sequence[Point]
-    winner: Point | None = None
+    series: Sequence[Series]
+    guides: Sequence[Guide] = ()
+    may_be_log: bool = False
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Command:
+    """Shell text, and a comment that says what it is for."""
+
+    comment: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Script:
+    title: str
+    commands: Sequence[Command]
+
+
+Block = Table | Chart | Script
 
 
 @dataclass(frozen=True)
 class Page:
     title: str
-    blocks: Sequence[Table | Chart]
+    blocks: Sequence[Block]
     subtitle: str = ""
-    commands: Sequence[str] = ()
+    # The answer in a sentence. It comes before everything else.
+    lead: str = ""
     notes: Sequence[str] = field(default_factory=list)
 
 
@@ -56,3 +99,7 @@ def number(value: float | None) -> str:
         return "0"
     decimals = 2 - math.floor(math.log10(abs(value)))
     return f"{round(value, decimals):,.{min(max(decimals, 0), 6)}f}"
+
+
+def span(low: float, high: float) -> str:
+    return f"{number(low)} to {number(high)}"

@@ -5,9 +5,14 @@ from __future__ import annotations
 import json
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from opcost.cli.page import Page, Table
+from opcost.cli.page import Page, Script, Table
+from opcost.cli.terms import terms_on
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table as RichTable
 
 _BAR_CELLS = 10
 _PIPED_WIDTH = 200
@@ -22,7 +27,7 @@ def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
-def _draw(table: Table) -> Any:
+def _draw(table: Table) -> RichTable:
     from rich import box
     from rich.table import Table as RichTable
 
@@ -36,13 +41,31 @@ def _draw(table: Table) -> Any:
     if table.shares:
         drawn.add_column("share", no_wrap=True)
     for position, row in enumerate(table.rows):
-        bar = (
-            [f"{table.shares[position]:4.0%} {'#' * round(_BAR_CELLS * table.shares[position])}"]
-            if table.shares
-            else []
-        )
-        drawn.add_row(*map(_printable, row), *bar)
+        cells = [_printable(cell) for cell in row]
+        if table.shares:
+            share = table.shares[position]
+            cells.append(f"{share:4.0%} {'#' * round(_BAR_CELLS * share)}")
+        drawn.add_row(*cells, style="dim" if table.failing and table.failing[position] else None)
     return drawn
+
+
+def _print_text(console: Console, text: str, style: str | None = None) -> None:
+    """The terminal wraps it, so that a copied or piped line stays whole."""
+    if text:
+        console.print(_printable(text), style=style, soft_wrap=True)
+
+
+def _print_block(console: Console, block: Table | Script) -> None:
+    console.print()
+    _print_text(console, block.title, "bold")
+    if isinstance(block, Table):
+        console.print(_draw(block))
+        _print_text(console, block.caption, "dim")
+        return
+    for command in block.commands:
+        _print_text(console, f"# {command.comment}", "dim")
+        for line in command.text.split("\n"):
+            _print_text(console, line)
 
 
 def print_page(page: Page, *, stderr: bool = False) -> None:
@@ -50,15 +73,18 @@ def print_page(page: Page, *, stderr: bool = False) -> None:
 
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
     console = Console(markup=False, highlight=False, emoji=False, stderr=stderr, width=width)
-    for text, style in ((page.title, "bold"), (page.subtitle, "dim")):
-        if text:
-            console.print(_printable(text), style=style)
-    for table in (block for block in page.blocks if isinstance(block, Table)):
+    if page.lead:
+        _print_text(console, page.lead, "bold")
         console.print()
-        if table.title:
-            console.print(_printable(table.title), style="bold")
-        console.print(_draw(table))
-    if page.commands or page.notes:
+    _print_text(console, page.title, "bold")
+    _print_text(console, page.subtitle, "dim")
+    for block in page.blocks:
+        if isinstance(block, Table | Script):
+            _print_block(console, block)
+    # Listings and comparisons have no lead, and are read by those who know the terms.
+    terms = terms_on(page) if page.lead else {}
+    if page.notes or terms:
         console.print()
-    for line in (*page.commands, *(f"note: {note}" for note in page.notes)):
-        console.print(_printable(line), soft_wrap=True)
+    for note in page.notes:
+        _print_text(console, f"note: {note}")
+    _print_text(console, " ".join(f"{term}: {meaning}." for term, meaning in terms.items()), "dim")

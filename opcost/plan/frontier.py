@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import numpy as np
 
 from opcost.features.ops.declaration import Floats, Ints
 
 _MAX_POINTS = 40
+Row = TypeVar("Row")
 
 
 def pareto_rows(first: Floats, second: Floats) -> Ints:
@@ -18,3 +22,10 @@ def pareto_rows(first: Floats, second: Floats) -> Ints:
         return rows
     steps = np.linspace(second[rows[0]], second[rows[-1]], _MAX_POINTS)
     return np.asarray(rows[np.unique(np.minimum(np.searchsorted(second[rows], steps), len(rows) - 1))])
+
+
+def evenly_thinned(rows: Sequence[Row], most: int) -> list[Row]:
+    """The first, the last, and rows at even steps between them."""
+    if len(rows) <= most:
+        return list(rows)
+    return [rows[round(step * (len(rows) - 1) / (most - 1))] for step in range(most)]

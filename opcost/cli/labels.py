@@ -1,0 +1,69 @@
+"""Results, settings and parts of a breakdown, in words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "request_latency": "request latency"}
+_METRICS = {
+    "prefill_ms": "prefill (ms)",
+    "decode_ms": "decode step (ms)",
+    "output_tokens_per_s": "output tokens/s",
+    "tokens_per_s_per_user": "tokens/s per user",
+    "tokens_per_s_per_gpu": "tokens/s per GPU",
+    "requests_per_s": "requests/s",
+    "goodput_per_s": "requests/s within the limits",
+    "step_ms": "step (ms)",
+    "tokens_per_s": "tokens/s",
+    "mfu": "MFU",
+    "peak_memory_gb": "peak memory (GB)",
+    "device_memory_gb": "memory on the device (GB)",
+    "gpu_hours": "GPU-hours",
+    "cost_per_million_tokens": "cost per million tokens",
+    "cost": "cost of the run",
+}
+_PARTS = {"qkv": "query, key and value", "output": "attention output", "kv_cache": "KV cache", "mlp": "feed-forward"}
+# Settings that say nothing at these values.
+_UNREMARKABLE = {
+    **dict.fromkeys(("pp", "ep", "cp", "attention_dp", "virtual_stages", "replicas"), 1),
+    **dict.fromkeys(("burstiness", "speed_up", "prefix_count"), 1),
+}
+_IN_THE_TITLE = ("model", "gpu", "top")
+
+
+def metric_label(name: str) -> str:
+    if latency := re.fullmatch(rf"({'|'.join(LATENCY_NAMES)})(?:_(p\d+))?_ms", name):
+        return f"{latency[2] or 'mean'} {LATENCY_NAMES[latency[1]]} (ms)"
+    return _METRICS.get(name, name.replace("_", " "))
+
+
+def metric_name(name: str) -> str:
+    """The label without a latency's unit, for use in a sentence."""
+    return metric_label(name).removesuffix(" (ms)")
+
+
+def part_label(name: str, phase: str = "") -> str:
+    """A phase goes in front, unless the name says it already."""
+    words = _PARTS.get(name, name.replace("_", " "))
+    if phase == "prefill" and words.startswith("decode"):
+        return f"{words}, in steps with prompts"
+    return words if phase in ("", "step", *words.split()) else f"{phase} {words}"
+
+
+def _setting(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if value is True:
+        return flag
+    values = value if isinstance(value, list | tuple) else [value]
+    return f"{flag} {','.join(f'{each:g}' if isinstance(each, float) else str(each) for each in values)}"
+
+
+def settings_text(inputs: Mapping[str, Any]) -> str:
+    """The inputs under their flags' names."""
+    return ", ".join(
+        _setting(name, value)
+        for name, value in inputs.items()
+        if value and name not in _IN_THE_TITLE and value != _UNREMARKABLE.get(name)
+    )

@@ -1,0 +1,87 @@
+"""Results at several loads, as charts and a table. A simulation's page and a plan's share them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from opcost.cli.labels import LATENCY_NAMES, metric_label, metric_name
+from opcost.cli.page import Chart, Guide, Point, Series, Table, number
+from opcost.simulate.slo import Limit, latency_of
+
+# A flat result, with `meets_limits` and with its load under `load`.
+Row = Mapping[str, Any]
+_USUAL_METRICS = {"ttft": ("ttft_ms", "ttft_p99_ms"), "tpot": ("tpot_ms", "tpot_p99_ms")}
+
+
+def limit_guide(limit: Limit, axis: Literal["x", "y"] = "y") -> Guide:
+    name = metric_name(limit.metric)
+    return Guide(axis, limit.value, f"limit on {name}: {limit.value:,.6g}")
+
+
+def _metrics(row: Row, limits: Sequence[Limit]) -> dict[str, list[str]]:
+    """By latency: the mean, and the statistics that have a limit or else the 99th percentile."""
+    shown: dict[str, list[str]] = {}
+    for limit in limits:
+        if latency := latency_of(limit.metric):
+            shown.setdefault(latency, [f"{latency}_ms"]).append(limit.metric)
+    merged = {**_USUAL_METRICS, **shown}
+    return {latency: [name for name in dict.fromkeys(names) if name in row] for latency, names in merged.items()}
+
+
+def _series(rows: Sequence[Row], metric: str, limits: Sequence[Limit]) -> Series:
+    own_limits = [limit for limit in limits if limit.metric == metric]
+    points = []
+    for row in rows:
+        bounds = (row[f"{metric}_low"], row[f"{metric}_high"]) if f"{metric}_low" in row else None
+        is_met = all(limit.is_met(row[metric]) for limit in own_limits)
+        points.append(Point(row["load"], row[metric], bounds, mark="plain" if is_met else "failing"))
+    return Series(metric_name(metric), points)
+
+
+def load_charts(
+    rows: Sequence[Row], load_label: str, limits: Sequence[Limit], guides: Sequence[Guide] = ()
+) -> list[Chart]:
+    """One chart for each latency, with its limits drawn."""
+    charts = []
+    for latency, metrics in _metrics(rows[0], limits).items():
+        name = LATENCY_NAMES[latency]
+        charts.append(
+            Chart(
+                f"Load curve: {name}, with 90% ranges",
+                load_label,
+                f"{name} (ms)",
+                [_series(rows, metric, limits) for metric in metrics],
+                [*(limit_guide(limit) for limit in limits if limit.metric in metrics), *guides],
+                may_be_log=True,
+            )
+        )
+    return charts
+
+
+def throughput_chart(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Chart:
+    metrics = ("requests_per_s", "goodput_per_s") if limits else ("requests_per_s",)
+    series = [_series(rows, metric, limits) for metric in metrics]
+    return Chart("Load curve: throughput, with 90% ranges", load_label, "requests/s served", series)
+
+
+def status(row: Row, limits: Sequence[Limit]) -> str:
+    """In a word or two, how a row stands against the limits."""
+    broken = [metric_name(each.metric) for each in limits if not each.is_met(row[each.metric])]
+    if row["meets_limits"]:
+        if limits:
+            return "meets limits"
+        return "saturated" if row.get("saturated") else "keeps up"
+    if row.get("saturated"):
+        return "FAILS: saturated"
+    if row.get("refused"):
+        return "FAILS: refuses requests"
+    return f"FAILS: {', '.join(broken)}" if broken else "FAILS: too close to a limit"
+
+
+def load_table(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Table:
+    metrics = [name for names in _metrics(rows[0], limits).values() for name in names]
+    metrics += [name for name in ("output_tokens_per_s", "cost_per_million_tokens") if rows[0].get(name)]
+    cells = [[status(row, limits), f"{row['load']:,.4g}", *(number(row[name]) for name in metrics)] for row in rows]
+    header = ["verdict", load_label, *map(metric_label, metrics)]
+    return Table("Load curve", header, cells, failing=[not row["meets_limits"] for row in rows])
