@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opcost.cli.page import Page, Table
-from opcost.cli.pages import detail_tables, estimate_page, plan_page
+from opcost.cli.page import Page
+from opcost.cli.pages import estimate_page
 from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
-from opcost.estimate.cases import ServingCase
 from opcost.estimate.results import Estimate, flat_result
-from opcost.estimate.training.case import TrainingCase
 from opcost.features.files.reads import was_read
 from opcost.features.files.writing import replace_file
 
@@ -65,27 +63,6 @@ def write_rows(rows: pd.DataFrame, path: Path) -> None:
     write_output(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
 
 
-def _winner_details(plan: Plan, predictor: Predictor) -> list[Table]:
-    """The time and memory breakdowns. For separate workers, those of a decode worker's batch."""
-    winner = plan.best[0]
-    flags = {**plan.inputs, **winner}
-    if "mode" not in winner:
-        return detail_tables(predictor.training(**{field.name: flags[field.name] for field in fields(TrainingCase)}))[
-            1:
-        ]
-    flags = {field.name: flags.get(field.name, field.default) for field in fields(ServingCase)}
-    if winner["mode"] == "aggregated":
-        return detail_tables(predictor.serving(**flags))[1:]
-    shared = {name: flags[name] for name in ("model", "gpu", "engine", "engine_version", "weights", "kv_cache")}
-    layouts = [
-        {name: winner[prefix + name] for name in ("tp", "pp", "ep", "attention_dp")} for prefix in ("prefill_", "")
-    ]
-    prefill = predictor.step(**shared, **layouts[0], batch=winner["prefill_batch"], input_len=flags["input_len"])
-    context_len = flags["input_len"] + flags["output_len"] // 2
-    decode = predictor.step(**shared, **layouts[1], batch=winner["decode_batch"], input_len=context_len)
-    return [detail_tables(prefill)[1], *detail_tables(decode)[2:]]
-
-
 @dataclass(frozen=True)
 class Destination:
     as_json: bool
@@ -127,8 +104,10 @@ class Destination:
         self._show(estimate_page(estimate), estimate)
 
     def show_plan(self, plan: Plan, predictor: Predictor) -> None:
+        from opcost.cli.plan_page import plan_page
+
         if self.report:
-            self.write_report(plan_page(plan, _winner_details(plan, predictor)))
+            self.write_report(plan_page(plan, predictor))
         if self.out:
             write_rows(plan.to_frame(), self.out)
         self._show(plan_page(plan), plan)

@@ -97,13 +97,3 @@ def estimate_page(estimate: Estimate) -> Page:
         lead=_answer(estimate),
         notes=estimate.notes,
     )
-
-
-def detail_tables(estimate: Estimate) -> list[Table]:
-    return [figures_table("", flat_result(estimate)), *breakdown_tables(estimate)]
-
-
-def plan_page(plan: Any, details: object = ()) -> Page:
-    from opcost.cli import plan_page
-
-    return plan_page.plan_page(plan)
