@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -63,6 +64,9 @@ class Workspace:
         (folder / _MARKER).touch()
         return folder
 
+    def stage_folders(self) -> list[Path]:
+        return sorted(marker.parent for marker in self.root.glob(f"*/{_MARKER}"))
+
     def write_metrics(self, name: str, metrics: Any) -> None:
         write_json(self.root / "metrics" / f"{name}.json", metrics)
 
@@ -96,6 +100,11 @@ class TableFile:
 
     def load(self) -> Table:
         return Table(OPS[self.op], self.gpu, self.engine, self.version, pd.read_parquet(self.path))
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

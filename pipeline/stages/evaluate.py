@@ -20,6 +20,7 @@ from opcost.pipeline.ops import table_fits
 from opcost.pipeline.ops.fit_cache import Task, code_fingerprint, fit_key
 from opcost.pipeline.ops.left_out_gpus import score_left_out_gpus
 from opcost.pipeline.ops.recipes import fit_cache_of, recipe_from
+from opcost.pipeline.ops.split_metrics import nested_means, split_metrics
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, read_json
 
 SPLIT_COLUMNS = ["op", "table", "split", "model", "mean_error_pct", "median_error_pct", "in_range_pct"]
@@ -66,27 +67,16 @@ def score_splits(files: list[TableFile], ours: Recipe, config: Config) -> pd.Dat
     return pd.DataFrame(rows, columns=SPLIT_COLUMNS)
 
 
-def _nested_means(rows: pd.DataFrame, keys: list[str], column: str) -> dict[str, Any]:
-    """The column's mean for each group, in one level of dictionaries a key."""
-    known = rows[rows[column].notna()]
-    if len(keys) == 1:
-        return {str(name): round(float(group[column].mean()), 2) for name, group in known.groupby(keys[0])}
-    return {str(name): _nested_means(group, keys[1:], column) for name, group in known.groupby(keys[0])}
-
-
 def _holdout_errors(export: Export) -> pd.DataFrame:
     rows = [{"op": entry.op, **entry.holdout} for entry in export.entries if entry.holdout]
     return pd.DataFrame(rows, columns=["op", "mean_error_pct"])
 
 
 def _metrics(holdout: pd.DataFrame, splits: pd.DataFrame, transfer: pd.DataFrame, model: str) -> dict[str, Any]:
-    by_op = _nested_means(holdout, ["op"], "mean_error_pct")
-    ours = splits[splits.model == model]
+    by_op = nested_means(holdout, ["op"], "mean_error_pct")
     metrics: dict[str, Any] = {
-        "split_error_pct": _nested_means(ours, ["split"], "mean_error_pct"),
-        "baseline_error_pct": _nested_means(splits[splits.model != model], ["model", "split"], "mean_error_pct"),
-        "in_range_pct": _nested_means(ours, ["split"], "in_range_pct"),
-        "left_out_gpu_error_pct": _nested_means(transfer[transfer.own_rows == 0], ["gpu", "op"], "mean_error_pct"),
+        **split_metrics(splits, model),
+        "left_out_gpu_error_pct": nested_means(transfer[transfer.own_rows == 0], ["gpu", "op"], "mean_error_pct"),
     }
     if by_op:
         metrics["holdout_error_pct"] = by_op | {"all": round(float(np.mean(list(by_op.values()))), 2)}
@@ -119,7 +109,7 @@ def run(config: Config, workspace: Workspace) -> None:
     transfer.to_csv(folder / "transfer.csv", index=False)
     holdout = _holdout_errors(export)
     workspace.write_metrics("ops", _metrics(holdout, splits, transfer, recipe.name))
-    by_op = _nested_means(holdout, ["op"], "mean_error_pct")
+    by_op = nested_means(holdout, ["op"], "mean_error_pct")
     _write_plot_data(workspace, by_op, config.seed)
     errors = ", ".join(f"{op} {error:.1f}%" for op, error in by_op.items())
     _logger.info("Mean error on the `random` split, which hides 20%% of the shapes: %s.", errors)

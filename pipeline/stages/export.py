@@ -35,8 +35,9 @@ def refuse_users_work(folder: Path) -> None:
 def run(config: Config, workspace: Workspace) -> None:
     settings = read_json(workspace.folder("model") / "tuning.json")["settings"]
     export = workspace.fitted_export()
-    for file in sorted(workspace.root.glob("*/sections.json")):
-        export = export.with_sections(**read_json(file))
+    for stage_folder in workspace.stage_folders():
+        if (stage_folder / "sections.json").exists():
+            export = export.with_sections(**read_json(stage_folder / "sections.json"))
     export = export.with_sections(
         data_fingerprint=read_json(workspace.folder("tables") / "fingerprint.json"),
         config={

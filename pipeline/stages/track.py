@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -15,28 +15,44 @@ import pandas as pd
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
-import opcost
 from opcost.errors import InputError
-from opcost.features.ops import OPS
-from opcost.models.export import read_export
+from opcost.models.export import read_manifest
 from opcost.pipeline.config import Config, flatten
-from opcost.pipeline.tracking import figures
+from opcost.pipeline.ops.split_metrics import split_metrics
+from opcost.pipeline.tracking import plots
+from opcost.pipeline.tracking.registry import register
 from opcost.pipeline.tracking.store import default_uri, project_folder, tracking_uri
 from opcost.pipeline.workspace import Workspace, read_json, write_json
 
+_MAX_PARAMETER_CHARS = 6000
+_DESCRIPTION_TAG = "mlflow.note.content"
 _logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def _run(name: str, parameters: Mapping[str, Any], metrics: Mapping[str, Any], **tags: str) -> Iterator[str]:
-    with mlflow.start_run(run_name=name, nested=mlflow.active_run() is not None, tags=tags) as run:
+def _run(
+    name: str, parameters: Mapping[str, object], metrics: Mapping[str, Any], tags: Mapping[str, str]
+) -> Iterator[None]:
+    """A child run if one is open already. Nested metrics get names such as `split_error_pct/shapes`."""
+    numbers = {key: value for key, value in flatten(metrics, "/") if isinstance(value, int | float) and pd.notna(value)}
+    with mlflow.start_run(run_name=name, nested=mlflow.active_run() is not None, tags=dict(tags)) as run:
         now = int(time.time() * 1000)
         mlflow.MlflowClient().log_batch(
             run.info.run_id,
-            metrics=[Metric(key, float(value), now, 0) for key, value in flatten(metrics, "/") if pd.notna(value)],
-            params=[Param(key, str(value)[:6000]) for key, value in parameters.items()],
+            metrics=[Metric(metric_name(key), float(value), now, 0) for key, value in numbers.items()],
+            params=[Param(key, str(value)[:_MAX_PARAMETER_CHARS]) for key, value in parameters.items()],
         )
-        yield run.info.run_id
+        yield
+
+
+def metric_name(key: str) -> str:
+    """Stages name metrics after models and origins, and MLflow takes only some characters."""
+    return "".join(char if char.isalnum() or char in "_-./ " else "_" for char in key)
+
+
+def _log_plots(named_figures: plots.Plots, folder: str = "") -> None:
+    for name, figure in named_figures:
+        mlflow.log_figure(figure, f"{folder}{name}.png")
 
 
 def _open_experiment(config: Config) -> None:
@@ -51,103 +67,78 @@ def _open_experiment(config: Config) -> None:
     mlflow.set_experiment(config.tracking.experiment)
 
 
-def _log_ops(name: str, workspace: Workspace, splits: pd.DataFrame, model_name: str) -> None:
-    held_out = pd.read_parquet(workspace.folder("model") / "held_out.parquet")
+def _log_ops(run_name: str, model: str, workspace: Workspace, held_out: pd.DataFrame, splits: pd.DataFrame) -> None:
     importances = read_json(workspace.folder("model") / "importances.json")
-    entries = pd.DataFrame(
-        [{"op": e.op, "rows": e.rows, **e.holdout} for e in read_export(workspace.folder("export")).entries],
+    entries = read_manifest(workspace.folder("export")).entries
+    all_tables = pd.DataFrame(
+        [{"op": entry.op, "rows": entry.rows, **entry.holdout} for entry in entries],
         columns=["op", "rows", "mean_error_pct", "median_error_pct"],
     )
-    for key, tables in entries.groupby("op"):
-        op, own = str(key), splits[splits.op == key]
-        errors = {model: rows.groupby("split").mean_error_pct.mean().to_dict() for model, rows in own.groupby("model")}
+    for op in sorted(importances):
+        tables = all_tables[all_tables.op == op]
+        own_splits = splits[splits.op == op]
+        parameters = {"op": op, "tables": len(tables), "rows": tables.rows.sum()}
         metrics = {
             "holdout_mean_error_pct": tables.mean_error_pct.mean(),
             "holdout_median_error_pct": tables.median_error_pct.mean(),
-            "split_error_pct": errors.pop(model_name, {}),
-            "vs_baseline_pct": errors,
+            **split_metrics(own_splits, model),
         }
-        with _run(f"{op} ({name})", {"op": op, "tables": len(tables), "rows": tables.rows.sum()}, metrics):
-            rows = (
-                held_out[held_out.op == op].assign(table=lambda rows: rows.table.str.partition("/")[2])
-                if len(held_out)
-                else held_out
-            )
-            if len(rows):
-                title = f"{op}: hidden shapes"
-                figure = figures.predicted_against_measured(rows, "latency_ms", "predicted_ms", "table", "ms", title)
-                mlflow.log_figure(figure, "predicted_against_measured.png")
-                mlflow.log_figure(
-                    figures.where_the_error_lies(rows, OPS[op].sizes[-1], title), "where_the_error_lies.png"
-                )
-            if shares := {feature: 100 * share for feature, share in importances[op].items() if share > 0}:
-                figure = figures.bars(shares, "share of the trees' gain (%)", f"{op}: feature importance")
-                mlflow.log_figure(figure, "feature_importance.png")
+        with _run(f"{op} ({run_name})", parameters, metrics, {}):
+            _log_plots(plots.op_plots(op, held_out[held_out.op == op], own_splits, importances[op]))
 
 
-def _log_overview(workspace: Workspace, splits: pd.DataFrame, metrics: Mapping[str, Any]) -> None:
-    plots = {}
-    held_out = pd.read_parquet(workspace.folder("model") / "held_out.parquet")
-    if len(held_out):
-        rows = held_out.iloc[:: 1 + len(held_out) // 6000]
-        plots["ops_hidden_shapes"] = figures.predicted_against_measured(
-            rows, "latency_ms", "predicted_ms", "op", "ms", "Hidden shapes"
-        )
-    if len(splits):
-        plots["ops_by_split"] = figures.grouped_bars(
-            splits, "split", "model", "Error on hidden rows, averaged over ops"
-        )
-    if len(transfer := pd.read_csv(workspace.folder("evaluation") / "transfer.csv")):
-        plots["ops_by_left_out_gpu"] = figures.grouped_bars(transfer, "gpu", "own_rows", "Error with the GPU left out")
-    sweep = pd.read_csv(workspace.root / "plots" / "training_sweep.csv")
-    plots["training_sweep"] = figures.predicted_against_measured(
-        sweep, "measured_tokens_per_s", "tokens_per_s", "seq_len", "tokens/s", "Training sweep (in sample)"
-    )
-    if (scored := workspace.folder("engines") / "scored_runs.csv").exists():
-        runs = pd.read_csv(scored)
-        for metric in ("tpot", "ttft"):
-            title = f"{metric.upper()}, each family left out of the fit"
-            plots[f"serving_{metric}"] = figures.predicted_against_measured(
-                runs, f"measured_{metric}_ms", f"{metric}_ms", "family", "ms", title
-            )
-        for column in ("model", "gpu", "engine"):
-            by_group = metrics["serving"][f"tpot_median_pct_by_{column}"]
-            plots[f"serving_by_{column}"] = figures.bars(by_group, "median error (%)", f"TPOT out of fold, by {column}")
-    for name, figure in plots.items():
-        mlflow.log_figure(figure, f"plots/{name}.png")
-    for table in (workspace.folder("tables"), workspace.folder("evaluation"), workspace.folder("engines")):
-        for file in sorted(table.glob("*.csv")):
-            mlflow.log_artifact(str(file), "tables")
+def _log_results(workspace: Workspace, held_out: pd.DataFrame, splits: pd.DataFrame) -> None:
+    transfer = pd.read_csv(workspace.folder("evaluation") / "transfer.csv")
+    _log_plots(plots.overview_plots(held_out, splits, transfer), "plots/")
+    _log_plots(plots.serving_plots(workspace.all_metrics().get("serving", {})), "plots/")
+    for file in plots.result_tables(workspace):
+        mlflow.log_artifact(str(file), f"tables/{file.parent.name}")
+        _log_plots(plots.scored_run_plots(file), "plots/")
+
+
+def _summary(config: Config, metrics: Mapping[str, Any]) -> str:
+    """What a reader wants first, in Markdown."""
+    data = metrics["data"]
+    lines = [
+        f"The `{config.model.name}` model with the `{config.features.name}` features, on {data['tables']} tables"
+        f" ({data['rows']:,} rows) of `data={config.data.name}`."
+    ]
+    if holdout := metrics.get("holdout_error_pct"):
+        lines.append(f"Mean error over ops, with 20% of every table's shapes hidden: {holdout['all']}%.")
+    if by_split := metrics.get("split_error_pct"):
+        errors = ", ".join(f"`{split}` {error_pct}%" for split, error_pct in by_split.items())
+        lines.append(f"By split, on each op's largest table, thinned: {errors}.")
+    return "\n\n".join(lines)
 
 
 def _log(config: Config, workspace: Workspace) -> None:
     _open_experiment(config)
+    by_stage = workspace.all_metrics()
+    metrics = by_stage.pop("ops") | by_stage
+    tuning = read_json(workspace.folder("model") / "tuning.json")
+    held_out = pd.read_parquet(workspace.folder("model") / "held_out.parquet")
+    splits = pd.read_csv(workspace.folder("evaluation") / "splits.csv")
+
     name = config.run_name
-    metrics = workspace.read_metrics("ops") | {
-        key: workspace.read_metrics(key) for key in ("data", "serving", "training")
-    }
-    fingerprint = read_json(workspace.folder("tables") / "fingerprint.json")
-    tuning, splits = (
-        read_json(workspace.folder("model") / "tuning.json"),
-        pd.read_csv(workspace.folder("evaluation") / "splits.csv"),
-    )
+    tags = {"model": config.model.name, "features": config.features.name, "data": config.data.name}
+    if experiment := os.environ.get("DVC_EXP_NAME"):
+        name = f"{name} [{experiment}]"
+        tags["dvc.experiment"] = experiment
+    fingerprint = {"data.fingerprint": read_json(workspace.folder("tables") / "fingerprint.json")}
     # A tracking URI can hold a password.
     parameters = {key: value for key, value in config.flat().items() if key != "tracking.uri"}
     parameters |= {f"model.settings.{key}": value for key, value in tuning["settings"].items()}
-    with _run(name, parameters | {"data.fingerprint": fingerprint}, metrics):
+    summary = _summary(config, metrics)
+
+    with _run(name, parameters | fingerprint, metrics, tags | {_DESCRIPTION_TAG: summary}):
         mlflow.log_dict(parameters, "config.yaml")
-        _log_overview(workspace, splits, metrics)
-        _log_ops(name, workspace, splits, config.model.name)
+        _log_results(workspace, held_out, splits)
+        _log_ops(name, config.model.name, workspace, held_out, splits)
         for number, trial in enumerate(tuning["trials"]):
-            with _run(f"trial {number} ({name})", trial["settings"], {"validation_error_pct": trial["mean_error_pct"]}):
+            trial_metrics = {"validation_error_pct": trial["mean_error_pct"]}
+            with _run(f"trial {number} ({name})", trial["settings"], trial_metrics, {}):
                 pass
-        mlflow.pyfunc.log_model(
-            name="predictor",
-            python_model=str(Path(__file__).parents[1] / "tracking" / "model.py"),
-            artifacts={"export": str(workspace.folder("export"))},
-            registered_model_name=config.tracking.registered_model,
-            pip_requirements=[f"opcost=={opcost.__version__}"],
-        )
+        register(workspace.folder("export"), config.tracking.registered_model, summary, tags | fingerprint)
     _logger.info("Logged the run '%s' to MLflow. See it with `opcost ui`.", name)
 
 

@@ -30,6 +30,16 @@ def quiet_mlflow() -> None:
         os.environ.setdefault(name, value)
 
 
+def runs_page(uri: str) -> str:
+    """The path of the newest run's table of runs. The UI's own front page is about traces, and empty."""
+    import mlflow
+
+    client = mlflow.MlflowClient(uri)
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    newest = client.search_runs(experiments, max_results=1, order_by=["start_time DESC"]) if experiments else []
+    return f"/#/experiments/{newest[0].info.experiment_id}/runs" if newest else "/#/experiments"
+
+
 def serve_ui(configured_uri: str | None, port: int) -> NoReturn:
     uri = tracking_uri(configured_uri)
     if uri.startswith(("http:", "https:")):
@@ -41,6 +51,12 @@ def serve_ui(configured_uri: str | None, port: int) -> NoReturn:
     quiet_mlflow()
     # One worker and no job runner: a fifth of the default start-up time and memory.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    print(f"Starting the MLflow UI at http://127.0.0.1:{port} (Ctrl-C stops it)", file=sys.stderr, flush=True)
+    from mlflow.exceptions import MlflowException
+
+    try:
+        address = f"http://127.0.0.1:{port}{runs_page(uri)}"
+    except MlflowException as error:
+        raise InputError(f"the MLflow store cannot be opened: {str(error).splitlines()[0][:300]}") from error
+    print(f"Starting the MLflow UI. Open {address} (Ctrl-C stops it)", file=sys.stderr, flush=True)
     options = ["--backend-store-uri", uri, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *options])
