@@ -227,7 +227,5 @@ def find_gpu(label: str | Path | Gpu, known: Iterable[Gpu] = ()) -> Gpu:
         return by_key[_lookup_key(gpu.name)]
     if is_spec_path(text) or Path(text).is_file():
         return _read_spec_file(Path(text))
-    # A name with another model number is another GPU, however alike it looks.
-    numbers = set(re.findall(r"\d+", text))
-    alike = {gpu.name for gpu in by_key.values() if set(re.findall(r"\d+", gpu.name)[:1]) <= numbers}
-    raise unknown_name("GPU", text, sorted(alike), "See `opcost list gpus`, or give a spec file.")
+    names = sorted({gpu.name for gpu in by_key.values()})
+    raise unknown_name("GPU", text, names, "See `opcost list gpus`, or give a spec file.")

@@ -1,38 +1,60 @@
-"""Answer for any op on any GPU: from its own table, from the nearest ones, or from the data sheet."""
+"""Answer for any op on any GPU: from its own table, from other GPUs' tables, or from the data sheet."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from opcost.features.gpus import Gpu, current_spec
-from opcost.features.ops.declaration import Floats, Op, Shape
+from opcost.features.ops.declaration import Floats, Ints, Op, Shape
+from opcost.models import donors
 from opcost.models.adaptation import Adaptation
 from opcost.models.catalog import (
     Entry,
     Lane,
     Source,
     choose_lanes,
+    gpu_distance,
     is_other_version,
     nearest_labels,
     rank_lanes,
 )
+from opcost.models.donors import Vote
 from opcost.models.export import Export
 from opcost.models.ranges import Basis, Latency
 from opcost.models.serialization import model_from_bytes
 from opcost.models.table_model import TableModel
+from opcost.models.transfer import SECTION, PooledBase, pooled_base_from
 
-# Half-widths in log latency, added in quadrature to a table's own.
+# Half-widths in log latency. The first is added in quadrature to a table's own.
 _OTHER_VERSION_WIDTH = 0.10
-_TRANSFER_WIDTH = 0.08
-_TRANSFER_WIDTH_PER_DISTANCE = 0.45
 _ANALYTIC_WIDTH = 0.7
 _BLEND_SOFTNESS = 0.2
-_NORMAL_90 = 1.645
 _MUCH_NEARER_OCTAVES = 0.5
+# GPUs' tables say nothing about a CPU, nor its rows about them.
+_CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How questions with one source and one set of labels are answered."""
+
+    lanes: list[Lane]
+    # Set when the learned transfer carries other GPUs' times over. Otherwise each table scales its own base.
+    pooled: PooledBase | None = None
+    remoteness: float = 0
+
+
+@dataclass(frozen=True)
+class Poll:
+    """The answers that make up a prediction. With no votes, the data sheet answers."""
+
+    votes: list[Vote]
+    distance: Floats | float  # from each row to the nearest lane; 0 if that lane measured the question
+    pooled: PooledBase | None
 
 
 class OpBank:
@@ -44,33 +66,46 @@ class OpBank:
         for entry in export.entries:
             self._entries[entry.op].append(entry)
         self._gpus = {name: current_spec(gpu) for name, gpu in export.gpus.items()}
+        self._transfer = export.sections.get(SECTION, {})
         self._models: dict[str, TableModel | Adaptation] = {}
-        self._lanes: dict[tuple[object, ...], list[Lane]] = {}
+        self._routes: dict[tuple[object, ...], _Route] = {}
 
     def predict(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> Latency:
         """Predict rows that share their labels."""
-        lanes = self.lanes(op, source, shape, below_layer)
-        if not lanes:
+        route = self._route(op, source, shape, below_layer)
+        if not route.lanes:
             latency_ms = op.terms(shape, source.gpu).estimate_ms()
             rows = len(latency_ms)
             return Latency(latency_ms, np.full(rows, _ANALYTIC_WIDTH), np.full(rows, Basis.ANALYTIC))
-        answers = [self._from_lane(lane, source, shape) for lane in lanes]
-        if len(lanes) == 1 and not lanes[0].is_foreign:
-            return answers[0]
-        return _blend(lanes, answers)
+        if route.pooled is None and len(route.lanes) == 1 and not route.lanes[0].is_foreign:
+            return self._from_lane(route.lanes[0], source, shape)[0]
+        poll = self.poll(op, source, shape, below_layer)
+        return donors.combine(poll.votes, poll.distance, other_vendor=self._borrows_across_vendors(source, route))
+
+    def poll(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> Poll:
+        """Ask each lane that has a say."""
+        route = self._route(op, source, shape, below_layer)
+        if route.pooled is not None:
+            return self._poll_donors(route, route.pooled, source, shape)
+        if not route.lanes:
+            return Poll([], 0, None)
+        nearest = route.lanes[0]
+        weights = np.exp([(nearest.distance - lane.distance) / _BLEND_SOFTNESS for lane in route.lanes])
+        votes = []
+        for lane, weight in zip(route.lanes, weights / weights.sum(), strict=True):
+            latency, entry_numbers = self._from_lane(lane, source, shape)
+            votes.append(Vote(lane, entry_numbers, latency, np.full(len(latency.ms), weight)))
+        return Poll(votes, nearest.distance if nearest.is_foreign else 0, None)
 
     def lanes(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> list[Lane]:
-        key = (op.name, source, below_layer, *(shape[name] for name in op.labels))
-        if key not in self._lanes:
-            entries = [entry for entry in self._entries[op.name] if entry.layer < below_layer]
-            self._lanes[key] = choose_lanes(rank_lanes(op, source, shape, entries, self._gpus))
-        return self._lanes[key]
+        """The lanes that have a say for these labels, nearest first."""
+        return self._route(op, source, shape, below_layer).lanes
 
     def notes(self, op: Op, source: Source, labels: Mapping[str, object]) -> list[str]:
         """What a reader must know about the answer for rows with these labels."""
         notes = []
-        lanes = self.lanes(op, source, labels)
-        for entry in (lane.entries[0] for lane in lanes):
+        route = self._route(op, source, labels, np.inf)
+        for entry in (lane.entries[0] for lane in route.lanes):
             if factor := _far_out_factor(op, labels, entry):
                 dtype = f"{labels[op.dtype_label]} " if op.dtype_label else ""
                 gap = f"{factor:.1f} times slower" if factor > 1 else f"{1 / factor:.1f} times faster"
@@ -79,8 +114,7 @@ class OpBank:
                     " Either that version has such a kernel or its benchmark went wrong, so the range is wide."
                     " Name no engine version for an answer without them."
                 )
-        donors = {self._gpus[lane.entries[0].gpu].vendor for lane in lanes}
-        if source.gpu.is_other_vendor and source.gpu.vendor not in donors:
+        if self._borrows_across_vendors(source, route):
             notes.append(
                 f"Kernel times for {source.gpu.name} come from another vendor's GPUs, so the range is wide."
                 " `opcost collect` measures your own."
@@ -92,23 +126,107 @@ class OpBank:
             self._models[entry.sha256] = model_from_bytes(self.export.read(entry), entry, self.export)
         return self._models[entry.sha256]
 
-    def _from_lane(self, lane: Lane, source: Source, shape: Shape) -> Latency:
-        """Versions are never averaged. Without an exact one, a later choice serves shapes that only it measured."""
+    def spec_for(self, entry: Entry, asked: Gpu) -> Gpu:
+        """A model's weights go with the figures that it was fitted to, whatever the catalogue has corrected since."""
+        if asked != self._gpus[entry.gpu]:
+            return asked
+        model = self.model(entry)
+        return model.gpu if isinstance(model, TableModel) else self.export.gpus[entry.gpu]
+
+    def _route(self, op: Op, source: Source, labels: Mapping[str, object], below_layer: float) -> _Route:
+        key = (op.name, source, below_layer, *(labels[name] for name in op.labels))
+        if key not in self._routes:
+            is_cpu = source.gpu.vendor == _CPU
+            entries = [
+                entry
+                for entry in self._entries[op.name]
+                if entry.layer < below_layer and (self._gpus[entry.gpu].vendor == _CPU) == is_cpu
+            ]
+            distance = donors.donor_distance if op.name in self._transfer else gpu_distance
+            gpu_costs = {name: distance(op, source.gpu, gpu) for name, gpu in self._gpus.items()}
+            self._routes[key] = self._choose_route(op, source, rank_lanes(op, source, labels, entries, gpu_costs))
+        return self._routes[key]
+
+    def _choose_route(self, op: Op, source: Source, ranked: list[Lane]) -> _Route:
+        stored = self._transfer.get(op.name)
+        if not ranked or stored is None or source.gpu.vendor == _CPU:
+            return _Route(choose_lanes(ranked))
+        nearest = ranked[0].entries[0]
+        if nearest.gpu == source.gpu.name and not nearest.is_sparse:
+            return _Route(choose_lanes(ranked))
+        same_vendor = [lane for lane in ranked if self._shares_vendor(source, lane)]
+        # NVIDIA's tables cover everything that an NVIDIA GPU may ask. Other vendors' do not.
+        candidates = same_vendor if same_vendor and not source.gpu.is_other_vendor else ranked
+        main_donor = next((lane.entries[0] for lane in candidates if not lane.entries[0].is_sparse), nearest)
+        remoteness = donors.remoteness(op, source.gpu, self._gpus[main_donor.gpu])
+        pooled = pooled_base_from(op.name, stored, self.export.origin)
+        return _Route(donors.choose_donors(candidates, remoteness), pooled, remoteness)
+
+    def _shares_vendor(self, source: Source, lane: Lane) -> bool:
+        donor = self._gpus[lane.entries[0].gpu]
+        return donor.vendor == source.gpu.vendor or not (donor.is_other_vendor or source.gpu.is_other_vendor)
+
+    def _borrows_across_vendors(self, source: Source, route: _Route) -> bool:
+        return source.gpu.is_other_vendor and bool(route.lanes) and not self._shares_vendor(source, route.lanes[0])
+
+    def _poll_donors(self, route: _Route, pooled: PooledBase, source: Source, shape: Shape) -> Poll:
+        """Each donor answers for its own GPU, and the pooled base carries that over. Weights differ from row to row."""
+        log_base_ms = pooled.log_ms(shape, source.gpu)
+        limit_ms = pooled.op.hardware_limit_ms(shape, source.gpu)
+        answers = []
+        distances = []
+        for lane in route.lanes:
+            is_own = lane.entries[0].gpu == source.gpu.name
+            donor = source.gpu if is_own else self._gpus[lane.entries[0].gpu]
+            latency, entry_numbers = self._from_lane(lane, replace(source, gpu=donor), shape)
+            octaves = self._octaves_away(lane, entry_numbers, shape)
+            if not is_own:
+                quirk = np.log(latency.ms) - pooled.log_ms(shape, donor)
+                carried_ms = np.exp(log_base_ms + donors.kept_quirks(route.remoteness) * quirk)
+                latency = replace(latency, ms=np.maximum(carried_ms, limit_ms))
+            answers.append((latency, entry_numbers))
+            distances.append(donors.row_distances(lane, octaves))
+        nearest = np.min(distances, axis=0)
+        # Where the GPU's own table has the row, nothing else counts; the others fade in as the row moves away.
+        softness = np.minimum(donors.softness(route.remoteness), np.maximum(nearest, 1e-6))
+        weights = np.exp((nearest - np.array(distances)) / softness)
+        weights /= weights.sum(axis=0)
+        votes = [
+            Vote(lane, entry_numbers, latency, weight)
+            for lane, (latency, entry_numbers), weight in zip(route.lanes, answers, weights, strict=True)
+        ]
+        lane_distances = np.array([lane.distance if lane.is_foreign else 0 for lane in route.lanes])
+        return Poll(votes, lane_distances[np.argmin(distances, axis=0)], pooled)
+
+    def _from_lane(self, lane: Lane, source: Source, shape: Shape) -> tuple[Latency, Ints]:
+        """Return the lane's answer, and which of its entries gave each row.
+
+        Versions are never averaged. A later choice serves the geometries that only it measured.
+        """
         best = lane.entries[0]
         answer = self._from_entry(best, source, shape)
-        if len(lane.entries) == 1 or (source.version == best.version != "") or best.kind == "adaptation":
-            return answer
+        entry_numbers = np.zeros(len(answer.ms), dtype=np.int64)
+        # A surveyed export's public tables may hold a geometry or two of their version, and no more.
+        may_yield = best.layer == 0 and best.op in self._transfer
+        stands_alone = source.version == best.version != "" and not may_yield
+        if len(lane.entries) == 1 or stands_alone or best.kind == "adaptation":
+            return answer, entry_numbers
         octaves = self._geometry_octaves(best, shape)
-        for entry in lane.entries[1:]:
+        for number, entry in enumerate(lane.entries[1:], start=1):
             if octaves.max() <= _MUCH_NEARER_OCTAVES:
                 break
             other_octaves = self._geometry_octaves(entry, shape)
             nearer = other_octaves < octaves - _MUCH_NEARER_OCTAVES
             if nearer.any():
-                other = vars(self._from_entry(entry, source, shape))
-                answer = Latency(*(np.where(nearer, other[name], values) for name, values in vars(answer).items()))
+                other = self._from_entry(entry, source, shape)
+                answer = Latency(
+                    np.where(nearer, other.ms, answer.ms),
+                    np.where(nearer, other.log_width, answer.log_width),
+                    np.where(nearer, other.basis, answer.basis),
+                )
                 octaves = np.where(nearer, other_octaves, octaves)
-        return answer
+                entry_numbers[nearer] = number
+        return answer, entry_numbers
 
     def _geometry_octaves(self, entry: Entry, shape: Shape) -> Floats:
         model = self.model(entry)
@@ -116,17 +234,29 @@ class OpBank:
             return np.full(len(shape[model.op.sizes[0]]), np.inf)
         return model.coverage.locate(shape)[1]
 
-    def _spec_for(self, entry: Entry, asked: Gpu) -> Gpu:
-        """A model's weights go with the figures that it was fitted to, whatever the catalogue has corrected since."""
-        return self.export.gpus[entry.gpu] if asked == self._gpus[entry.gpu] else asked
+    def _octaves_away(self, lane: Lane, entry_numbers: Ints, shape: Shape) -> Floats:
+        """From each row to what its table measured. A dense table of a smooth op has every geometry."""
+        octaves = np.zeros(len(entry_numbers))
+        for number in np.unique(entry_numbers):
+            entry = lane.entries[number]
+            model = self.model(entry)
+            if isinstance(model, Adaptation):
+                continue
+            geometry, away = model.coverage.locate(shape)
+            if model.op.smooth_geometry == model.op.geometry and not entry.is_sparse:
+                away = np.zeros(len(away))
+            away = away + model.coverage.octaves_outside(shape, model.coverage.geometry_regime[geometry])
+            octaves = np.where(entry_numbers == number, away, octaves)
+        return octaves
 
     def _from_entry(self, entry: Entry, source: Source, shape: Shape) -> Latency:
         model = self.model(entry)
+        gpu = self.spec_for(entry, source.gpu)
         if isinstance(model, Adaptation):
             prior = self.predict(model.op, Source(source.gpu, entry.engine, entry.version), shape, entry.layer)
-            answer = model.predict(shape, self._spec_for(entry, source.gpu), prior)
+            answer = model.predict(shape, gpu, prior)
         else:
-            answer = model.predict(shape, self._spec_for(entry, source.gpu))
+            answer = model.predict(shape, gpu)
         if factor := _far_out_factor(model.op, shape, entry):
             answer = replace(answer, log_width=np.hypot(answer.log_width, np.log(factor)))
         if not is_other_version(source.version, entry.version):
@@ -137,17 +267,3 @@ class OpBank:
 
 def _far_out_factor(op: Op, labels: Mapping[str, object], entry: Entry) -> float | None:
     return entry.far_out.get(nearest_labels(op, labels, entry)[1]) if entry.far_out else None
-
-
-def _blend(lanes: list[Lane], answers: list[Latency]) -> Latency:
-    """A geometric mean. The range grows with the lanes' distance and with their disagreement."""
-    weights = np.exp([(lanes[0].distance - lane.distance) / _BLEND_SOFTNESS for lane in lanes])
-    weights /= weights.sum()
-    log_ms = np.log([answer.ms for answer in answers])
-    centre = weights @ log_ms
-    variance = weights @ (np.square([answer.log_width for answer in answers]) + (_NORMAL_90 * (log_ms - centre)) ** 2)
-    basis = np.min([answer.basis for answer in answers], axis=0)
-    if lanes[0].is_foreign:
-        variance += (_TRANSFER_WIDTH + _TRANSFER_WIDTH_PER_DISTANCE * min(lanes[0].distance, 2)) ** 2
-        basis = np.maximum(basis, Basis.TRANSFERRED)
-    return Latency(np.exp(centre), np.sqrt(variance), basis)

@@ -44,6 +44,8 @@ class Entry:
     sha256: str = ""
     # Items of `labels` that contradict the neighbouring tables, with how many times slower than those they are.
     far_out: dict[str, float] = field(default_factory=dict)
+    # Whether it holds a few models' shapes where the op's other tables hold a grid.
+    is_sparse: bool = False
 
     @property
     def name(self) -> str:
@@ -57,7 +59,7 @@ class StoredTable:
     content: bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lane:
     """Tables of one GPU and engine, best first, and how foreign they are to a question (0: not at all)."""
 
@@ -74,16 +76,24 @@ def _architecture(gpu: Gpu) -> float:
     return _ADA if gpu.sm_version == _ADA else gpu.sm_version // 10
 
 
-def gpu_distance(op: Op, wanted: Gpu, measured: Gpu) -> float:
+def size_distance(op: Op, wanted: Gpu, measured: Gpu) -> float:
+    """How far apart two GPUs' peaks are."""
     if op.is_collective:
         ratios = [wanted.intra_node_gb_s / measured.intra_node_gb_s] * 2
     else:
         ratios = [wanted.mem_bw_gb_s / measured.mem_bw_gb_s, wanted.bf16_tflops / measured.bf16_tflops]
-    distance = sum(abs(math.log(ratio)) for ratio in ratios) / 3 + _OTHER_GPU * (wanted.name != measured.name)
+    return sum(abs(math.log(ratio)) for ratio in ratios) / 3 + _OTHER_GPU * (wanted.name != measured.name)
+
+
+def generation_distance(wanted: Gpu, measured: Gpu) -> float:
     if _architecture(wanted) == _architecture(measured) and (wanted.sm_version or wanted.name == measured.name):
-        return distance
+        return 0
     steps = abs(wanted.sm_version - measured.sm_version) / 10 if wanted.sm_version else 0
-    return distance + _OTHER_GENERATION + 0.1 * min(steps, 4)
+    return _OTHER_GENERATION + 0.1 * min(steps, 4)
+
+
+def gpu_distance(op: Op, wanted: Gpu, measured: Gpu) -> float:
+    return size_distance(op, wanted, measured) + generation_distance(wanted, measured)
 
 
 def is_other_version(wanted: str, measured: str) -> bool:
@@ -120,10 +130,9 @@ def _names_exactly(source: Source, entry: Entry) -> bool:
 
 
 def rank_lanes(
-    op: Op, source: Source, labels: Mapping[str, object], entries: Iterable[Entry], gpus: Mapping[str, Gpu]
+    op: Op, source: Source, labels: Mapping[str, object], entries: Iterable[Entry], gpu_costs: Mapping[str, float]
 ) -> list[Lane]:
-    """Every lane that may answer, nearest first."""
-    gpu_costs = {name: gpu_distance(op, source.gpu, gpu) for name, gpu in gpus.items()}
+    """Every lane that may answer, nearest first. `gpu_costs` has the distance to each GPU."""
     ranked = []
     # Failing the exact version, the newest: older benchmarks often missed the kernels that engines really use.
     for entry in sorted(entries, key=lambda entry: release(entry.version), reverse=True):
@@ -133,7 +142,8 @@ def rank_lanes(
         if joined in entry.far_out and (label_cost > 0 or not _names_exactly(source, entry)):
             continue
         distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(source.engine, entry.engine))
-        ranked.append(((distance, is_other_version(source.version, entry.version), -entry.layer), entry))
+        order = (distance, is_other_version(source.version, entry.version), -entry.layer, entry.is_sparse)
+        ranked.append((order, entry))
     lanes: dict[tuple[str, str], Lane] = {}
     for (distance, *_), entry in sorted(ranked, key=lambda pair: pair[0]):
         lane = lanes.setdefault((entry.gpu, entry.engine), Lane([], distance))

@@ -34,12 +34,14 @@ def shared_numbers(op: Op, models: Sequence[TableModel], geometries: int, steps:
     return dict(zip(op.numbers, rows.T, strict=True))
 
 
-def measured_ms(model: TableModel, labels: Mapping[str, str], numbers: Mapping[str, Floats]) -> Floats:
-    """The model's answers, with NaN for shapes whose geometry or sizes its table did not measure."""
+def measured_ms(
+    model: TableModel, labels: Mapping[str, str], numbers: Mapping[str, Floats], reach: float = 0
+) -> Floats:
+    """The model's answers, with NaN for shapes outside its table or over `reach` octaves from a measured geometry."""
     shape: Shape = {**labels, **numbers}
     geometry, octaves_away = model.coverage.locate(shape)
     outside = model.coverage.octaves_outside(shape, model.coverage.geometry_regime[geometry])
-    inside = np.flatnonzero((octaves_away == 0) & (outside == 0))
+    inside = np.flatnonzero((octaves_away <= reach) & (outside == 0))
     latency_ms = np.full(len(outside), np.nan)
     if len(inside):
         latency_ms[inside] = model.predict(take_rows(model.op, shape, inside)).ms

@@ -75,7 +75,7 @@ def test_another_model_number_is_never_suggested():
         ({"fp8_tflops": 0.296}, "fp8_tflops is far below"),
         ({"memory_gib": 97285}, "Use GiB"),
         ({"l2_mb": 61440}, "Use MiB"),
-        ({"memory_type": "gddr66"}, "Did you mean 'gddr6'"),
+        ({"memory_type": "gdr6"}, "Did you mean 'gddr6'"),
         ({"inline_ecc": "perhaps"}, "true or false"),
     ],
 )
