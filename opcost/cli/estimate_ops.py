@@ -17,6 +17,8 @@ def ops(
     engine_version: o.EngineVersion = None,
     dtype: o.Dtype = None,
     op: o.Op = None,
+    column: o.Column = None,
+    unit: o.Unit = None,
     predictor: o.PredictorFolder = None,
     out: o.Out = None,
     report: o.Report = None,
@@ -27,5 +29,7 @@ def ops(
     from opcost.estimate.op_queries import table_defaults
 
     to, context = Destination(as_json, out, report, file), open_context(predictor)
-    defaults = table_defaults(context, gpu, engine=engine, engine_version=engine_version, dtype=dtype, op=op)
+    defaults = table_defaults(
+        context, gpu, engine=engine, engine_version=engine_version, dtype=dtype, op=op, column=column, unit=unit
+    )
     estimate_op_file(context, file, defaults, to)
