@@ -32,7 +32,6 @@ class ClusterSpec:
     prefill_worker: WorkerSpec | None = None
     prefill_workers: int = 0
     transfer: Delay = Delay()
-    front_end: Delay = Delay()
 
     def with_time_scale(self, factor: float) -> ClusterSpec:
         prefill_worker = self.prefill_worker and replace(self.prefill_worker, time_scale=factor)
@@ -46,6 +45,7 @@ class _Cluster:
         self._due_ms: list[float] = traffic.arrival_ms.tolist()
         self._input_lens: list[int] = traffic.input_len.tolist()
         self._output_lens: list[int] = traffic.output_len.tolist()
+        self._front_end_ms = [0.0] * len(traffic) if traffic.front_end_ms is None else traffic.front_end_ms.tolist()
         self._prefixes = traffic.prefixes
         self._replicas = [start_worker(spec.worker, self.log) for _ in range(spec.replicas)]
         self._prefillers = []
@@ -128,7 +128,7 @@ class _Cluster:
 
     def _finish(self, request: Request, now_ms: float) -> None:
         """The front end delays all of a request's tokens alike, so its time is added here."""
-        delay_ms = self._spec.front_end.ms(request.prompt_len)
+        delay_ms = self._front_end_ms[request.index]
         self.log.first_token_ms[request.index] = request.first_token_ms + delay_ms
         self.log.finished_ms[request.index] = now_ms + delay_ms
         self._finished += 1

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from opcost.estimate.engine.costs import EngineCosts
-from opcost.simulate.cluster import Delay
+from opcost.features.ops.declaration import Floats, Ints
 
 SECTION = "simulator"
 LogRange = tuple[float, float]
@@ -19,15 +21,18 @@ class SimulatorProfile:
 
     # The closed form's time per request also stands for waits that the simulator plays out. This share is left.
     front_end_share: float = 0.5
+    # How much of that is a wait of random length, which makes the tail of TTFT at light load.
+    random_share: float = 0.5
     ttft_range: LogRange = (-0.2, 0.3)
     ttft_p99_range: LogRange = (-0.3, 0.7)
     tpot_range: LogRange = (-0.05, 0.05)
     tpot_p99_range: LogRange = (-0.1, 0.15)
 
-    def front_end(self, costs: EngineCosts) -> Delay:
-        return Delay(
-            fixed_ms=self.front_end_share * float(costs.request_ms), ms_per_token=float(costs.tokenize_ms_per_token)
-        )
+    def front_end_ms(self, costs: EngineCosts, input_len: Ints, seed: int) -> Floats:
+        """Tokenizing, and a turn in an event loop that also streams every other request's output."""
+        luck = np.random.default_rng(seed).exponential(size=len(input_len))
+        waits = 1 - self.random_share + self.random_share * luck
+        return np.asarray(self.front_end_share * costs.request_ms * waits + costs.tokenize_ms_per_token * input_len)
 
 
 def simulator_profile(sections: Mapping[str, Any]) -> SimulatorProfile:

@@ -67,6 +67,9 @@ def judge(scenario: Scenario, log: Log) -> Verdict:
     rate = scenario.traffic.rate_per_s
     waiting_share = log.full_ms / (log.prefill_ms + log.decode_ms)
     if rate == math.inf:
+        first_step_tokens = scenario.engine.rules.token_budget * scenario.case.replicas * scenario.case.attention_dp
+        if not scenario.traffic.clients and scenario.traffic.input_len[:-1].sum() > first_step_tokens:
+            return Verdict(True, "Saturated: all requests are sent at once, so TTFT is mostly the wait in the queue.")
         if waiting_share > _WAITING_SHARE:
             return Verdict(
                 True,

@@ -108,10 +108,11 @@ def prepare(context: Context, case: SimulationCase, costs: EngineCosts | None = 
         traffic = traffic.in_blocks_of(engine.rules.block_tokens)
     else:
         traffic = replace(traffic, prefixes=())
+    front_end_ms = simulator_profile(context.export.sections).front_end_ms(costs, traffic.input_len, case.seed)
+    traffic = replace(traffic, front_end_ms=front_end_ms)
     cluster = ClusterSpec(
         worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
         replicas=case.replicas,
-        front_end=simulator_profile(context.export.sections).front_end(costs),
     )
     total_gpus = case.replicas * deployment.layout.gpus
     if prefiller:

@@ -38,9 +38,14 @@ class Scheduler(ABC):
         self._newcomers: list[Request] = []
         self._last_decode_ms = 0.0
 
-    @abstractmethod
     def schedule(self, seen_until_ms: float) -> None:
         """Plan one step. Requests that arrived after `seen_until_ms` are not yet known to the scheduler."""
+        if self.cache.idle_tokens:
+            self.cache.evict(self.batch.clock)
+        self._fill_step(seen_until_ms)
+
+    @abstractmethod
+    def _fill_step(self, seen_until_ms: float) -> None: ...
 
     def repeatable_steps(self) -> int:
         """How often the planned step can run before the schedule might change, if nothing arrives."""
@@ -82,6 +87,7 @@ class Scheduler(ABC):
             self._log.add_gaps(start_ms - self._last_decode_ms + step_ms, regulars)
             self._log.add_gaps(step_ms, regulars * (steps - 1))
         self._last_decode_ms = end_ms
+        self.decodes = 0
         if self.cache.idle_tokens:
             self.cache.evict(self.batch.clock_after(steps - 1))
         return self.batch.advance(steps)
@@ -164,7 +170,7 @@ class Scheduler(ABC):
 class RecomputingScheduler(Scheduler):
     """vLLM: decodes first, then prompts in chunks. A prompt enters if it fits, and the newest request gives way."""
 
-    def schedule(self, seen_until_ms: float) -> None:
+    def _fill_step(self, seen_until_ms: float) -> None:
         batch = self.batch
         cache = self.cache
         preempted = False
@@ -173,8 +179,6 @@ class RecomputingScheduler(Scheduler):
             self._preempt(newest)
             self.waiting.appendleft(newest)
             preempted = True
-        if cache.idle_tokens:
-            cache.evict(batch.clock)
         budget = self.limits.token_budget - len(batch.requests) * self.limits.step_width
         if self._prefilling:
             budget -= self._add_chunk(self._prefilling[0], budget)
@@ -202,7 +206,7 @@ class RetractingScheduler(Scheduler):
         self._share = self.FIRST_SHARE * limits.caution
         self._has_long_outputs = False
 
-    def schedule(self, seen_until_ms: float) -> None:
+    def _fill_step(self, seen_until_ms: float) -> None:
         if not self.batch.requests and not self._prefilling:
             self._share = self.FIRST_SHARE * self.limits.caution
             self._has_long_outputs = False
@@ -221,8 +225,6 @@ class RetractingScheduler(Scheduler):
     def _schedule_prompts(self, seen_until_ms: float) -> None:
         cache = self.cache
         shape = cache.shape
-        if cache.idle_tokens:
-            cache.evict(self.batch.clock)
         budget = self.limits.token_budget
         promised_tokens = self._share * self._counted_output()
         if self._prefilling:
@@ -272,10 +274,8 @@ class ReservingScheduler(Scheduler):
         super().__init__(limits, log)
         self._reserved_bytes = 0
 
-    def schedule(self, seen_until_ms: float) -> None:
+    def _fill_step(self, seen_until_ms: float) -> None:
         cache = self.cache
-        if cache.idle_tokens:
-            cache.evict(self.batch.clock)
         budget = self.limits.token_budget - len(self.batch.requests) * self.limits.step_width
         while request := self._next_in_queue(seen_until_ms):
             hit_tokens, held_bytes = cache.look_up(request)

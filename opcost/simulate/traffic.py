@@ -22,6 +22,8 @@ class Traffic:
     input_len: Ints
     output_len: Ints
     prefixes: Sequence[Prefix] = ()  # empty when no prompt shares anything
+    # What the server's front end adds to each request, if anything.
+    front_end_ms: Floats | None = None
     # The most requests in flight. One that is due waits in the client, and its clock starts when it is sent.
     clients: int | None = None
     notes: tuple[str, ...] = ()
@@ -41,6 +43,7 @@ class Traffic:
             input_len=self.input_len[rows],
             output_len=self.output_len[rows],
             prefixes=[self.prefixes[row] for row in rows.tolist()] if self.prefixes else (),
+            front_end_ms=None if self.front_end_ms is None else self.front_end_ms[rows],
         )
 
     def in_blocks_of(self, block_tokens: int) -> Traffic:

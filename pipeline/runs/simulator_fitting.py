@@ -1,0 +1,104 @@
+"""Fit the simulator's front end to measured traffic, and turn its errors into ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.features.ops.declaration import Floats
+from opcost.pipeline.runs.engine_fitting import excess_range
+from opcost.simulate.case import SimulationCase
+from opcost.simulate.metrics import request_times
+from opcost.simulate.profile import LogRange, SimulatorProfile
+from opcost.simulate.ranges import StepDoubt, result_ranges, step_doubt, step_sensitivity
+from opcost.simulate.scenario import Scenario, prepare
+
+METRICS = ("tpot_ms", "tpot_p99_ms", "ttft_ms", "ttft_p99_ms")
+_SHARES = np.linspace(0, 1, 11).tolist()
+_ROBUST_SCALE = 0.1
+# Moving a share by a half from its default costs as much as one run that is 10% off.
+_PULL = 4 * np.log(2)
+_LEAST_RUNS_FOR_RANGE = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatedRun:
+    """A measured run, simulated once. In an open loop the front end delays nothing else, so it can be tried after."""
+
+    origin: str
+    measured: Mapping[str, float]
+    scenario: Scenario
+    results: dict[str, float]
+    engine_ttft_ms: Floats
+    doubt: StepDoubt
+    shifts: dict[str, LogRange]
+
+    def predicted(self, profile: SimulatorProfile) -> dict[str, float]:
+        scenario = self.scenario
+        front_end_ms = profile.front_end_ms(scenario.profile.costs, scenario.traffic.input_len, scenario.case.seed)
+        ttft_ms = self.engine_ttft_ms + front_end_ms
+        return self.results | {"ttft_ms": float(ttft_ms.mean()), "ttft_p99_ms": float(np.percentile(ttft_ms, 99))}
+
+    def scored(self, profile: SimulatorProfile) -> dict[str, float]:
+        """Each metric's measurement, prediction and range, as columns."""
+        predicted = self.predicted(profile)
+        ranges = result_ranges(predicted, self.shifts, self.doubt, profile)
+        row = {}
+        for metric in METRICS:
+            row |= {f"measured_{metric}": self.measured[metric], metric: predicted[metric]}
+            row |= {f"{metric}_low": ranges[metric].low, f"{metric}_high": ranges[metric].high}
+        return row
+
+
+def simulate_run(context: Context, case: SimulationCase, origin: str, measured: Mapping[str, float]) -> SimulatedRun:
+    scenario = prepare(context, case)
+    log = scenario.run()
+    doubt = step_doubt(context, scenario, log)
+    assert scenario.traffic.front_end_ms is not None
+    return SimulatedRun(
+        origin=origin,
+        measured=measured,
+        scenario=scenario,
+        results=scenario.measure(log),
+        engine_ttft_ms=request_times(log, scenario.traffic).ttft_ms - scenario.traffic.front_end_ms,
+        doubt=doubt,
+        shifts=step_sensitivity(scenario, log, doubt),
+    )
+
+
+def fit_front_end(runs: Sequence[SimulatedRun]) -> SimulatorProfile:
+    """A grid search under a Cauchy loss, since a run near saturation says little about the front end."""
+    prior = SimulatorProfile()
+
+    def loss(profile: SimulatorProfile) -> float:
+        errors = []
+        for run in runs:
+            predicted = run.predicted(profile)
+            errors += [np.log(predicted[metric] / run.measured[metric]) for metric in ("ttft_ms", "ttft_p99_ms")]
+        moved = (profile.front_end_share - prior.front_end_share) ** 2 + (
+            profile.random_share - prior.random_share
+        ) ** 2
+        return float(np.nansum(np.log1p((np.array(errors) / _ROBUST_SCALE) ** 2)) + _PULL * moved)
+
+    grid = product(_SHARES, _SHARES)
+    return min((replace(prior, front_end_share=round(a, 1), random_share=round(b, 1)) for a, b in grid), key=loss)
+
+
+def with_ranges(
+    profile: SimulatorProfile, runs: Sequence[SimulatedRun], predictions: Sequence[Mapping[str, float]]
+) -> SimulatorProfile:
+    """The error that the doubt about step times does not explain. With too few runs, the default stands."""
+    ranges: dict[str, LogRange] = {}
+    for metric in METRICS:
+        name = f"{metric.removesuffix('_ms')}_range"
+        measured = np.array([run.measured[metric] for run in runs])
+        predicted = np.array([prediction[metric] for prediction in predictions])
+        ranges[name] = getattr(profile, name)
+        if np.isfinite(measured).sum() >= _LEAST_RUNS_FOR_RANGE:
+            falls, rises = np.array([run.shifts[metric] for run in runs]).T
+            ranges[name] = excess_range(measured, predicted, np.where(measured > predicted, rises, -falls))
+    return SimulatorProfile(front_end_share=profile.front_end_share, random_share=profile.random_share, **ranges)

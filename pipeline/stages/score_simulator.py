@@ -1,0 +1,78 @@
+"""Stage `score_simulator`: fit the simulator's front end and ranges, and score them with each origin left out."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from opcost.estimate.context import Context
+from opcost.estimate.runs import parse_cases
+from opcost.features.files.sheet import Sheet
+from opcost.features.progress import progress
+from opcost.models.export import Export
+from opcost.pipeline.config import Config
+from opcost.pipeline.runs.scoring import run_errors
+from opcost.pipeline.runs.simulator_fitting import METRICS, SimulatedRun, fit_front_end, simulate_run, with_ranges
+from opcost.pipeline.workspace import Workspace, read_json, write_json
+from opcost.simulate.profile import SECTION, SimulatorProfile
+from opcost.simulate.runs import SIMULATION
+
+RUNS_FOLDER = Path(str(resources.files("opcost.runs")))
+_FILES = ("traffic.csv", "traffic_other_gpus.csv")
+_logger = logging.getLogger(__name__)
+
+
+def _measured_runs(export: Export) -> pd.DataFrame:
+    """Those on a GPU and engine with tables and fitted costs. Elsewhere, a fit would absorb the error of transfer."""
+    runs = pd.concat([pd.read_csv(RUNS_FOLDER / name, dtype={"engine_version": str}) for name in _FILES])
+    lanes = {(entry.gpu, entry.engine) for entry in export.entries if entry.op == "gemm"}
+    has_tables = [lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]
+    return runs[runs.engine.isin(export.sections["engines"]) & has_tables].reset_index(drop=True)
+
+
+def _simulate_all(export: Export, runs: pd.DataFrame, engines_without: dict[str, Any]) -> list[SimulatedRun]:
+    """`engines_without` has, for an origin that informed the engines' costs, the costs fitted without it."""
+    contexts = {origin: Context(export.with_sections(engines=engines)) for origin, engines in engines_without.items()}
+    usual = Context(export)
+    cases = parse_cases(SIMULATION, Sheet("measured runs", runs), {}, RUNS_FOLDER)
+    simulated = []
+    for case, row in progress(zip(cases, runs.to_dict("records"), strict=True), len(cases), "Simulating measured runs"):
+        measured = {metric: row[f"measured_{metric}"] for metric in METRICS}
+        simulated.append(simulate_run(contexts.get(row["origin"], usual), case, row["origin"], measured))
+    return simulated
+
+
+def fit_and_score(runs: list[SimulatedRun]) -> tuple[SimulatorProfile, pd.DataFrame]:
+    """Return the profile from all runs, and each run's scores under a profile that never saw its origin."""
+    without = {}
+    for origin in dict.fromkeys(run.origin for run in runs):
+        others = [run for run in runs if run.origin != origin]
+        profile = fit_front_end(others)
+        without[origin] = with_ranges(profile, others, [run.predicted(profile) for run in others])
+    out_of_fold = [run.predicted(without[run.origin]) for run in runs]
+    scored = pd.DataFrame([run.scored(without[run.origin]) for run in runs])
+    return with_ranges(fit_front_end(runs), runs, out_of_fold), scored
+
+
+def run(config: Config, workspace: Workspace) -> None:
+    export = workspace.fitted_export()
+    folder = workspace.fresh_folder("simulator")
+    runs = _measured_runs(export)
+    metrics: dict[str, Any] = {"runs": len(runs)}
+    sections = {}
+    if len(runs):
+        folds = workspace.folder("engines") / "profiles_without_origin.json"
+        profile, scored = fit_and_score(_simulate_all(export, runs, read_json(folds) if folds.exists() else {}))
+        scored = runs[["model", "gpu", "request_rate", "origin"]].join(scored)
+        scored.to_csv(folder / "origin_left_out.csv", index=False, float_format="%.6g")
+        sections[SECTION] = asdict(profile)
+        metrics["origin_left_out"] = run_errors(scored, METRICS)
+        metrics["by_origin"] = {str(origin): run_errors(rows, METRICS) for origin, rows in scored.groupby("origin")}
+        _logger.info("Simulator, each origin left out of the fit: %s", metrics["origin_left_out"])
+    write_json(folder / "sections.json", sections)
+    workspace.write_metrics("simulator", metrics)
