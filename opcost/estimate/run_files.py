@@ -17,6 +17,7 @@ from opcost.errors import InputError
 from opcost.features.files.results import engine_clients
 from opcost.features.files.results.detect import Results
 from opcost.features.files.results.load_test import Load, LoadTest
+from opcost.features.files.results.record import UnusableFileError
 from opcost.features.files.results.server import Server
 from opcost.features.files.sheet import Sheet
 
@@ -33,17 +34,15 @@ _logger = logging.getLogger(__name__)
 Cells = dict[str, object]
 
 
-class NoUsableRunError(InputError):
-    """Every run in a file was set aside, for a reason that the message gives."""
-
-
-def _reason_to_skip(test: LoadTest, simulated: bool) -> str | None:
+def _reason_to_skip(test: LoadTest, simulated: bool, for_calibration: bool) -> str | None:
     if test.failed_share == 1:
         return "every request failed"
     if test.failed_share > MAX_FAILED_SHARE:
         return f"{test.failed_share:.0%} of the requests failed, so the rest met another load"
     if test.server.separate_workers:
         return "the server had separate prefill and decode workers, and the file does not say how many"
+    if test.speculates and for_calibration:
+        return "the server used speculative decoding, which would bend the costs of plain steps"
     if simulated:
         return None
     if test.speculates:
@@ -149,13 +148,13 @@ def _on_logged_server(test: LoadTest, log: Server | None) -> LoadTest:
     return replace(test, server=replace(log, flags={**log.flags, **test.server.flags}))
 
 
-def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulated: bool) -> Sheet:
+def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulated: bool, for_calibration: bool) -> Sheet:
     rows = []
     numbers = []
     paced = False
     skipped = Counter[str]()
     for test in (_on_logged_server(test, results.log) for test in results.tests):
-        if reason := _reason_to_skip(test, simulated):
+        if reason := _reason_to_skip(test, simulated, for_calibration):
             skipped[reason] += 1
             continue
         _warn_of_oddities(test)
@@ -164,7 +163,7 @@ def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulat
         rows.append(_test_cells(test, load, simulated))
         numbers.append(test.record.row)
     if not rows:
-        raise NoUsableRunError(f"{results.tests[0].record.place}: no run can be used: {'; '.join(skipped)}.")
+        raise UnusableFileError(f"{results.tests[0].record.place}: no run can be used: {'; '.join(skipped)}.")
     if paced and not simulated:
         _logger.warning(
             "%s: a run at a fixed rate counts as its mean number of requests in flight. `opcost simulate --runs`"
@@ -174,13 +173,13 @@ def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulat
     return Sheet(str(path), pd.DataFrame(rows, index=numbers, dtype=object), skipped)
 
 
-def log_sheet(log: Server, path: Path) -> Sheet:
+def _log_sheet(log: Server, path: Path) -> Sheet:
     if log.kv_cache_tokens is None and log.cache_pool_gb is None:
-        raise NoUsableRunError(
+        raise UnusableFileError(
             f"{path}: this is a start-up log of {log.flags['engine']}, but it lacks the line with the KV cache's size."
         )
     if log.speculates:
-        raise NoUsableRunError(f"{path}: the server used speculative decoding, whose drafter takes part of the memory.")
+        raise UnusableFileError(f"{path}: the server used speculative decoding, whose drafter takes part of the memory.")
     return Sheet(str(path), pd.DataFrame([{**log.flags, **_cache_cells(log)}], index=[1], dtype=object))
 
 
@@ -210,7 +209,7 @@ def _completed(sheet: Sheet, flags: Mapping[str, Any], settings: Collection[str]
 
 
 def results_sheet(
-    results: Results, path: Path, flags: Mapping[str, Any], settings: Collection[str], *, needs_engine: bool = False
+    results: Results, path: Path, flags: Mapping[str, Any], settings: Collection[str], *, for_calibration: bool = False
 ) -> Sheet:
     """One row per run, with those of `settings` that the file gives. They also tell which estimator asks."""
     if results.sweep is not None:
@@ -220,11 +219,11 @@ def results_sheet(
     if "output_len" not in settings:
         raise InputError(f"{path}: this is a server's result or log; give it to `opcost estimate serving`.")
     if results.tests:
-        sheet = _tests_sheet(results, path, flags, simulated="request_rate" in settings)
+        sheet = _tests_sheet(results, path, flags, "request_rate" in settings, for_calibration)
     else:
         assert results.log is not None
-        sheet = log_sheet(results.log, path)
-    sheet = _completed(sheet, flags, settings, ("model", "gpu", "engine") if needs_engine else ("model", "gpu"))
+        sheet = _log_sheet(results.log, path)
+    sheet = _completed(sheet, flags, settings, ("model", "gpu", "engine") if for_calibration else ("model", "gpu"))
     if not flags.get("engine") and "engine" not in sheet.cells:
         _logger.warning("%s: the file does not say which engine ran, so the default applies; see --engine.", path)
     return sheet

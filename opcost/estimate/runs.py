@@ -26,6 +26,7 @@ from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.option_names import FLAG_BY_OPTION
 from opcost.features.files.results.detect import read_results
+from opcost.features.files.results.record import UnusableFileError
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import parse_sheet
 from opcost.features.files.text import read_bytes
@@ -104,6 +105,7 @@ def run_kind(kind: RunKind | str) -> RunKind:
 
 def _known_headers(kind: RunKind) -> set[str]:
     measurements = {name for metric in kind.metrics for name in measurement_names(metric, bare=True)}
+    measurements |= {f"measured_{metric}" for each in KINDS.values() for metric in each.metrics}
     return _ALL_SETTINGS | settings_of(kind.case).keys() | FLAG_BY_OPTION.keys() | measurements
 
 
@@ -111,7 +113,7 @@ def read_case_table(content: bytes, path: Path, kind: RunKind) -> Sheet:
     sheet = parse_sheet(content, path, _known_headers(kind))
     if not _known_headers(kind).intersection(map(header_key, sheet.cells.columns)):
         found = ", ".join(map(str, sheet.cells.columns[:6]))
-        raise InputError(f"{path}: it is neither a table of cases nor a result that opcost knows; it holds {found}.")
+        raise UnusableFileError(f"{path}: it is neither a table of cases nor a result that opcost knows; it holds {found}.")
     return sheet
 
 

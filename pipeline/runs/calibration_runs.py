@@ -1,22 +1,38 @@
-"""A user's measured serving and training runs, read from their files."""
+"""A user's measured runs and start-up logs, read from their files."""
 
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opcost.errors import InputError
-from opcost.estimate.runs import measured_columns, parse_cases, read_runs
+from opcost.estimate.case_table import settings_of
+from opcost.estimate.cases import ServingCase
+from opcost.estimate.run_columns import read_measurements
+from opcost.estimate.run_files import results_sheet
+from opcost.estimate.runs import KINDS, RunKind, parse_cases, read_case_table, report_skipped
+from opcost.features.files.results.detect import Results, read_results
+from opcost.features.files.results.record import UnusableFileError
+from opcost.features.files.sheet import Sheet
 from opcost.features.files.tabular import find_files
+from opcost.features.files.text import read_bytes
+from opcost.simulate.case import SimulationCase
+from opcost.simulate.runs import SIMULATION
 
-_RESULT_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
-CALIBRATED_METRICS = {"serving": ("tpot_ms", "ttft_ms"), "training": ("tokens_per_s", "peak_memory_gb")}
+_TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
+_TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
+CALIBRATED_METRICS = {
+    "cache": ("kv_cache_tokens", "cache_pool_gb"),
+    "serving": ("tpot_ms", "ttft_ms"),
+    "training": ("tokens_per_s", "peak_memory_gb"),
+}
 _logger = logging.getLogger(__name__)
 
 
@@ -27,25 +43,167 @@ class Run:
     measured: tuple[float, float]  # in the order of CALIBRATED_METRICS; NaN where absent
 
 
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    content: bytes
+    # None for a table of runs.
+    results: Results | None
+
+
+def _for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
+    """A plain closed loop is what the closed form describes."""
+    is_paced = case.request_rate is not None and (case.request_rate < math.inf or case.concurrency is None)
+    if is_paced or case.trace or case.lengths or case.prefix_len or case.replicas > 1 or case.prefill_workers:
+        return case
+    settings = {name: getattr(case, name, None) for name in settings_of(ServingCase)}
+    return ServingCase(**{name: value for name, value in settings.items() if value is not None})
+
+
+def _cases(kind: RunKind, sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
+    own_flags = {name: value for name, value in flags.items() if name in settings_of(kind.case)}
+    for row, case in zip(sheet.cells.index, parse_cases(kind, sheet, own_flags, path.parent), strict=True):
+        if isinstance(case, InputError):
+            raise InputError(str(case) if str(path) in str(case) else f"{path}, row {row}: {case}")
+        yield f"{path}, row {row}", case
+
+
+def _pairs(sheet: Sheet, purpose: str) -> list[tuple[float, float]] | None:
+    metrics = CALIBRATED_METRICS[purpose]
+    # A bare `kv_cache_tokens` is a setting, not a measurement.
+    found = read_measurements(sheet, (), metrics) if purpose == "cache" else read_measurements(sheet, metrics, ())
+    first, second = (found.get(name, np.full(len(sheet.cells), np.nan)) for name in metrics)
+    if np.isnan(first).all() and np.isnan(second).all():
+        return None
+    return list(zip(first.tolist(), second.tolist(), strict=True))
+
+
+def _is_blank(pair: tuple[float, float]) -> bool:
+    return all(math.isnan(value) for value in pair)
+
+
+def _training_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Run]]:
+    pairs = _pairs(sheet, "training")
+    if pairs is None:
+        return
+    for (place, case), pair in zip(_cases(KINDS["training"], sheet, flags, path), pairs, strict=True):
+        if _is_blank(pair):
+            _logger.warning("%s: skipped, since it has no measurement.", place)
+        else:
+            yield "training", Run(place, case, pair)
+
+
+def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Run]]:
+    times = _pairs(sheet, "serving")
+    sizes = _pairs(sheet, "cache")
+    if times is None and sizes is None:
+        return
+    blank = [(math.nan, math.nan)] * len(sheet.cells)
+    rows = zip(_cases(SIMULATION, sheet, flags, path), times or blank, sizes or blank, strict=True)
+    for (place, case), time, size in rows:
+        if case.draft_method:
+            _logger.warning("%s: skipped, since speculative decoding would bend the costs of plain steps.", place)
+            continue
+        if _is_blank(size) and case.kv_cache_tokens:
+            size = (case.kv_cache_tokens, math.nan)
+        if not _is_blank(size):
+            yield "cache", Run(place, case, size)
+        if not _is_blank(time):
+            yield "serving", Run(place, _for_its_estimator(case), time)
+        elif _is_blank(size):
+            _logger.warning("%s: skipped, since it has no measurement.", place)
+
+
+def _sheet(file: _File, flags: Mapping[str, Any]) -> Sheet:
+    if file.results is None:
+        return read_case_table(file.content, file.path, SIMULATION)
+    kind = SIMULATION if file.results.sweep is None else KINDS["training"]
+    return results_sheet(file.results, file.path, flags, settings_of(kind.case), for_calibration=True)
+
+
+def _runs_in(file: _File, flags: Mapping[str, Any]) -> list[tuple[str, Run]]:
+    sheet = _sheet(file, flags)
+    report_skipped(sheet)
+    if not any(_pairs(sheet, purpose) for purpose in CALIBRATED_METRICS):
+        names = ", ".join(f"measured_{name}" for metrics in CALIBRATED_METRICS.values() for name in metrics)
+        raise UnusableFileError(f"{file.path}: it holds no measurements. Expected a column among {names}.")
+    runs = [*_serving_runs(sheet, flags, file.path), *_training_runs(sheet, flags, file.path)]
+    if not runs:
+        raise UnusableFileError(f"{file.path}: no run can be used: each used speculative decoding or has no figure.")
+    return runs
+
+
+def _open_files(paths: Sequence[Path], set_aside: list[InputError]) -> list[_File]:
+    """Text that no known tool wrote is read as a table only if the user named it."""
+    files = []
+    for path in find_files(paths, (*_TABLE_SUFFIXES, *_TEXT_SUFFIXES))[0]:
+        is_stray_text = path not in paths and path.suffix.lower() in _TEXT_SUFFIXES
+        if is_stray_text and path.stat().st_size == 0:
+            continue
+        content = read_bytes(path)
+        try:
+            results = read_results(content, path)
+        except UnusableFileError as error:
+            set_aside.append(error)
+            continue
+        if results is None and is_stray_text:
+            set_aside.append(InputError(f"{path}: it is no result or start-up log that opcost knows."))
+        else:
+            files.append(_File(path, content, results))
+    return files
+
+
+def _without_repeats(files: list[_File]) -> list[_File]:
+    """Tools write one run as JSON, CSV and a printed table. Counted twice, it could never be left out."""
+    first_seen: dict[tuple[float, ...], Path] = {}
+    kept = {}
+    for file in sorted(files, key=lambda file: file.path.suffix.lower() not in (".json", ".jsonl")):
+        if file.results is None or not file.results.tests:
+            kept[file.path] = file
+            continue
+        tests = []
+        for test in file.results.tests:
+            figures = (test.measured.get("ttft_ms", 0), test.measured.get("tpot_ms", 0), test.output_len)
+            earlier = first_seen.setdefault(tuple(round(figure, 2) for figure in figures), file.path)
+            if earlier.suffix == file.path.suffix or not test.measured:
+                tests.append(test)
+            else:
+                _logger.info("%s: skipped, since %s has the same run.", test.record.place, earlier)
+        if tests or file.results.log:
+            kept[file.path] = replace(file, results=replace(file.results, tests=tests))
+    return [kept[file.path] for file in files if file.path in kept]
+
+
+def _with_logs(files: list[_File]) -> Iterator[_File]:
+    """A log describes the results in its folder, or all results if it is the only one. It also stands for itself."""
+    logs = {file.path: file.results.log for file in files if file.results and file.results.log}
+    for file in files:
+        if file.results is None or not file.results.tests:
+            yield file
+            continue
+        near = [log for path, log in logs.items() if path.parent == file.path.parent] or list(logs.values())
+        if file.results.log:
+            yield replace(file, results=Results(log=file.results.log))
+        elif near and all(log.flags == near[0].flags for log in near):
+            file = replace(file, results=replace(file.results, log=near[0]))
+        elif near:
+            _logger.warning("%s: several start-up logs could describe it, so none is used.", file.path)
+        yield file
+
+
 def read_measured_runs(paths: Sequence[Path], flags: Mapping[str, Any]) -> dict[str, list[Run]]:
+    """Runs by what they calibrate. A file with nothing usable is passed over if another has something."""
     runs: dict[str, list[Run]] = defaultdict(list)
-    for path in find_files(paths, _RESULT_SUFFIXES)[0]:
-        sheet, before = read_runs(path, flags), sum(map(len, runs.values()))
-        for kind, metrics in CALIBRATED_METRICS.items():
-            columns = measured_columns(kind, sheet)
-            values = np.column_stack([columns.get(name, np.full(len(sheet.cells), np.nan)) for name in metrics])
-            if np.isnan(values).all():
-                continue
-            for row, case, pair in zip(
-                sheet.cells.index, parse_cases(kind, sheet, flags, path.parent), values, strict=True
-            ):
-                if isinstance(case, InputError):
-                    raise InputError(str(case) if str(path) in str(case) else f"{path}, row {row}: {case}")
-                if np.isnan(pair).all():
-                    _logger.warning("%s, row %s: skipped, since it has no measurement.", path, row)
-                else:
-                    runs[kind].append(Run(f"{path}, row {row}", case, (pair[0], pair[1])))
-        if sum(map(len, runs.values())) == before:
-            names = ", ".join(f"measured_{name}" for metrics in CALIBRATED_METRICS.values() for name in metrics)
-            raise InputError(f"{path}: it holds no measurements. Expected a column among {names}.")
+    set_aside: list[InputError] = []
+    for file in _with_logs(_without_repeats(_open_files(paths, set_aside))):
+        try:
+            for purpose, run in _runs_in(file, flags):
+                runs[purpose].append(run)
+        except UnusableFileError as error:
+            set_aside.append(error)
+    fatal = None if runs else set_aside.pop()
+    for reason in set_aside:
+        _logger.warning("skipped %s", reason)
+    if fatal:
+        raise fatal
     return runs

@@ -11,7 +11,7 @@ from opcost.errors import InputError
 from opcost.features.files.results import aiperf, engine_clients, guidellm, llmperf, training_sweep
 from opcost.features.files.results.console import console_records, is_console
 from opcost.features.files.results.load_test import LoadTest
-from opcost.features.files.results.record import Record, flatten
+from opcost.features.files.results.record import Record, UnusableFileError, flatten
 from opcost.features.files.results.server import Server
 from opcost.features.files.results.startup_log import read_startup_log
 from opcost.features.files.rows import NumberedRow, cell_text, split_rows
@@ -31,10 +31,6 @@ _UNUSABLE = (
     ({"avg_latency", "latencies"}, "a result of `vllm bench latency`", "a result of `vllm bench serve`"),
     ({"elapsed_time", "total_num_tokens"}, "a result of `vllm bench throughput`", "a result of `vllm bench serve`"),
 )
-
-
-class UnusableFileError(InputError):
-    """A tool's side file, which a search through a folder may pass over."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,10 @@ _SPACING = r"(?<=\d)[ '_\u2019\u00a0\u202f](?=\d{3})"
 _UNLIMITED = ("inf", "infinity", "not set", "unlimited")
 
 
+class UnusableFileError(InputError):
+    """A sound file with nothing to use in it. Among other files, it may be passed over."""
+
+
 def flatten(values: Mapping[object, object], prefix: str = "") -> dict[str, object]:
     """`{"Results": {"TTFT": 1}}` becomes `{"results_ttft": 1}`. Lists stay whole."""
     flat: dict[str, object] = {}

@@ -1,0 +1,96 @@
+"""Set a deployment's cache size from what its engine logged."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.context import Context
+from opcost.estimate.engine.logged_cache import SECTION, cache_key
+from opcost.estimate.engine.memory import GB, CacheLayout, cache_layout, weight_bytes
+from opcost.estimate.forward.deployment import Deployment
+from opcost.models.export import Export
+from opcost.pipeline.runs.calibration_runs import Run
+
+# Drivers and graphs move the pool by a few GB. Beyond this share of the GPU, a flag is likelier to be wrong.
+_PLAUSIBLE_CORRECTION = 0.15
+
+
+@dataclass(frozen=True)
+class CacheOutcome:
+    """Tokens for one attention group, and GB on one GPU."""
+
+    scope: str
+    estimated_tokens: int
+    logged_tokens: int
+    correction_gb: float
+    plausible: bool
+
+
+def _layout(deployment: Deployment, run: Run, correction_bytes: float) -> CacheLayout:
+    corrected = replace(deployment, pool_correction_bytes=correction_bytes)
+    return cache_layout(corrected, run.case.token_budget, run.case.max_seqs, run.case.memory_fraction)
+
+
+def _least_bytes(is_enough: Callable[[int], bool], limit: int) -> int:
+    low = -limit
+    high = limit
+    while high - low > 1:
+        middle = (low + high) // 2
+        if is_enough(middle):
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+def _correction_bytes(deployment: Deployment, run: Run) -> int:
+    """NaN compares as false, so a figure that was not logged takes no part."""
+    tokens, pool_gb = run.measured
+    memory_bytes = round(deployment.gpu.memory_bytes)
+    own = _layout(deployment, run, 0)
+    # With windows or state, releases count tokens in different ways, and bytes in one.
+    by_tokens = tokens > 0 and not (pool_gb > 0 and (own.windows or own.state_bytes))
+
+    def is_enough(correction_bytes: int) -> bool:
+        layout = _layout(deployment, run, correction_bytes)
+        return layout.tokens >= tokens if by_tokens else layout.pool_bytes >= pool_gb * GB
+
+    correction = _least_bytes(is_enough, memory_bytes)
+    pool_bytes = _layout(deployment, run, correction).pool_bytes
+    if not is_enough(correction) or pool_bytes + weight_bytes(deployment) > memory_bytes:
+        raise InputError(
+            f"{run.place}: so large a cache does not fit beside the weights on {deployment.gpu.name}."
+            " Check --gpu, --tp, --weights and --kv-cache."
+        )
+    return correction
+
+
+def calibrate_caches(context: Context, runs: Sequence[Run]) -> tuple[Export, list[CacheOutcome]]:
+    """Store, for each deployment, the bytes that bring opcost's cache to the logged size."""
+    groups: dict[str, list[tuple[Deployment, Run]]] = defaultdict(list)
+    for run in runs:
+        try:
+            deployment = context.deployment(run.case)
+        except (InputError, DoesNotFitError) as error:
+            raise InputError(f"{run.place}: {error}") from error
+        groups[cache_key(deployment)].append((deployment, run))
+    stored = dict(context.export.sections.get(SECTION, {}))
+    outcomes = []
+    for key, members in groups.items():
+        correction = statistics.median_low(_correction_bytes(*member) for member in members)
+        stored[key] = {"pool_correction_bytes": correction}
+        deployment, run = members[0]
+        outcomes.append(
+            CacheOutcome(
+                scope=f"{deployment.architecture.name} on {deployment.layout.gpus} x {deployment.gpu.name}",
+                estimated_tokens=_layout(deployment, run, deployment.pool_correction_bytes).tokens,
+                logged_tokens=_layout(deployment, run, correction).tokens,
+                correction_gb=round(correction / GB, 3),
+                plausible=abs(correction) < _PLAUSIBLE_CORRECTION * deployment.gpu.memory_bytes,
+            )
+        )
+    return context.export.with_sections(**{SECTION: stored}), outcomes

@@ -1,0 +1,179 @@
+"""Fit one set of engine costs to a user's serving runs, each predicted by the estimator that suits its load."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.cases import ServingCase
+from opcost.estimate.context import Context
+from opcost.estimate.engine.costs import EngineCosts, engine_profile
+from opcost.estimate.steady import batch as steady
+from opcost.estimate.steady.cycle import schedule
+from opcost.features.ops.declaration import Floats
+from opcost.features.progress import progress
+from opcost.pipeline.runs.calibration_problems import Mask, Problem, blended_width
+from opcost.pipeline.runs.calibration_runs import Run
+from opcost.pipeline.runs.engine_fitting import NAMES, to_costs, to_vector
+from opcost.simulate import scenario
+from opcost.simulate.case import SimulationCase
+
+# How far each cost may plausibly lie from the predictor's, in e-folds. Scales of benchmark times stay close to 1.
+_SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
+# Moving a cost by its spread is penalised like this log error of one run's TPOT.
+_PULL = 0.02
+# Of TPOT and TTFT. TPOT must not bend to suit a TTFT that depends on chance arrivals.
+_WEIGHTS = np.array([1.0, 0.1])
+# Slopes are taken over this many spreads: far enough that a simulation's chance events do not drown them.
+_SLOPE_STEP = 0.2
+# A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
+_SLOPE_LATENCIES = 12
+_MIN_SLOPE_REQUESTS = 300
+_MAX_ROUNDS = 8
+_MAX_MOVE = 2.5
+_STEP_SHARES = (1.0, 0.4, 0.1)
+_MIN_GAIN = 0.03
+
+
+class _Estimators:
+    """Predicts (TPOT, TTFT) of runs under trial costs."""
+
+    def __init__(self, context: Context, runs: Sequence[Run]) -> None:
+        self._context = context
+        self._runs = runs
+        self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
+        self._batch, failures = steady.prepare(context, [runs[row].case for row in self._steady_rows])
+        for position, failure in failures.items():
+            raise _impossible(runs[self._steady_rows[position]], failure)
+
+    def _simulate(self, run: Run, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
+        try:
+            prepared = scenario.prepare(self._context, _shortened(run) if shortened else run.case, costs)
+        except (InputError, DoesNotFitError) as error:
+            raise _impossible(run, error) from error
+        results = prepared.measure(prepared.run())
+        return results["tpot_ms"] or math.nan, results["ttft_ms"]
+
+    def predict(self, costs: EngineCosts, rows: Mask, *, shortened: bool = False) -> Floats:
+        """Shape (runs, 2). Simulated runs outside `rows` are NaN."""
+        predicted = np.full((len(self._runs), 2), np.nan)
+        if self._batch is not None:
+            cycle = schedule(self._batch.stack, self._batch.work, costs)
+            predicted[self._steady_rows[self._batch.positions]] = np.column_stack([cycle.tpot_ms, cycle.ttft_ms])
+        for row in np.setdiff1d(np.flatnonzero(rows), self._steady_rows):
+            predicted[row] = self._simulate(self._runs[row], costs, shortened)
+        return predicted
+
+
+def _impossible(run: Run, cause: Exception) -> InputError:
+    return InputError(f"{run.place}: {cause} This run did happen, so check its flags.")
+
+
+def _shortened(run: Run) -> SimulationCase:
+    case: SimulationCase = run.case
+    tpot_ms, ttft_ms = np.nan_to_num(run.measured)
+    if case.request_rate is None or case.request_rate == math.inf or case.lengths or not tpot_ms:
+        return case
+    in_flight = case.request_rate * (ttft_ms + tpot_ms * case.output_len) / 1000
+    enough = max(_MIN_SLOPE_REQUESTS, math.ceil(_SLOPE_LATENCIES * in_flight))
+    return replace(case, requests=min(case.request_count, enough))
+
+
+@dataclass(frozen=True)
+class _Point:
+    """`shifts` are in spreads from the start. `errors` are weighted log errors, of shape (runs, 2)."""
+
+    shifts: Floats
+    errors: Floats
+
+    @property
+    def loss(self) -> float:
+        return float(np.sum(self.errors**2) + np.sum((_PULL * self.shifts) ** 2))
+
+
+def _linear_optimum(point: _Point, slopes: Floats, used: Mask) -> Floats:
+    """The best shifts if the errors of the `used` runs were linear around `point`. `slopes` is (runs, 2, costs)."""
+    design = slopes[used].reshape(-1, len(NAMES))
+    target = design @ point.shifts - point.errors[used].ravel()
+    return np.asarray(np.linalg.solve(design.T @ design + _PULL**2 * np.eye(len(NAMES)), design.T @ target))
+
+
+class _Fit:
+    """Gauss-Newton on log errors, with a pull towards the predictor's costs.
+
+    A simulation is slow and not quite smooth, so slopes come from long steps on short runs, and each move is checked
+    on the whole runs. To leave runs out, the last linear model is solved again without them.
+    """
+
+    def __init__(self, estimators: _Estimators, measured: Floats, start: EngineCosts) -> None:
+        self._estimators = estimators
+        self._measured = measured
+        self._start = to_vector(start)
+        self._all = np.ones(len(measured), dtype=bool)
+        self._solution: tuple[_Point, Floats] | None = None
+
+    def _costs(self, shifts: Floats) -> EngineCosts:
+        return to_costs(self._start + _SPREAD * shifts)
+
+    def _errors(self, shifts: Floats, *, shortened: bool = False) -> Floats:
+        predicted = self._estimators.predict(self._costs(shifts), self._all, shortened=shortened)
+        return np.asarray(np.nan_to_num(_WEIGHTS * np.log(predicted / self._measured)))
+
+    def _slopes(self, shifts: Floats, matters: Mask) -> Floats:
+        here = self._errors(shifts, shortened=True)
+        slopes = np.zeros((*here.shape, len(NAMES)))
+        for cost in np.flatnonzero(matters):
+            moved = shifts + _SLOPE_STEP * np.eye(len(NAMES))[cost]
+            slopes[:, :, cost] = (self._errors(moved, shortened=True) - here) / _SLOPE_STEP
+        return slopes
+
+    def _improved(self, point: _Point, slopes: Floats) -> _Point:
+        move = _linear_optimum(point, slopes, self._all) - point.shifts
+        move /= max(1, np.abs(move).max() / _MAX_MOVE)
+        for share in _STEP_SHARES:
+            shifts = point.shifts + share * move
+            tried = _Point(shifts, self._errors(shifts))
+            if tried.loss < point.loss:
+                return tried
+        return point
+
+    def _solve(self) -> tuple[_Point, Floats]:
+        shifts = np.zeros(len(NAMES))
+        point = _Point(shifts, self._errors(shifts))
+        matters = np.ones(len(NAMES), dtype=bool)
+        for _ in progress(range(_MAX_ROUNDS), _MAX_ROUNDS, "Fitting the engine's costs"):
+            slopes = self._slopes(point.shifts, matters)
+            matters = np.asarray(np.any(slopes != 0, axis=(0, 1)))
+            previous_loss = point.loss
+            point = self._improved(point, slopes)
+            if point.loss >= (1 - _MIN_GAIN) * previous_loss:
+                break
+        return point, slopes
+
+    def costs(self, used: Mask) -> EngineCosts:
+        if self._solution is None:
+            self._solution = self._solve()
+        point, slopes = self._solution
+        return self._costs(point.shifts if used.all() else _linear_optimum(point, slopes, used))
+
+
+def serving_problem(context: Context, runs: list[Run]) -> Problem:
+    """For runs of one GPU and engine. Closed loops go through the closed form, and all others through the simulator."""
+    estimators = _Estimators(context, runs)
+    profile = engine_profile(context.export.sections, context.deployment(runs[0].case).source)
+    fit = _Fit(estimators, np.array([run.measured for run in runs]), profile.costs)
+
+    def store(costs: EngineCosts, log_errors: Floats) -> dict[str, Any]:
+        tpot_width = blended_width(float(np.mean(np.abs(profile.tpot_range))), log_errors[:, 0])
+        ttft_width = blended_width(float(np.mean(np.abs(profile.ttft_range))), log_errors[:, 1])
+        return {"costs": asdict(costs), "tpot_range": [-tpot_width, tpot_width], "ttft_range": [-ttft_width, ttft_width]}
+
+    def predict(costs: EngineCosts) -> Floats:
+        return estimators.predict(costs, np.ones(len(runs), dtype=bool))
+
+    return Problem(profile.costs, fit.costs, predict, store, predict_some=estimators.predict)
