@@ -126,7 +126,7 @@ class Sheet:
 
     def _parse(self, header: str, whole: bool) -> Floats:
         text = self.cells[header].astype("str").fillna("")
-        if text.str.fullmatch(r"\d{1,15}").all():
+        if text.str.fullmatch("[0-9]{1,15}").all():
             return text.astype("int64[pyarrow]").to_numpy(dtype=float)
         text = self._text(header)
         mark = self._decimal_mark(header, text, whole)

@@ -43,6 +43,8 @@ def table_records(rows: Sequence[NumberedRow], path: Path) -> list[Record]:
         label, *figures = cells or [""]
         if header_key(label) in ("metric", "statistic"):
             statistics = ["avg" if key == "value" else key for key in map(header_key, figures)]
+        elif "metric" in map(header_key, figures):  # the section on the GPUs' telemetry
+            statistics = []
         elif statistics[:1] == ["avg"] and label and any(figures):
             name, _, unit = label.partition("(")
             metric = header_key(name)
