@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
+from opcost.cli import training_options as t
 from opcost.cli.page import Page, Table
 from opcost.cli.terminal import print_json, print_page
 from opcost.models.export import write_export
@@ -33,14 +34,24 @@ def calibrate(
     token_budget: o.TokenBudget = None,
     max_seqs: o.MaxSeqs = None,
     memory_fraction: o.MemoryFraction = None,
-    gpus: o.Gpus = None,
-    precision: Annotated[str | None, o.option("amp, mixed, pure or fp8.")] = None,
-    seq_len: o.SeqLen = None,
-    micro_batch: o.MicroBatch = None,
-    grad_accum: o.GradAccum = None,
-    sharding: o.Sharding = None,
-    recompute: o.Recompute = None,
-    compile: o.Compile = None,
+    gpus: t.Gpus = None,
+    precision: t.Precision = None,
+    seq_len: t.SeqLen = None,
+    micro_batch: t.MicroBatch = None,
+    grad_accum: t.GradAccum = None,
+    sharding: t.Sharding = None,
+    recompute: t.Recompute = None,
+    compile: t.Compile = None,
+    stack: t.Stack = None,
+    cp: t.Cp = None,
+    virtual_stages: t.VirtualStages = None,
+    lora_rank: t.LoraRank = None,
+    lora_targets: t.LoraTargets = None,
+    base_weights: t.BaseWeights = None,
+    loss: t.Loss = None,
+    fused_kernels: t.FusedKernels = None,
+    optimizer: t.Optimizer = None,
+    grad_dtype: t.GradDtype = None,
     predictor: Annotated[
         str | None, o.option("The export to start from.", "the shipped one", "--predictor", "--base")
     ] = None,

@@ -15,12 +15,9 @@ import pandas as pd
 from opcost.cli.output import Destination, for_json, write_rows
 from opcost.cli.page import Page, Table, number
 from opcost.cli.terminal import print_json, print_page
-from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.op_queries import estimate_ops
-from opcost.estimate.results import flat_result
 from opcost.estimate.runs import (
-    KINDS,
     RunKind,
     estimate_cases,
     join_answers,
@@ -30,12 +27,9 @@ from opcost.estimate.runs import (
     report_skipped,
     run_kind,
 )
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.sheet import Sheet
 from opcost.features.op_rows import TableDefaults, read_op_table
 from opcost.features.ops.declaration import Floats
-from opcost.features.progress import progress
 from opcost.features.tables import check_units
 
 _SHOWN_ROWS = 50
@@ -202,41 +196,3 @@ def _answer_sheet(
         comparisons[name] = Comparison(measured, predicted, low, high)
     shown = [*kind.metrics[:4], *answers.columns.intersection(_COST_COLUMNS), "basis"]
     _deliver(sheet, answers, shown, comparisons, to)
-
-
-def estimate_sweep(context: Context, flags: dict[str, Any], points: list[dict[str, Any]], to: Destination) -> None:
-    rows, failures = [], []
-    for point in progress(points, len(points), "Estimating"):
-        try:
-            rows.append(point | flat_result(estimate_training(context, TrainingCase(**flags | point))))
-        except (InputError, DoesNotFitError) as error:
-            failures.append(error)
-            rows.append(
-                point
-                | {
-                    "error": str(error),
-                    "remark": str(error).partition(" (")[0].replace(f"training {flags['model']} ", ""),
-                }
-            )
-    if len(failures) == len(points):
-        raise failures[0]
-    remarks = [row.pop("remark", "") for row in rows]
-    metrics = [*KINDS["training"].metrics, *(["days", "gpu_hours"] if "tokens" in flags else [])]
-    cells = [
-        [
-            *(str(row[name]) for name in points[0]),
-            *(number(row.get(name)) for name in metrics),
-            remark or f"{number(row['tokens_per_s_low'])} to {number(row['tokens_per_s_high'])}",
-        ]
-        for row, remark in zip(rows, remarks, strict=True)
-    ]
-    page = Page(
-        f"{flags['model']} on {flags['gpu']}", [Table("", [*points[0], *metrics, "90% range of tokens/s"], cells, 0)]
-    )
-    to.write_report(page)
-    if to.out:
-        write_rows(pd.DataFrame(rows), to.out)
-    if to.as_json:
-        print_json({"inputs": {name: value for name, value in flags.items() if name not in points[0]}, "rows": rows})
-    else:
-        print_page(page)

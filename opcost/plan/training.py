@@ -1,107 +1,182 @@
-"""Search micro-batch, accumulation, recomputation, sharding and parallel layout for the fastest that fits."""
+"""Search GPU kinds, layouts, sharding, recomputation and batch sizes for the best training run that fits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict, replace
-from itertools import product
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
+from opcost.estimate.engine.memory import GB
 from opcost.estimate.results import flat_result
-from opcost.estimate.training.case import RECOMPUTES, SHARDINGS, TrainingCase
+from opcost.estimate.training.case import CHOICES, TrainingCase
 from opcost.estimate.training.costs import training_costs
 from opcost.estimate.training.estimate import estimate_training, resolve
-from opcost.estimate.training.memory import peak_memory_bytes, usable_bytes
+from opcost.estimate.training.fit import Placed, Remedies, advice, as_flags, place
+from opcost.estimate.training.memory import usable_bytes
+from opcost.estimate.training.result import TrainingEstimate
+from opcost.estimate.training.setup import set_up, stack_name
+from opcost.estimate.training.step_time import StepTimes
 from opcost.features.progress import progress
 from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Plan
-from opcost.plan.training_request import TrainingRequest
+from opcost.plan.training_launch import estimate_command, stack_settings
+from opcost.plan.training_request import SEARCHED, TrainingRequest
+from opcost.plan.training_space import TrainingSpace
 
-_MAX_TP, _MAX_PP = 16, 64
-_USUAL_MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_MAX_MICRO_BATCH = 1024
-# Speeds this close are a tie, which the simpler configuration wins.
+# Scores this close are a tie, which the safer memory wins.
 _TIE = 0.01
+# Peaks this close are equally safe, and then the simpler configuration wins.
+_MEMORY_TIE = 0.02
 
 
-def _divisors(number: int, limit: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, limit) + 1) if number % divisor == 0]
+@dataclass(frozen=True)
+class _Candidate:
+    case: TrainingCase
+    placed: Placed
+    tokens_per_s: float = math.nan
+
+    @property
+    def score(self) -> float:
+        """Tokens for the money, or with no prices, speed."""
+        return self.tokens_per_s / (self.case.gpu_price or 1)
+
+    @property
+    def memory_share(self) -> float:
+        return self.placed.peak.total / usable_bytes(self.placed.setup.gpu)
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        case = self.case
+        ways = (case.virtual_stages, case.pp, case.cp, case.tp, case.ep)
+        levels = (CHOICES["recompute"].index(case.recompute), CHOICES["sharding"].index(case.sharding))
+        return levels[0], *ways, levels[1], -case.micro_batch
 
 
-def _batches(request: TrainingRequest, replicas: int) -> Iterator[tuple[int, int]]:
-    """Pairs of (micro-batch, accumulation steps)."""
-    if request.global_batch is None:
-        sizes = [request.micro_batch] if request.micro_batch else _USUAL_MICRO_BATCHES
-        yield from ((size, request.grad_accum or 1) for size in sizes)
-    elif request.global_batch % replicas == 0:
-        share = request.global_batch // replicas
-        for size in _divisors(share, request.micro_batch or _MAX_MICRO_BATCH):
-            if request.micro_batch in (None, size) and request.grad_accum in (None, share // size):
-                yield size, share // size
+@dataclass
+class _Found:
+    searched: int = 0
+    fitting: list[_Candidate] = field(default_factory=list)
+    too_large: list[_Candidate] = field(default_factory=list)
 
 
-def _cases(context: Context, request: TrainingRequest) -> list[TrainingCase]:
-    shared = ("model", "gpu", "gpus", "seq_len", "precision", "compile", "tokens")
-    base, cases, reason = TrainingCase(**{name: getattr(request, name) for name in shared}), [], None
-    any_layout = False
-    tps = [request.tp] if request.tp else _divisors(request.gpus, _MAX_TP)
-    for tp, pp in product(tps, [request.pp] if request.pp else _divisors(request.gpus, _MAX_PP)):
-        try:
-            layout = replace(base, tp=tp, pp=pp)
-            resolve(context, layout)
-        except InputError as error:
-            reason = reason or error
-            continue
-        any_layout = True
-        shardings = [request.sharding] if request.sharding else SHARDINGS[: 3 if layout.data_parallel > 1 else 1]
-        # Gathering a stage's weights again for each micro-batch defeats a pipeline.
-        shardings = [name for name in shardings if name != "full" or pp == 1 or request.sharding]
-        choices = product(
-            _batches(request, layout.data_parallel), shardings, [request.recompute] if request.recompute else RECOMPUTES
-        )
-        cases += [replace(layout, micro_batch=m, grad_accum=a, sharding=s, recompute=r) for (m, a), s, r in choices]
-    if not any_layout and reason:
-        raise reason
-    if not cases:
+def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase, found: _Found) -> None:
+    architecture = context.architecture(base.model)
+    gpu = context.gpu(base.gpu)
+    costs = training_costs(context.export.sections, gpu, stack_name(base))
+    ladders = list(TrainingSpace(request, base, architecture, gpu).ladders())
+    if not ladders and request.global_batch is None:
+        raise InputError("interleaving needs a grad_accum that is a multiple of pp. Give that, or --global-batch.")
+    if not ladders:
         raise InputError(
-            f"global_batch {request.global_batch} cannot be split over {request.gpus} GPUs with these choices."
+            f"global_batch {request.global_batch} cannot be split over {base.gpus} GPUs with these choices."
         )
-    return cases
+    fitting = []
+    for ladder in progress(ladders, len(ladders), f"Searching {gpu.name}"):
+        found.searched += len(ladder)
+        for case in ladder:
+            placed = place(set_up(architecture, gpu, case), costs, grad_dtype_given=case.grad_dtype is not None)
+            if placed.fits:
+                fitting.append(_Candidate(case, placed))
+            elif case.grad_accum > 1 or case is ladder[-1] or request.global_batch is None:
+                found.too_large.append(_Candidate(case, placed))
+                # Without accumulation no gradient waits in memory, so a last, larger micro-batch may still fit.
+                if ladder[-1].grad_accum > 1 or request.global_batch is None:
+                    break
+    if fitting:
+        speeds = StepTimes(context.training_pricer, [each.placed.setup for each in fitting]).tokens_per_s(costs)
+        found.fitting += [replace(each, tokens_per_s=speed) for each, speed in zip(fitting, speeds, strict=True)]
 
 
-def _simplicity(option: dict[str, Any]) -> tuple[int, ...]:
-    extras = (RECOMPUTES.index(option["recompute"]), option["pp"], option["tp"], SHARDINGS.index(option["sharding"]))
-    return *extras, -option["micro_batch"]
+def _nothing_fits(context: Context, found: _Found) -> DoesNotFitError:
+    nearest = min(found.too_large, key=lambda candidate: candidate.memory_share)
+    setup, costs = resolve(context, nearest.case)
+    flags = as_flags({name: getattr(nearest.case, name) for name in SEARCHED if getattr(nearest.case, name) != 1})
+    return DoesNotFitError(
+        f"none of {found.searched:,} configurations fits: memory binds. Nearest miss: {flags} needs"
+        f" {nearest.placed.peak.total / GB:,.1f} GB per GPU, and {setup.gpu.name} has"
+        f" {usable_bytes(setup.gpu) / GB:,.1f} GB to use. {advice(Remedies(nearest.case, setup, costs).smallest())}"
+    )
+
+
+def _ranked(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Those that fit only without fragmentation come after all that have room for it."""
+    safe = [each for each in candidates if each.placed.fits_safely]
+    best_score = max(each.score for each in safe or candidates)
+
+    def rank(candidate: _Candidate) -> tuple[object, ...]:
+        tier = math.floor(math.log(best_score / candidate.score) / math.log1p(_TIE))
+        memory_tier = math.floor(candidate.memory_share / _MEMORY_TIE)
+        return not candidate.placed.fits_safely, tier, memory_tier, candidate.complexity
+
+    return sorted(candidates, key=rank)
+
+
+def _best(ranked: list[_Candidate], top: int) -> list[_Candidate]:
+    """The first `top`, and then the best of each GPU kind that those lack."""
+    best = ranked[:top]
+    for candidate in ranked[top:]:
+        if all(candidate.case.gpu != each.case.gpu for each in best):
+            best.append(candidate)
+    return best
+
+
+def _inputs(context: Context, request: TrainingRequest) -> dict[str, Any]:
+    """A searched flag that was not given is None."""
+    first = request.cases[0]
+    names = [context.gpu(case.gpu).name for case in request.cases]
+    inputs = asdict(first) | {name: request.pinned(name) for name in SEARCHED}
+    inputs |= {"model": context.architecture(first.model).name, "gpu": names[0], "stack": stack_name(first)}
+    if len(names) > 1:
+        inputs["gpu"] = names
+        inputs["gpu_price"] = [case.gpu_price for case in request.cases] if first.gpu_price else None
+    return inputs | {"global_batch": request.global_batch, "top": request.top}
 
 
 def plan_training(context: Context, request: TrainingRequest) -> Plan:
-    cases = _cases(context, request)
-    architecture, gpu = resolve(context, cases[0])
-    costs = training_costs(context.export.sections, gpu)
-    peaks = [sum(peak_memory_bytes(architecture, case, costs).values()) for case in cases]
-    fitting = [case for case, peak in zip(cases, peaks, strict=True) if peak <= usable_bytes(gpu)]
-    if not fitting:
-        least = cases[int(np.argmin(peaks))]
-        raise DoesNotFitError(
-            f"none of {len(cases):,} configurations fits: memory binds. Nearest miss: tp {least.tp}, pp {least.pp},"
-            f" sharding {least.sharding}, recompute {least.recompute} and micro-batch {least.micro_batch} need"
-            f" {min(peaks) / 1e9:,.1f} GB per GPU, and {gpu.name} has {usable_bytes(gpu) / 1e9:,.1f} GB to use."
-        )
-    estimates = [estimate_training(context, case) for case in progress(fitting, len(fitting), "Searching")]
-    options = [{**estimate.inputs, **flat_result(estimate)} for estimate in estimates]
-    speed, memory = (np.array([option[name] for option in options]) for name in ("tokens_per_s", "peak_memory_gb"))
-    tiers = np.floor(np.log(speed.max() / speed) / math.log1p(_TIE))
-    order = sorted(range(len(options)), key=lambda row: (tiers[row], _simplicity(options[row])))
+    """Check each configuration's memory, time all that fit in one batch, and estimate in full those that are shown."""
+    found = _Found()
+    refusals = []
+    left_out = []
+    for base in request.cases:
+        name = context.gpu(base.gpu).name
+        fitted_before = len(found.fitting)
+        try:
+            _search_kind(context, request, base, found)
+        except InputError as error:
+            refusals.append(error)
+            left_out.append(f"{name} is left out: {error}")
+        else:
+            if len(found.fitting) == fitted_before:
+                left_out.append(f"{name} is left out: no configuration fits in its memory.")
+    if len(refusals) == len(request.cases):
+        raise refusals[0]
+    if not found.fitting:
+        raise _nothing_fits(context, found)
+
+    @cache
+    def estimated(case: TrainingCase) -> TrainingEstimate:
+        return estimate_training(context, case)
+
+    def row(candidate: _Candidate) -> Mapping[str, Any]:
+        estimate = estimated(candidate.case)
+        return {**estimate.inputs, **flat_result(estimate), "memory_tight": not candidate.placed.fits_safely}
+
+    ranked = _ranked(found.fitting)
+    peaks = np.array([candidate.placed.peak.total for candidate in ranked])
+    frontier = pareto_rows(-peaks, np.array([candidate.score for candidate in ranked]))
+    winner = ranked[0]
     return Plan(
-        inputs=asdict(request) | {"model": architecture.name, "gpu": gpu.name},
-        best=tuple(options[row] for row in order[: request.top]),
-        frontier=tuple(options[row] for row in pareto_rows(-memory, speed)),
-        searched=len(cases),
-        qualified=len(fitting),
-        notes=estimates[order[0]].notes,
+        inputs=_inputs(context, request),
+        best=tuple(map(row, _best(ranked, request.top))),
+        frontier=tuple(row(ranked[position]) for position in frontier),
+        searched=found.searched,
+        qualified=len(found.fitting),
+        commands=(*stack_settings(winner.placed.setup), estimate_command(winner.case)),
+        notes=(*estimated(winner.case).notes, *left_out),
     )

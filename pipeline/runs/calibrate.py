@@ -12,11 +12,12 @@ import numpy as np
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import calibration_key
-from opcost.estimate.training.estimate import resolve
+from opcost.estimate.training.costs import CALIBRATIONS_SECTION
 from opcost.features.progress import progress
 from opcost.models.export import Export
-from opcost.pipeline.runs.calibration_problems import Problem, serving_problem, training_problem
+from opcost.pipeline.runs.calibration_problems import Problem, serving_problem
 from opcost.pipeline.runs.calibration_runs import CALIBRATED_METRICS, Run
+from opcost.pipeline.runs.training_calibration import training_problem, training_scope
 
 _MAX_FOLDS = 20
 _UNIT_MISTAKE = 100
@@ -57,7 +58,7 @@ def _calibrate_scope(scope: str, kind: str, runs: list[Run], problem: Problem) -
 
 
 def calibrate(context: Context, runs_by_kind: Mapping[str, list[Run]]) -> tuple[Export, list[Outcome]]:
-    """Serving is calibrated per GPU and engine, training per GPU. Everything else in the predictor stays."""
+    """Serving is calibrated per GPU and engine, training per GPU and stack. Everything else in the predictor stays."""
     export, outcomes = context.export, []
     for kind, runs in runs_by_kind.items():
         scopes: dict[str, list[Run]] = defaultdict(list)
@@ -67,17 +68,18 @@ def calibrate(context: Context, runs_by_kind: Mapping[str, list[Run]]) -> tuple[
                 scope = (
                     calibration_key(context.deployment(run.case).source)
                     if serving
-                    else resolve(context, run.case)[1].name
+                    else training_scope(context, run.case)
                 )
             except (InputError, DoesNotFitError) as error:
                 raise InputError(f"{run.place}: {error}") from error
             scopes[scope].append(run)
             gpu = context.gpu(run.case.gpu)
             export = replace(export, gpus={gpu.name: gpu, **export.gpus})
-        stored = dict(export.sections.get(f"{kind}_calibrations", {}))
+        section = "serving_calibrations" if kind == "serving" else CALIBRATIONS_SECTION
+        stored = dict(export.sections.get(section, {}))
         for scope, members in scopes.items():
             problem = (serving_problem if kind == "serving" else training_problem)(context, members)
             stored[scope], scope_outcomes = _calibrate_scope(scope, kind, members, problem)
             outcomes += scope_outcomes
-        export = export.with_sections(**{f"{kind}_calibrations": stored})
+        export = export.with_sections(**{section: stored})
     return export, outcomes

@@ -1,29 +1,116 @@
-"""Stage `score_training`: the training estimator against the sample sweep, whose runs informed its constants."""
+"""Stage `score_training`: fit the training constants and ranges, and score them with models and origins left out."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
+from opcost.estimate.results import flat_result
 from opcost.estimate.runs import estimate_cases, join_answers, parse_cases, read_runs
+from opcost.estimate.training.case import TrainingCase
+from opcost.estimate.training.costs import FITTED_SECTION, TrainingCosts
+from opcost.estimate.training.estimate import estimate_with, resolve
+from opcost.features.files.sheet import Sheet
+from opcost.features.progress import progress
 from opcost.models.export import read_export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
+from opcost.pipeline.runs.training_fitting import MEMORY_SPREADS, TIME_SPREADS, TrainingRuns, fit_constants
+from opcost.pipeline.runs.training_ranges import WIDTHS, unseen_errors, with_ranges
 from opcost.pipeline.stages.ingest import SAMPLE_FOLDER
-from opcost.pipeline.workspace import Workspace
+from opcost.pipeline.workspace import Workspace, write_json
 
+RUNS_FOLDER = Path(str(files("opcost.runs")))
+RUN_FILES = ("training.csv", "training_recipes.csv")
 SWEEP_FILE = SAMPLE_FOLDER / "h100_training_sweep.json"
 SWEEP_FLAGS = {"model": str(SAMPLE_FOLDER / "sweep_model.json"), "precision": "amp"}
+_METRICS = ("tokens_per_s", "peak_memory_gb")
+_MEASURED = [f"measured_{metric}" for metric in _METRICS]
+
+
+def read_training_runs() -> pd.DataFrame:
+    runs = pd.concat([pd.read_csv(RUNS_FOLDER / name, dtype=str) for name in RUN_FILES], ignore_index=True)
+    return runs.astype(dict.fromkeys(_MEASURED, float))
+
+
+def _model_group(context: Context, case: TrainingCase) -> str:
+    """Releases of one model, and copies cut to fewer layers, are left out together."""
+    architecture = context.architecture(case.model)
+    experts = architecture.experts.count if architecture.experts else 0
+    return f"{architecture.hidden}/{architecture.vocabulary}/{experts}"
+
+
+def _answers(context: Context, cases: Sequence[TrainingCase], costs: Sequence[TrainingCosts]) -> pd.DataFrame:
+    rows = []
+    for case, its_costs in zip(cases, costs, strict=True):
+        try:
+            rows.append(flat_result(estimate_with(context, case, resolve(context, case)[0], its_costs)))
+        except DoesNotFitError:
+            rows.append({})
+    return pd.DataFrame(rows, columns=[metric + end for metric in _METRICS for end in ("", "_low", "_high")])
+
+
+def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[TrainingCosts, dict[str, pd.DataFrame]]:
+    """Return the fit to all runs, and by split each run with its estimate."""
+    cases = parse_cases("training", Sheet("runs", runs), {}, RUNS_FOLDER)
+    measured = TrainingRuns(context, cases, *(runs[name].to_numpy() for name in _MEASURED))
+    origins = runs.origin.to_numpy(dtype=str)
+    models = np.array([_model_group(context, case) for case in cases])
+
+    def without_each(groups: NDArray[np.str_], label: str) -> dict[str, TrainingCosts]:
+        names = np.unique(groups).tolist()
+        return {name: fit_constants(measured, origins, groups != name) for name in progress(names, len(names), label)}
+
+    without_origin = without_each(origins, "Leaving origins out")
+    errors = unseen_errors(measured, origins, without_origin)
+    every_run = np.ones(len(runs), dtype=bool)
+    fitted = with_ranges(fit_constants(measured, origins, every_run), errors, every_run)
+    costs_by_split = {"in_sample": [fitted] * len(runs)}
+    for split, groups, folds in (
+        ("model_left_out", models, without_each(models, "Leaving models out")),
+        ("origin_left_out", origins, without_origin),
+    ):
+        ranged = {name: with_ranges(costs, errors, groups != name) for name, costs in folds.items()}
+        costs_by_split[split] = [ranged[name] for name in groups]
+    known = runs[["model", "origin", *_MEASURED]].reset_index(drop=True)
+    return fitted, {split: known.join(_answers(context, cases, costs)) for split, costs in costs_by_split.items()}
+
+
+def _errors(rows: pd.DataFrame) -> dict[str, float]:
+    metrics = [metric for metric in _METRICS if rows[f"measured_{metric}"].notna().any()]
+    answered_pct = round(100 * float(rows.tokens_per_s.notna().mean()), 2)
+    return {"runs": len(rows), "answered_pct": answered_pct, **run_errors(rows, metrics)}
+
+
+def _stored(costs: TrainingCosts) -> dict[str, float]:
+    return {name: round(getattr(costs, name), 4) for name in (*TIME_SPREADS, *MEMORY_SPREADS, *WIDTHS)}
 
 
 def run(config: Config, workspace: Workspace) -> None:
-    context, sheet = Context(read_export(workspace.folder("model") / "ops")), read_runs(SWEEP_FILE, SWEEP_FLAGS)
-    runs = join_answers(sheet.cells, estimate_cases(context, "training", parse_cases("training", sheet, SWEEP_FLAGS)))
-    workspace.write_metrics("training", {"sweep_in_sample": run_errors(runs, ("tokens_per_s", "peak_memory_gb"))})
-    shown = [
-        "micro_batch",
-        "seq_len",
-        "measured_tokens_per_s",
-        "tokens_per_s",
-        "measured_peak_memory_gb",
-        "peak_memory_gb",
-    ]
-    workspace.write_plot_data("training_sweep", runs[shown])
+    export = read_export(workspace.folder("model") / "ops")
+    folder = workspace.fresh_folder("score_training")
+    sections: dict[str, Any] = {}
+    metrics: dict[str, Any] = {}
+    # The sample tables lack most of these runs' GPUs, so a fit to them would only absorb the tables' errors.
+    if config.data.public:
+        fitted, splits = fit_and_score(Context(export), read_training_runs())
+        sections[FITTED_SECTION] = _stored(fitted)
+        for split, rows in splits.items():
+            by_origin = {str(origin): _errors(each) for origin, each in rows.groupby("origin")}
+            metrics[split] = {"all": _errors(rows), **by_origin}
+            rows.to_csv(folder / f"{split}.csv", index=False, float_format="%.6g")
+    write_json(folder / "sections.json", sections)
+
+    sheet = read_runs(SWEEP_FILE, SWEEP_FLAGS)
+    cases = parse_cases("training", sheet, SWEEP_FLAGS)
+    sweep = join_answers(sheet.cells, estimate_cases(Context(export.with_sections(**sections)), "training", cases))
+    workspace.write_metrics("training", {"sweep_in_sample": run_errors(sweep, _METRICS), **metrics})
+    workspace.write_plot_data("training_sweep", sweep[["micro_batch", "seq_len", *_MEASURED, *_METRICS]])

@@ -2,7 +2,8 @@ import pytest
 
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.training.memory import layer_parameters, stage_layers
+from opcost.estimate.training.layout import stage_layers
+from opcost.estimate.training.parameters import unrouted_parameters
 
 BIG = {"model": "Llama-3.1-8B", "gpu": "h100", "seq_len": 2048}
 
@@ -44,7 +45,8 @@ def test_totals_follow_from_the_step(shipped, small):
 
 def test_tensor_parallelism_replicates_two_norms_per_layer():
     matrices = 4096 * (6144 + 4096 + 3 * 14336)
-    assert layer_parameters(load_architecture("Llama-3.1-8B"), tp=8) == matrices / 8 + 2 * 4096
+    llama = load_architecture("Llama-3.1-8B")
+    assert unrouted_parameters(llama, llama.layers[0][0], tp=8) == matrices / 8 + 2 * 4096
 
 
 def test_link_speed_follows_which_gpus_share_a_node(shipped):

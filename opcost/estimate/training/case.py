@@ -6,15 +6,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opcost.errors import InputError
-from opcost.estimate.cases import check_choice, check_counts, check_positive
+from opcost.estimate.cases import check_choice, check_count, check_counts, check_positive
 
-PRECISIONS = ("amp", "mixed", "pure", "fp8")
-SHARDINGS = ("none", "zero1", "full")
-RECOMPUTES = ("none", "selective", "full")
+# The later a value of `sharding`, `recompute` or `loss`, the less memory it takes.
+CHOICES: dict[str, tuple[str, ...]] = {
+    "stack": ("transformers", "torchtune", "torchtitan", "megatron", "other"),
+    "precision": ("amp", "mixed", "pure", "fp8"),
+    "sharding": ("none", "zero1", "zero2", "full"),
+    "recompute": ("none", "selective", "per-op", "full"),
+    "lora_targets": ("qv", "attention", "all"),
+    "base_weights": ("bf16", "nf4", "int4"),
+    "loss": ("plain", "fused", "chunked"),
+    "optimizer": ("adamw", "adamw8bit"),
+    "grad_dtype": ("bf16", "fp32"),
+}
+COUNTS = ("gpus", "seq_len", "micro_batch", "grad_accum", "tp", "pp", "cp", "ep", "virtual_stages")
+_MAX_LORA_RANK = 4096
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainingCase:
+    """A field left as None takes its stack's default. A `lora_rank` of 0 trains every weight."""
+
     model: str | Path
     gpu: str | Path
     gpus: int = 1
@@ -28,25 +41,35 @@ class TrainingCase:
     recompute: str = "none"
     compile: bool = False
     tokens: float | None = None
+    stack: str | None = None
+    cp: int = 1
+    ep: int = 1
+    virtual_stages: int = 1
+    lora_rank: int = 0
+    lora_targets: str | None = None
+    base_weights: str = "bf16"
+    loss: str | None = None
+    fused_kernels: bool | None = None
+    optimizer: str = "adamw"
+    grad_dtype: str | None = None
+    gpu_price: float | None = None
 
     def __post_init__(self) -> None:
-        check_counts(self, "gpus", "seq_len", "micro_batch", "grad_accum", "tp", "pp")
-        check_choice("precision", self.precision, PRECISIONS)
-        check_choice("sharding", self.sharding, SHARDINGS)
-        check_choice("recompute", self.recompute, RECOMPUTES)
+        check_counts(self, *COUNTS)
+        for name, choices in CHOICES.items():
+            value = getattr(self, name)
+            if value is not None or self.__dataclass_fields__[name].default is not None:
+                check_choice(name, value, choices)
         check_positive("tokens", self.tokens)
-        if self.gpus % (self.tp * self.pp):
-            raise InputError(f"gpus is {self.gpus}; it must be a multiple of tp x pp = {self.tp * self.pp}.")
+        check_positive("gpu_price", self.gpu_price)
+        self._check_adapters()
 
-    @property
-    def unfused(self) -> bool:
-        """Plain PyTorch. Trainers that keep an fp32 master copy bring fused norm, activation and loss kernels."""
-        return not self.compile and self.precision in ("amp", "pure")
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.micro_batch * self.seq_len * self.grad_accum * self.data_parallel
-
-    @property
-    def data_parallel(self) -> int:
-        return self.gpus // (self.tp * self.pp)
+    def _check_adapters(self) -> None:
+        if self.lora_rank:
+            check_count("lora_rank", self.lora_rank, _MAX_LORA_RANK)
+        elif self.lora_targets:
+            raise InputError(f"lora_targets is {self.lora_targets}, but there are no adapters. Give --lora-rank.")
+        elif self.base_weights != "bf16":
+            raise InputError(f"base_weights is {self.base_weights}, which can only be frozen. Give --lora-rank.")
+        if self.base_weights != "bf16" and self.precision == "fp8":
+            raise InputError(f"precision is fp8, but {self.base_weights} weights are multiplied in bf16. Use mixed.")

@@ -1,36 +1,95 @@
-"""The constants of a training step that no table gives, and a user's calibration of them."""
+"""The constants of a training step that no table gives: the pipeline's fit, and a user's calibration."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+from opcost.errors import InputError
+from opcost.estimate.training.stacks import Stack
 from opcost.features.gpus import Gpu
+
+FITTED_SECTION = "training_costs"
+CALIBRATIONS_SECTION = "training_stack_calibrations"
+FORMAT_1_SECTION = "training_calibrations"
+# A format 1 calibration stores every constant of its day. These values switch off the terms added since.
+_BEFORE_STACKS = {
+    "product_scale": 1.0,
+    "blackwell_product_scale": 1.0,
+    "fp8_product_scale": 1.0,
+    "flash2_attention": 1.0,
+    "unknown_attention": 1.0,
+    "update_copies": 0.0,
+    "backward_copies": 0.0,
+    "unmeasured_memory_width": 0.0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingCosts:
+    """The defaults are where the fit starts, and what it is pulled toward."""
+
+    # Matrix products in a job, which runs at its power limit, over those in a benchmark.
+    product_scale: float = 1.0
+    # Further factors: on Blackwell, which that limit slows more; in fp8; and for experts.
+    blackwell_product_scale: float = 1.0
+    fp8_product_scale: float = 1.0
+    experts_scale: float = 1.0
     # Backward recomputes the scores and runs four more matrix products against forward's two.
     attention_backward: float = 2.7
-    # From Hopper on, the serving kernels in the tables outrun FlashAttention-2, which most trainers use.
+    # FlashAttention-2 over the serving kernel in the tables, and a kernel of unknown age over FlashAttention-2.
+    flash2_attention: float = 1.0
+    unknown_attention: float = 1.5
+    # On Hopper and datacenter Blackwell, serving kernels use instructions that FlashAttention-2 does not. cuDNN's do.
     attention_slowdown: float = 1.8
-    # Uncompiled stacks range from FlashAttention-2 to older kernels of half its speed.
-    uncompiled_attention_slowdown: float = 1.7
+    cudnn_attention: float = 1.2
     # Element-wise traffic, as multiples of one pass each for norms, rotary embedding and the activation.
     compiled_passes: float = 1.0
-    fused_kernel_passes: float = 1.85
+    engine_passes: float = 1.0
+    fused_kernel_passes: float = 2.0
     unfused_passes: float = 3.0
-    # Casting and transposing each GEMM's operands to fp8, beyond what the GEMM tables time.
+    # Casting and transposing each GEMM's operands to fp8.
     fp8_cast_passes: float = 1.0
-    # Host time to launch one layer's forward and backward without a compiler. A compiler leaves a quarter.
+    engine_fp8_cast_passes: float = 1.0
+    # Passes over an adapter's input and output. PEFT also casts both, drops out and scales, each in fp32.
+    adapter_passes: float = 2.0
+    fp32_adapter_passes: float = 8.0
+    dequantize_passes: float = 1.5
+    # Host time to launch forward and backward: of a layer, a router with its experts, and a wrapped matrix.
     layer_launch_ms: float = 2.5
+    routing_launch_ms: float = 3.0
+    matrix_launch_ms: float = 0.2
     # In a job, a collective waits for its slowest rank and shares the GPU with compute.
-    communication_slowdown: float = 1.45
-    # The share of data-parallel communication that can hide behind compute.
+    communication_slowdown: float = 1.5
+    # The share of the network's line rate that Megatron's large buckets of gradients and weights reach.
+    engine_line_rate: float = 0.8
+    all_to_all_slowdown: float = 1.0
+    # The share of traffic that can hide behind compute: data- and context-parallel, then in Transformer Engine.
     overlap: float = 0.65
+    engine_overlap: float = 0.8
+    tensor_overlap: float = 0.65
     # Passes over the optimizer's state: one for a fused update, the rest for clipping, zeroing and casts.
-    optimizer_passes: float = 1.9
+    optimizer_passes: float = 2.0
+
+    # MLP-wide tensors that a layer's backward holds at once.
+    backward_copies: float = 3.0
+    # Bytes per logit of a fused loss in Transformer Engine, and in a model that also returns its logits.
+    engine_logit_bytes: float = 4.0
+    returned_logit_bytes: float = 8.0
+    # Copies of each frozen layer's input that FSDP 1 holds, and of a moment that PyTorch's Adam makes.
+    held_input_copies: float = 2.0
+    update_copies: float = 1.0
+
+    # Log half-widths of the 90% ranges. Time's grows with the share of communication, host time and bubbles.
+    time_width: float = 0.15
+    communication_width: float = 0.8
+    memory_width: float = 0.2
+    # The least for memory under a stack whose memory no run has measured.
+    unmeasured_memory_width: float = 0.2
 
     # What `opcost calibrate` fits.
     time_scale: float = 1.0
@@ -38,17 +97,46 @@ class TrainingCosts:
     optimizer_scale: float = 1.0
     communication_scale: float = 1.0
     launch_scale: float = 1.0
+    adapter_scale: float = 1.0
     state_memory_scale: float = 1.0
     activation_memory_scale: float = 1.0
-    # Log half-widths of the 90% ranges, before the ops' own are added.
-    time_width: float = 0.15
-    communication_width: float = 0.8
-    memory_width: float = 0.2
+    # Only format 1 calibrations set this. Their scales were fitted on top of it.
+    uncompiled_attention_slowdown: float = 1.0
 
-    @property
-    def communication(self) -> float:
-        return self.communication_slowdown * self.communication_scale
+    def memory_log_width(self, stack: Stack) -> float:
+        return self.memory_width if stack.memory_measured else max(self.memory_width, self.unmeasured_memory_width)
 
 
-def training_costs(sections: Mapping[str, Any], gpu: Gpu) -> TrainingCosts:
-    return TrainingCosts(**sections.get("training_calibrations", {}).get(gpu.name, {}))
+def _updated(costs: TrainingCosts, stored: Mapping[str, float]) -> TrainingCosts:
+    if unknown := stored.keys() - {field.name for field in fields(costs)}:
+        raise InputError(f"the export's training cost '{min(unknown)}' comes from a newer opcost. Upgrade.")
+    return replace(costs, **stored)
+
+
+@cache
+def _packaged() -> TrainingCosts:
+    return _updated(TrainingCosts(), json.loads(Path(__file__).with_name("fitted.json").read_text(encoding="utf-8")))
+
+
+def fitted_costs(sections: Mapping[str, Any]) -> TrainingCosts:
+    """An export with no fit of its own gets `fitted.json`: the same stage's result on the shipped op models."""
+    return _updated(_packaged(), sections.get(FITTED_SECTION, {}))
+
+
+def calibration_key(gpu: Gpu, stack: str | None) -> str:
+    """A calibration describes one stack, so it must not correct another."""
+    return f"{gpu.name}/{stack}" if stack else gpu.name
+
+
+def calibration_keys(sections: Mapping[str, Any]) -> set[str]:
+    return {*sections.get(CALIBRATIONS_SECTION, {}), *sections.get(FORMAT_1_SECTION, {})}
+
+
+def training_costs(sections: Mapping[str, Any], gpu: Gpu, stack: str | None = None) -> TrainingCosts:
+    key = calibration_key(gpu, stack)
+    fitted = fitted_costs(sections)
+    if key in sections.get(CALIBRATIONS_SECTION, {}):
+        return _updated(fitted, sections[CALIBRATIONS_SECTION][key])
+    if key in sections.get(FORMAT_1_SECTION, {}):
+        return _updated(fitted, _BEFORE_STACKS | sections[FORMAT_1_SECTION][key])
+    return fitted

@@ -2,137 +2,260 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 
-from opcost.architectures.layers import Architecture, Experts, Layer, share
-from opcost.estimate.training.case import TrainingCase
+from opcost.architectures.layers import share
+from opcost.estimate.engine.memory import GB
+from opcost.estimate.training.activations import layer_bytes
 from opcost.estimate.training.costs import TrainingCosts
+from opcost.estimate.training.layout import micro_batches_in_flight, stage_contents, telling_stages
+from opcost.estimate.training.parameters import (
+    head_parameters,
+    layer_groups,
+    outer_parameters,
+    stage_groups,
+    trained_state,
+    unrouted_parameters,
+)
+from opcost.estimate.training.setup import Setup
 from opcost.features.gpus import Gpu
 
 # The CUDA context and NCCL's buffers, which the allocator's peak leaves out.
-_UNCOUNTED_BYTES = 1.0e9
-# Under full sharding, the layer in use and the one being prefetched are whole.
-_GATHERED_LAYERS = 2
+CONTEXT_BYTES = 1.0e9
+# What the caching allocator reserves beyond the tensors. An assumption: no measured run here records it.
+FRAGMENTATION = 0.05
+# A plain loss holds fp32 log-probabilities and two fp32 gradients at once. Compiled, it keeps bf16 at either end.
+_PLAIN_LOGIT_BYTES = 12
+_COMPILED_LOGIT_BYTES = 8
+# Forward alone has the bf16 logits, their fp32 copy and the log-probabilities.
+_FORWARD_LOGIT_BYTES = 10
+# A fused loss of unknown make: the bf16 logits and an fp32 copy.
+_FUSED_LOGIT_BYTES = 6
 
 
-@dataclass(frozen=True, slots=True)
-class StateBytes:
-    """Bytes per parameter."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Memory:
+    """Bytes on one GPU at one moment."""
 
-    weights: int
-    gradients: int
-    optimizer: int
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float = 0
+    logits: float = 0
+    optimizer_update: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.optimizer_update
+
+    def in_gb(self) -> dict[str, float]:
+        sizes = {name: size / GB for name, size in asdict(self).items()}
+        if not self.optimizer_update:
+            del sizes["optimizer_update"]
+        return sizes
 
 
-STATE_BYTES = {
-    "amp": StateBytes(4, 4, 8),
-    "mixed": StateBytes(2, 2, 12),
-    "fp8": StateBytes(2, 2, 12),
-    "pure": StateBytes(2, 2, 4),
-}
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Footprint:
+    """The sizes from which one pipeline stage's peak follows, in bytes. None depends on a fitted constant."""
+
+    # After sharding.
+    weights: float
+    gradients: float
+    optimizer: float
+    update: float
+    # Those of the gradients that exist before backward has left the output head, and buffers that always do.
+    early_gradients: float
+    gradient_buffers: float
+    # Autocast's bf16 copies of the weights.
+    casts: float
+    # Under full sharding: the embedding and head, which stay whole, and one layer.
+    gathered_outer: float
+    gathered_layer: float
+    # What all micro-batches in flight keep, and the inputs of all layers for one of them.
+    kept: float
+    layer_inputs: float
+    # Of the largest layer: all that it saves, what recomputation rebuilds of that, and one MLP-wide tensor.
+    layer_saved: float
+    layer_rebuilt: float
+    layer_widest: float
+    logit_count: float
 
 
-def stage_layers(layer_count: int, pp: int) -> list[int]:
-    """As even as can be. The last stage, which also has the output head, is the last to get an extra layer."""
-    return [layer_count // pp + (stage < layer_count % pp) for stage in range(pp)]
+def _owned(setup: Setup, stage: int) -> tuple[Memory, float]:
+    """The state that one GPU holds after sharding, and the optimizer's temporary."""
+    sharding = setup.case.sharding
+    weights = gradients = optimizer = update = 0.0
+    for group in stage_groups(setup, stage):
+        shard = group.count / group.replicas
+        updated = group.count if sharding == "none" else shard
+        weights += group.state.weights * (shard if sharding == "full" else group.count)
+        gradients += group.state.gradients * (shard if sharding in ("zero2", "full") else group.count)
+        optimizer += group.state.optimizer * updated
+        update += group.state.update * updated
+    return Memory(weights=weights, gradients=gradients, optimizer=optimizer), update
 
 
-def layer_parameters(architecture: Architecture, tp: int) -> float:
-    """One GPU's parameters of an average layer. Norms are replicated, not divided."""
-    hidden = architecture.hidden
-    total = sum(
-        count * (layer.unrouted_parameters(hidden, architecture.norm_bias, tp) + layer.routed_parameters(hidden) / tp)
-        for layer, count in architecture.layers
+def _early_gradients(setup: Setup, stage: int, gradients: float) -> float:
+    stack = setup.stack
+    if setup.case.grad_accum > 1 or stack.keeps_gradients or (stack.cautious and setup.layout.replicas > 1):
+        return gradients
+    if setup.frozen or stage < setup.layout.pp - 1:
+        return 0
+    return min(gradients, head_parameters(setup) * trained_state(setup).gradients)
+
+
+def _gradient_buffers(setup: Setup, stage: int, gradients: float) -> float:
+    if setup.stack.wraps_modules and setup.case.sharding == "none" and setup.layout.replicas > 1:
+        return gradients
+    if not setup.stack.transformer_engine or setup.frozen:
+        return 0
+    # Transformer Engine writes into the fp32 buffer, and hands autograd one bf16 stand-in for each shape of matrix.
+    layers = stage_contents(setup.architecture, setup.layout.pp, stage)
+    one_layer = max(unrouted_parameters(setup.architecture, layer, setup.layout.tp) for layer, _ in layers)
+    return 2 * (one_layer + (head_parameters(setup) if stage == setup.layout.pp - 1 else 0))
+
+
+def _footprint(setup: Setup, stage: int) -> Footprint:
+    layers = stage_contents(setup.architecture, setup.layout.pp, stage)
+    owned, update = _owned(setup, stage)
+    gathered_outer = gathered_layer = 0.0
+    if setup.fully_sharded:
+        gathered_outer = 2 * (head_parameters(setup) if setup.stack.cautious else outer_parameters(setup, stage))
+        gathered_layer = max(
+            sum(group.gathered_bytes for group in layer_groups(setup, ((layer, 1),))) for layer, _ in layers
+        )
+    tokens = setup.pass_tokens
+    per_token = [(layer_bytes(setup, layer), count) for layer, count in layers]
+    largest = max((each for each, _ in per_token), key=lambda each: each.saved)
+    kept_per_token = sum(each.kept * count for each, count in per_token)
+    layer_count = sum(count for _, count in layers)
+    is_last = stage == setup.layout.pp - 1
+    return Footprint(
+        weights=owned.weights,
+        gradients=owned.gradients,
+        optimizer=owned.optimizer,
+        update=update,
+        early_gradients=_early_gradients(setup, stage, owned.gradients),
+        gradient_buffers=_gradient_buffers(setup, stage, owned.gradients),
+        casts=owned.weights / 2 if setup.autocast else 0,
+        gathered_outer=gathered_outer,
+        gathered_layer=gathered_layer,
+        kept=tokens * kept_per_token * micro_batches_in_flight(setup.case, stage),
+        layer_inputs=tokens * layer_count * setup.residual_bytes * setup.architecture.hidden / setup.layout.tp,
+        layer_saved=tokens * largest.saved,
+        layer_rebuilt=tokens * (largest.saved - largest.kept),
+        layer_widest=tokens * largest.widest,
+        logit_count=tokens * share(setup.architecture.vocabulary, setup.layout.tp) if is_last else 0,
     )
-    return total / architecture.layer_count
 
 
-def stage_parameters(architecture: Architecture, case: TrainingCase, stage: int) -> float:
-    total = stage_layers(architecture.layer_count, case.pp)[stage] * layer_parameters(architecture, case.tp)
-    if stage == 0:
-        total += architecture.embedding_parameters / case.tp
-    if stage == case.pp - 1:
-        total += architecture.hidden * (1 + architecture.norm_bias)
-        if case.pp > 1 or not architecture.tied_embeddings:
-            total += architecture.vocabulary * architecture.hidden / case.tp
-    return total
+def footprints(setup: Setup) -> list[Footprint]:
+    return [_footprint(setup, stage) for stage in telling_stages(setup.architecture, setup.layout.pp)]
 
 
-def mlp_elements(layer: Layer, tp: int) -> tuple[float, bool]:
-    """One GPU's activation outputs per token, and whether they are gated."""
-    block = layer.feed_forward
-    if isinstance(block, Experts):
-        return (block.topk * block.expert.width + (block.shared.width if block.shared else 0)) / tp, True
-    return block.width / tp, block.gated
+def logit_bytes(setup: Setup, costs: TrainingCosts) -> float:
+    """What the loss holds at its peak, per logit of the micro-batch."""
+    stack = setup.stack
+    if setup.case.loss == "chunked":
+        chunks = stack.loss_chunks or max(1, setup.architecture.vocabulary / setup.architecture.hidden)
+        return _PLAIN_LOGIT_BYTES / chunks
+    if setup.case.loss == "fused":
+        if stack.transformer_engine:
+            return costs.engine_logit_bytes
+        return costs.returned_logit_bytes if stack.returns_logits else _FUSED_LOGIT_BYTES
+    if setup.case.compile and stack.compiles_loss:
+        return _COMPILED_LOGIT_BYTES
+    return _PLAIN_LOGIT_BYTES + (2 if stack.returns_logits else 0)
 
 
-def mixer_elements(layer: Layer, hidden: int, tp: int) -> float:
-    """One GPU's queries, keys, values and attention outputs per token."""
-    linears = layer.mixer.linears(hidden, tp)
-    return sum(linear.inputs if linear.role == "output" else linear.outputs for linear in linears)
-
-
-def _saved_bytes_per_token(architecture: Architecture, layer: Layer, case: TrainingCase) -> tuple[float, float]:
-    """Return (all that a layer saves for backward, its input alone). Sequence parallelism divides the residual."""
-    hidden, residual_bytes = architecture.hidden / case.tp, 4 if case.precision == "amp" else 2
-    width, gated = mlp_elements(layer, case.tp)
-    routed_rows = 2 * layer.feed_forward.topk if isinstance(layer.feed_forward, Experts) else 0
-    saved = hidden * (layer.norms * residual_bytes + 2 * 2 + 2 * routed_rows)
-    saved += 2 * mixer_elements(layer, architecture.hidden, case.tp) + 2 * width * (2 + gated)
-    if case.unfused:
-        saved += 4 * layer.norms * hidden + 2 * width * gated  # the norms' fp32 inputs and the gate's activation
-    return saved, hidden * residual_bytes
-
-
-def _activation_bytes(architecture: Architecture, case: TrainingCase, stage: int) -> float:
-    per_layer = [(count, _saved_bytes_per_token(architecture, layer, case)) for layer, count in architecture.layers]
-    whole, inputs = (sum(n * pair[i] for n, pair in per_layer) / architecture.layer_count for i in range(2))
-    attention = sum(n * mixer_elements(layer, architecture.hidden, case.tp) for layer, n in architecture.layers)
-    # Selective recomputation drops attention's output; a fused kernel never stored the scores.
-    kept = {"none": whole, "selective": whole - attention / architecture.layer_count / 2, "full": inputs}
-    # One forward, one backward: a stage holds a micro-batch for itself and for each stage after it.
-    in_flight = min(case.pp - stage, case.grad_accum)
-    layers = stage_layers(architecture.layer_count, case.pp)[stage]
-    live_layer = whole * (case.recompute == "full")
-    return case.micro_batch * case.seq_len * (in_flight * layers * kept[case.recompute] + live_layer)
-
-
-def _stage_peak(architecture: Architecture, case: TrainingCase, stage: int, costs: TrainingCosts) -> dict[str, float]:
-    parameters, sizes = stage_parameters(architecture, case, stage), STATE_BYTES[case.precision]
-    replicas, fully_sharded = case.data_parallel, case.sharding == "full" and case.data_parallel > 1
-    owned = parameters / replicas if fully_sharded else parameters
-    weights, gradients = owned * sizes.weights, owned * sizes.gradients
-    optimizer = sizes.optimizer * parameters / (1 if case.sharding == "none" else replicas)
-    head_parameters = architecture.vocabulary * architecture.hidden / case.tp
-    if fully_sharded:
-        weights += 2 * (_GATHERED_LAYERS * layer_parameters(architecture, case.tp) + head_parameters)
-    # Autocast keeps a bf16 copy of each weight for backward.
-    casts = 2 * parameters * (case.precision == "amp" and not fully_sharded and case.recompute != "full")
-    # A single micro-batch on a single replica peaks before backward has made any gradient but the head's.
-    early_gradients = (
-        gradients if case.grad_accum > 1 or replicas > 1 else min(gradients, head_parameters * sizes.gradients)
+def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[Memory]:
+    """The points of a step at which memory can peak, in their order."""
+    stack = setup.stack
+    recomputes = setup.case.recompute in ("per-op", "full")
+    weights = sizes.weights + sizes.gathered_outer + sizes.gathered_layer
+    # Backward needs autocast's copies, unless it makes them again.
+    saved_casts = 0 if recomputes else sizes.casts
+    loss = Memory(
+        weights=weights + saved_casts,
+        gradients=sizes.early_gradients + sizes.gradient_buffers,
+        optimizer=sizes.optimizer,
+        activations=sizes.kept,
+        logits=sizes.logit_count * logit_bytes(setup, costs),
     )
-    tokens, vocabulary = case.micro_batch * case.seq_len, share(architecture.vocabulary, case.tp)
-    # bf16 logits and an fp32 copy. Autocast adds a gradient of its own, and an unfused loss two in fp32.
-    logit_bytes = 12.0 if case.unfused else 8.0 if case.precision == "amp" else 6.0
-    logits = logit_bytes * tokens * vocabulary * (stage == case.pp - 1)
-    activations = _activation_bytes(architecture, case, stage)
-    live_layer = activations / stage_layers(architecture.layer_count, case.pp)[stage]
-    moments = [(weights + casts, early_gradients, activations, logits), (weights, gradients, live_layer, 0.0)]
-    state, activation = costs.state_memory_scale, costs.activation_memory_scale
-    peaks = [
-        {"weights": w * state, "gradients": g * state, "optimizer": optimizer * state}
-        | {"activations": a * activation, "logits": z * activation}
-        for w, g, a, z in moments
-    ]
-    return max(peaks, key=lambda peak: sum(peak.values()))
+    # The head's own gradient appears only when the loss has freed its fp32 tensors.
+    all_persist = sizes.early_gradients == sizes.gradients
+    before_head = loss.gradients if all_persist or setup.case.loss == "chunked" else sizes.gradient_buffers
+    if stack.cautious:
+        rebuilt = sizes.layer_saved if recomputes else 0
+        yield replace(loss, weights=loss.weights + sizes.gathered_layer, activations=sizes.kept + rebuilt)
+    else:
+        forward_logits = min(loss.logits, _FORWARD_LOGIT_BYTES * sizes.logit_count)
+        yield replace(loss, weights=weights + sizes.casts, gradients=before_head, logits=forward_logits)
+        yield replace(loss, gradients=before_head)
+
+    # A trained layer is gathered beside the next one, and has a whole gradient until that is scattered.
+    unscattered = 0 if setup.frozen else sizes.gathered_layer
+    temporaries = costs.backward_copies * sizes.layer_widest
+    returned = 2 * sizes.logit_count if stack.returns_logits and setup.case.loss != "chunked" else 0
+    last_layer = replace(
+        loss,
+        weights=loss.weights + unscattered,
+        activations=sizes.kept + sizes.layer_rebuilt + temporaries,
+        logits=returned,
+    )
+    yield last_layer
+
+    # FSDP 1 holds a frozen layer's input and its gradient until backward ends.
+    holds_inputs = stack.wraps_modules and setup.frozen and setup.fully_sharded
+    held = costs.held_input_copies * sizes.layer_inputs if holds_inputs else 0
+    first_layer = replace(
+        last_layer,
+        weights=weights + unscattered,
+        gradients=sizes.gradients + sizes.gradient_buffers + unscattered,
+        activations=sizes.layer_saved + temporaries + held,
+    )
+    yield first_layer
+
+    if setup.architecture.tied_embeddings and not (setup.frozen or stack.cautious):
+        # The embedding's gradient is built whole, and then added to the head's.
+        lookup_gradient = head_parameters(setup) * trained_state(setup).weights
+        yield replace(first_layer, gradients=first_layer.gradients + lookup_gradient, activations=0)
+
+    yield Memory(
+        weights=sizes.weights,
+        gradients=sizes.gradients + sizes.gradient_buffers,
+        optimizer=sizes.optimizer,
+        optimizer_update=sizes.update * costs.update_copies,
+    )
 
 
-def peak_memory_bytes(architecture: Architecture, case: TrainingCase, costs: TrainingCosts) -> dict[str, float]:
-    """Itemised at the moment of the peak, on the fullest pipeline stage."""
-    peaks = [_stage_peak(architecture, case, stage, costs) for stage in {0, case.pp - 1}]
-    return max(peaks, key=lambda peak: sum(peak.values()))
+def _calibrated(memory: Memory, costs: TrainingCosts) -> Memory:
+    return Memory(
+        weights=memory.weights * costs.state_memory_scale,
+        gradients=memory.gradients * costs.state_memory_scale,
+        optimizer=memory.optimizer * costs.state_memory_scale,
+        activations=memory.activations * costs.activation_memory_scale,
+        logits=memory.logits * costs.activation_memory_scale,
+        optimizer_update=memory.optimizer_update * costs.state_memory_scale,
+    )
+
+
+def peak_memory(setup: Setup, costs: TrainingCosts, stages: Sequence[Footprint] = ()) -> Memory:
+    """Memory peaks at one of a few moments: in the loss, at either end of backward, or in the optimizer's update.
+
+    This is the largest of them on the fullest stage. A caller that tries many costs passes the `footprints`.
+    """
+    moments = [moment for sizes in stages or footprints(setup) for moment in _moments(setup, sizes, costs)]
+    return max((_calibrated(moment, costs) for moment in moments), key=lambda moment: moment.total)
 
 
 def usable_bytes(gpu: Gpu) -> float:
-    return gpu.memory_bytes - _UNCOUNTED_BYTES
+    """The most that can be allocated, if nothing is lost to fragmentation."""
+    return gpu.memory_bytes - CONTEXT_BYTES
+
+
+def device_bytes(allocated_bytes: float) -> float:
+    """What `nvidia-smi` would show."""
+    return allocated_bytes * (1 + FRAGMENTATION) + CONTEXT_BYTES

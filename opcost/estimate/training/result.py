@@ -9,12 +9,18 @@ from opcost.estimate.results import Estimate
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingEstimate(Estimate):
-    """`days` and `gpu_hours` are None unless the run's tokens were given."""
+    """`days` and `gpu_hours` need the run's tokens, the costs need a GPU price, and `cost` needs both."""
 
     step_ms: float
     tokens_per_s: float
     mfu: float
+    # What PyTorch allocates, and what the device needs with fragmentation and the CUDA context.
     peak_memory_gb: float
+    device_memory_gb: float | None = None
     tokens_per_step: int
+    trainable_parameters: int | None = None
     days: float | None
     gpu_hours: float | None
+    cost_per_hour: float | None = None
+    cost_per_million_tokens: float | None = None
+    cost: float | None = None

@@ -1,0 +1,128 @@
+"""The tensors that a layer saves for backward, in bytes per token on one GPU.
+
+Attention is a fused kernel, which never stores its scores. Sequence parallelism divides the residual stream by `tp`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from opcost.architectures.layers import Attention, Experts, Layer, Mlp, share
+from opcost.estimate.training.adapters import layer_adapters, routed_width
+from opcost.estimate.training.setup import Setup
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerWidths:
+    """Elements per token on one GPU."""
+
+    residual: float
+    # What the mixer's projections give, and what its kernel gives to the output projection.
+    mixer_inputs: float
+    mixer_outputs: float
+    # The queries and keys that a norm of their own rewrites.
+    normed_heads: float
+    # The activation's outputs, over the MLP and every expert that a token visits.
+    mlp: float
+    gated: bool
+    # A token's copies on their way to its experts.
+    routed_rows: float
+
+    @property
+    def mixer(self) -> float:
+        return self.mixer_inputs + self.mixer_outputs
+
+    @property
+    def mlp_inputs(self) -> float:
+        return self.mlp * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LayerBytes:
+    # All that backward needs, and the part that stays between forward and backward under recomputation.
+    saved: float
+    kept: float
+    # One bf16 tensor as wide as the MLP. Backward makes a few of them, and frees them again.
+    widest: float
+
+
+@lru_cache(1024)
+def layer_widths(layer: Layer, hidden: int, tp: int) -> LayerWidths:
+    linears = layer.mixer.linears(hidden, tp) if layer.mixer else []
+    normed_heads = 0
+    if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm != "none":
+        normed_heads = (share(layer.mixer.heads, tp) + share(layer.mixer.kv_heads, tp)) * layer.mixer.head_dim
+    block = layer.feed_forward
+    mlp = routed_rows = 0
+    gated = False
+    if isinstance(block, Mlp):
+        mlp = block.width
+        gated = block.gated
+    elif isinstance(block, Experts):
+        mlp = block.topk * block.expert.width + (block.shared.width if block.shared else 0)
+        gated = block.expert.gated
+        routed_rows = block.topk * routed_width(block, hidden)
+    return LayerWidths(
+        residual=hidden / tp,
+        mixer_inputs=sum(linear.outputs for linear in linears if linear.role != "output"),
+        mixer_outputs=sum(linear.inputs for linear in linears if linear.role == "output"),
+        normed_heads=normed_heads,
+        mlp=mlp / tp,
+        gated=gated,
+        routed_rows=routed_rows / tp,
+    )
+
+
+def _norm_bytes(setup: Setup, input_bytes: int) -> int:
+    """A fused norm saves its input. An eager RMSNorm saves that in fp32, and its result for the weight's gradient."""
+    if not setup.eager or setup.architecture.norm_bias:
+        return input_bytes
+    return 4 if setup.frozen else 4 + input_bytes
+
+
+def _product_input_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
+    """A matrix product saves its input only for its weight's gradient, or for its adapter's."""
+    adapters = layer_adapters(setup.architecture, layer, setup.case.lora_targets)
+    if setup.frozen and setup.stack.fp32_adapters and not setup.case.compile:
+        visited = layer.feed_forward.topk if isinstance(layer.feed_forward, Experts) else 0
+        return 4 * (adapters.unrouted.inputs + visited * adapters.each_expert.inputs) / setup.layout.tp
+    if setup.frozen and setup.case.lora_targets != "all":
+        return 2 * widths.residual if adapters.unrouted.matrices else 0
+    block_inputs = len(layer.blocks) * widths.residual
+    if setup.autocast and setup.eager and not setup.stack.cautious:
+        # Each projection casts the fp32 stream for itself. The two that end a block take bf16 already.
+        projections = layer_adapters(setup.architecture, layer, "all").unrouted.matrices
+        block_inputs = max(block_inputs, (projections - len(layer.blocks)) * widths.residual)
+    element_bytes = 1 if setup.case.precision == "fp8" and setup.stack.transformer_engine else 2
+    return element_bytes * (block_inputs + widths.mlp + widths.routed_rows)
+
+
+def _saved_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
+    norms = layer.norms * widths.residual * _norm_bytes(setup, setup.residual_bytes)
+    if not setup.stack.cautious:
+        norms += widths.normed_heads * _norm_bytes(setup, 2)
+    # The activation saves its inputs, and the sum over experts saves their outputs for the router's gradient.
+    # Transformer Engine applies the router's weights inside the activation instead.
+    feed_forward = 2 * widths.mlp_inputs
+    if not setup.stack.transformer_engine:
+        feed_forward += 2 * widths.routed_rows
+    if setup.eager and widths.gated:
+        feed_forward += 2 * widths.mlp
+    return norms + 2 * widths.mixer + feed_forward + _product_input_bytes(setup, layer, widths)
+
+
+def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:
+    widths = layer_widths(layer, setup.architecture.hidden, setup.layout.tp)
+    saved = _saved_bytes(setup, layer, widths)
+    layer_input = widths.residual * setup.residual_bytes
+    product_outputs = widths.mixer_inputs + widths.mlp_inputs + len(layer.blocks) * widths.residual + widths.routed_rows
+    kept = {
+        "none": saved,
+        # The attention block keeps its inputs, and runs its kernel again.
+        "selective": saved - widths.mixer / 2,
+        # Attention's output, and that of every second matrix product.
+        "per-op": min(saved, layer_input + 2 * (widths.mixer_outputs + product_outputs / 2)),
+        "full": layer_input,
+    }
+    return LayerBytes(saved=saved, kept=kept[setup.case.recompute], widest=2 * widths.mlp)

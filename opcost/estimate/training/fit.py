@@ -1,0 +1,170 @@
+"""Whether a run fits in memory and, if it does not, the smallest change that makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from opcost.errors import InputError
+from opcost.estimate.training.case import CHOICES, TrainingCase
+from opcost.estimate.training.costs import TrainingCosts
+from opcost.estimate.training.memory import Memory, device_bytes, peak_memory, usable_bytes
+from opcost.estimate.training.setup import Setup, set_up, unoffered
+from opcost.estimate.training.stacks import PLAIN_PYTORCH, PYTORCH_WITH_FUSED_ADAM
+
+Change = Mapping[str, Any]
+_MAX_DOUBLINGS = 10
+_SUGGESTED_LORA_RANK = 16
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A setup with its peak."""
+
+    setup: Setup
+    peak: Memory
+
+    @property
+    def fits(self) -> bool:
+        """At least with an allocator that wastes nothing."""
+        return self.peak.total <= usable_bytes(self.setup.gpu)
+
+    @property
+    def fits_safely(self) -> bool:
+        return device_bytes(self.peak.total) <= self.setup.gpu.memory_bytes
+
+
+def place(setup: Setup, costs: TrainingCosts, *, grad_dtype_given: bool) -> Placed:
+    """Two defaults give way where only that makes a run fit, as they would for whoever ran it. A note says so.
+
+    Megatron's fp32 gradients become bf16, and with no stack named, PyTorch's default Adam becomes the fused one.
+    """
+    placed = Placed(setup, peak_memory(setup, costs))
+    if placed.fits:
+        return placed
+    if setup.stack is PLAIN_PYTORCH:
+        lighter = replace(setup, stack=PYTORCH_WITH_FUSED_ADAM)
+    elif setup.stack.fp32_gradients and not (grad_dtype_given or setup.fp32_weights):
+        lighter = replace(setup, case=replace(setup.case, grad_dtype="bf16"))
+    else:
+        return placed
+    retried = Placed(lighter, peak_memory(lighter, costs))
+    return retried if retried.fits else placed
+
+
+def _later(case: TrainingCase, name: str) -> list[Change]:
+    choices = CHOICES[name]
+    return [{name: value} for value in choices[choices.index(getattr(case, name)) + 1 :]]
+
+
+def _changes_on_these_gpus(setup: Setup) -> list[Change]:
+    """Those that leave the trained model as it is, the cheapest in time first."""
+    case = setup.case
+    changes: list[Change] = [
+        {"micro_batch": size, "grad_accum": case.grad_accum * case.micro_batch // size}
+        for size in range(min(case.micro_batch - 1, 1024), 0, -1)
+        if case.micro_batch % size == 0
+    ]
+    changes += _later(case, "loss")
+    if setup.eager:
+        changes.append({"fused_kernels": True})
+    if setup.layout.replicas > 1:
+        changes += _later(case, "sharding")
+    changes += _later(case, "recompute")
+    for name in ("ep", "tp", "cp"):
+        for factor in (2, 4, 8):
+            accumulation = {} if name == "ep" else {"grad_accum": case.grad_accum * factor}
+            changes.append({name: getattr(case, name) * factor, **accumulation})
+    return changes
+
+
+def _changes_of_method(case: TrainingCase) -> list[Change]:
+    if case.lora_rank:
+        return [{"base_weights": "nf4"}] if case.base_weights == "bf16" else []
+    return [{"optimizer": "adamw8bit"}] if case.optimizer == "adamw" else []
+
+
+def _combinations(changes: list[Change], last: Change) -> Iterator[Change]:
+    """`last` alone, then with one other change, with two, and with three."""
+    for size in range(4):
+        for chosen in combinations(changes, size):
+            names = [name for change in chosen for name in change]
+            if len(set(names)) == len(names):
+                yield {name: value for change in (*chosen, last) for name, value in change.items()}
+
+
+class Remedies:
+    """Tries changes to a case that does not fit. Each is checked against the memory model before it is named."""
+
+    def __init__(self, asked: TrainingCase, setup: Setup, costs: TrainingCosts) -> None:
+        self._asked = asked
+        self._setup = setup
+        self._costs = costs
+
+    def _fits(self, change: Change) -> bool:
+        try:
+            case = replace(self._asked, **change)
+            setup = set_up(self._setup.architecture, self._setup.gpu, case)
+        except InputError:
+            return False
+        if change.keys() & set(unoffered(case, setup.stack)):
+            return False
+        return place(setup, self._costs, grad_dtype_given=case.grad_dtype is not None).fits_safely
+
+    def _leanest(self) -> Change:
+        """The most saving value of each flag that costs no GPUs of its own."""
+        leanest: dict[str, Any] = {}
+        for change in _changes_on_these_gpus(self._setup):
+            offered = all(value in self._setup.stack.offers.get(name, (value,)) for name, value in change.items())
+            if offered and not change.keys() & {"tp", "cp", "ep"}:
+                leanest |= change
+        return leanest
+
+    def _smallest_with(self, last: Change) -> Change | None:
+        changes = _changes_on_these_gpus(self._setup)
+        leanest = self._leanest()
+        splits = [change for change in changes if change.keys() & {"tp", "cp", "ep"}]
+        if not any(self._fits({**leanest, **split, **last}) for split in ({}, *splits)):
+            return None
+        found = next((change for change in _combinations(changes, last) if self._fits(change)), None)
+        return found or next(each for split in ({}, *splits) if self._fits(each := {**leanest, **split, **last}))
+
+    def _with_more_gpus(self) -> Change | None:
+        sharding = {} if self._asked.sharding == "full" else {"sharding": "full"}
+        for doublings in range(1, _MAX_DOUBLINGS + 1):
+            more = {"gpus": self._asked.gpus * 2**doublings, **sharding}
+            if self._fits({**self._leanest(), **more}):
+                return self._smallest_with(more)
+        return None
+
+    def smallest(self) -> list[Change]:
+        """The fewest changes that keep the GPUs and the method. Failing that, one of each other kind that works."""
+        if change := self._smallest_with({}):
+            return [change]
+        methods = _changes_of_method(self._asked)
+        found = [self._smallest_with(method) for method in methods] + [self._with_more_gpus()]
+        if not self._asked.lora_rank and not any(found[:-1]):
+            adapters = {"lora_rank": _SUGGESTED_LORA_RANK}
+            found.append(self._smallest_with(adapters) or self._smallest_with({**adapters, "base_weights": "nf4"}))
+        return [change for change in found if change]
+
+
+def as_flags(change: Change) -> str:
+    words = []
+    for name, value in change.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, float):
+            words.append(f"--{flag} {value:.12g}")
+        else:
+            words.append(f"--{flag} {value}")
+    return " ".join(words)
+
+
+def advice(changes: list[Change]) -> str:
+    if not changes:
+        return "No change that was tried makes it fit; shorten --seq-len or choose a larger GPU."
+    return f"It fits with {', or with '.join(map(as_flags, changes))}."

@@ -1,0 +1,115 @@
+"""What each training stack does unless a flag says otherwise. A new stack is one entry here and one in `CHOICES`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+AttentionKernel = Literal["flash2", "cudnn", "unknown"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Stack:
+    """The defaults describe a plain PyTorch training loop."""
+
+    attention: AttentionKernel = "flash2"
+    fused_kernels: bool = False
+    loss: str = "plain"
+    # Flags whose other values the stack has no setting for, with the values that it has.
+    offers: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+
+    # The shardings under which `mixed` keeps its fp32 master copy as the model's own weights.
+    fp32_weights_under: tuple[str, ...] = ()
+    # Whether gradients are summed into an fp32 buffer beside bf16 weights.
+    fp32_gradients: bool = False
+    # Whether gradients are allocated once, not freed after each step.
+    keeps_gradients: bool = False
+    # Whether full sharding reduces gradients in their own dtype, not in bf16.
+    exact_sharded_reduction: bool = False
+    # PyTorch's default Adam makes a temporary copy of one moment. A fused Adam makes none.
+    fused_optimizer: bool = True
+
+    # Whether torch.compile reaches the loss, and whether the model's output keeps the logits through backward.
+    compiles_loss: bool = True
+    returns_logits: bool = False
+    # A chunked loss has this many chunks, or with None chunks as large as the hidden states.
+    loss_chunks: int | None = None
+    # PEFT keeps adapters in fp32, and each saves its own fp32 copy of its input.
+    fp32_adapters: bool = False
+    # DDP copies gradients into buckets, and FSDP 1 holds a frozen layer's input gradient until backward ends.
+    wraps_modules: bool = False
+    # Transformer Engine overlaps tensor-parallel traffic and weight gathers, and saves fp8 inputs as fp8.
+    transformer_engine: bool = False
+    # With no stack named, nothing is assumed to be freed early.
+    cautious: bool = False
+    # Whether any measured run records this stack's memory.
+    memory_measured: bool = True
+
+
+STACKS = {
+    "transformers": Stack(
+        offers={"pp": (1,), "recompute": ("none", "full")},
+        fp32_weights_under=("none", "full"),
+        fused_optimizer=False,
+        compiles_loss=False,
+        returns_logits=True,
+        fp32_adapters=True,
+        wraps_modules=True,
+    ),
+    "torchtune": Stack(
+        loss="chunked",
+        offers={
+            "pp": (1,),
+            "precision": ("pure",),
+            "cp": (1,),
+            "ep": (1,),
+            "sharding": ("none", "full"),
+            "recompute": ("none", "full"),
+            "loss": ("plain", "chunked"),
+            "fused_kernels": (False,),
+            "base_weights": ("bf16", "nf4"),
+        },
+        fp32_weights_under=("none", "full"),
+        compiles_loss=False,
+        loss_chunks=8,
+    ),
+    "torchtitan": Stack(
+        offers={
+            "sharding": ("none", "full"),
+            "recompute": ("none", "per-op", "full"),
+            "loss": ("plain", "chunked"),
+            "fused_kernels": (False,),
+            "base_weights": ("bf16",),
+            "optimizer": ("adamw",),
+        },
+        fp32_weights_under=("none", "zero1", "zero2", "full"),
+        exact_sharded_reduction=True,
+        compiles_loss=False,
+        loss_chunks=8,
+        memory_measured=False,
+    ),
+    "megatron": Stack(
+        attention="cudnn",
+        fused_kernels=True,
+        loss="fused",
+        offers={
+            "sharding": ("none", "zero1", "full"),
+            "recompute": ("none", "selective", "full"),
+            "loss": ("plain", "fused"),
+            "fused_kernels": (True,),
+            "base_weights": ("bf16",),
+            "optimizer": ("adamw",),
+        },
+        fp32_gradients=True,
+        keeps_gradients=True,
+        exact_sharded_reduction=True,
+        transformer_engine=True,
+    ),
+    "other": Stack(memory_measured=False),
+}
+# With no stack named, the precision tells the two kinds apart. `amp` and `pure` are what PyTorch itself offers.
+# A separate master copy takes a framework, which brings kernels of its own, of any age.
+PLAIN_PYTORCH = Stack(fused_optimizer=False, cautious=True)
+PYTORCH_WITH_FUSED_ADAM = Stack(cautious=True)
+UNNAMED_FRAMEWORK = Stack(attention="unknown", fused_kernels=True, loss="fused", cautious=True, memory_measured=False)

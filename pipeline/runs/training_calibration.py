@@ -1,0 +1,63 @@
+"""What a calibration to a user's training runs fits: a few scales on the constants, and narrower ranges."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.estimate.training.case import TrainingCase
+from opcost.estimate.training.costs import TrainingCosts, calibration_key
+from opcost.estimate.training.estimate import resolve
+from opcost.features.ops.declaration import Floats
+from opcost.pipeline.runs.calibration_problems import Problem, blended_width
+from opcost.pipeline.runs.calibration_runs import Run
+from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
+
+# Each scale with its plausible spread, in e-folds.
+_TIME_SCALES = {
+    "time_scale": 0.5,
+    "attention_scale": 0.3,
+    "optimizer_scale": 0.3,
+    "communication_scale": 0.7,
+    "launch_scale": 0.5,
+    "adapter_scale": 0.5,
+}
+_MEMORY_SCALES = {"state_memory_scale": 0.2, "activation_memory_scale": 0.3}
+_NOISE = 0.015
+
+
+def training_scope(context: Context, case: TrainingCase) -> str:
+    """The key under which this run's calibration is stored: its GPU and stack."""
+    setup, _ = resolve(context, case)
+    return calibration_key(setup.gpu, setup.case.stack)
+
+
+def training_problem(context: Context, runs: list[Run]) -> Problem:
+    """For runs of one scope. The result holds every constant, so that no later fit can change its meaning."""
+    tokens_per_s, memory_gb = np.array([run.measured for run in runs]).T
+    measured = TrainingRuns(context, [run.case for run in runs], tokens_per_s, memory_gb)
+    setup, start = resolve(context, runs[0].case)
+
+    def predict(costs: TrainingCosts) -> Floats:
+        every_run = np.ones(len(runs), dtype=bool)
+        return np.column_stack([measured.times.tokens_per_s(costs), measured.memory_gb(costs, every_run)])
+
+    def fit(used: Mask) -> TrainingCosts:
+        timed = used & np.isfinite(tokens_per_s)
+        sized = used & np.isfinite(memory_gb)
+        costs = adjusted(start, _TIME_SCALES, lambda tried: measured.time_errors(tried, timed) / _NOISE)
+        return adjusted(costs, _MEMORY_SCALES, lambda tried: measured.memory_errors(tried, sized) / _NOISE)
+
+    def store(costs: TrainingCosts, log_errors: Floats) -> dict[str, Any]:
+        narrowed = replace(
+            costs,
+            time_width=blended_width(start.time_width, log_errors[:, 0]),
+            memory_width=blended_width(start.memory_log_width(setup.stack), log_errors[:, 1]),
+            unmeasured_memory_width=0.0,
+        )
+        return asdict(narrowed)
+
+    return Problem(start, fit, predict, store)

@@ -1,0 +1,66 @@
+"""Fit the training ranges to errors on laboratories that the constants never saw, as a user's own will be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opcost.estimate.training.costs import TrainingCosts
+from opcost.estimate.training.step_time import unsure_share
+from opcost.features.ops.declaration import Floats
+from opcost.models.ranges import COVERAGE
+from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, origin_weights
+
+WIDTHS = ("time_width", "communication_width", "memory_width", "unmeasured_memory_width")
+# Candidates for `communication_width` over `time_width`.
+_COMMUNICATION_RATIOS = (0, 1, 2, 3, 4, 6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnseenErrors:
+    """For each run, under the constants fitted without its origin. Errors are absolute, in logs."""
+
+    origins: NDArray[np.str_]
+    time: Floats
+    memory: Floats
+    unsure_share: Floats
+    table_width: Floats
+
+
+def unseen_errors(runs: TrainingRuns, origins: NDArray[np.str_], without: dict[str, TrainingCosts]) -> UnseenErrors:
+    time, memory, unsure = np.zeros((3, len(origins)))
+    for origin, costs in without.items():
+        rows = origins == origin
+        time[rows] = np.abs(runs.time_errors(costs, rows))
+        memory[rows] = np.abs(runs.memory_errors(costs, rows))
+        unsure[rows] = unsure_share(runs.times.parts(costs))[rows]
+    return UnseenErrors(origins=origins, time=time, memory=memory, unsure_share=unsure, table_width=runs.table_widths)
+
+
+def _covering(scores: Floats, origins: NDArray[np.str_]) -> float:
+    return float(np.quantile(scores, COVERAGE, weights=origin_weights(origins), method="inverted_cdf"))
+
+
+def with_ranges(costs: TrainingCosts, errors: UnseenErrors, used: Mask) -> TrainingCosts:
+    """The narrowest ranges that cover nine in ten of the `used` runs."""
+    timed = used & np.isfinite(errors.time)
+    beyond_tables = np.sqrt(np.maximum(errors.time[timed] ** 2 - errors.table_width[timed] ** 2, 0))
+    candidates = []
+    for ratio in _COMMUNICATION_RATIOS:
+        growth = np.hypot(1, ratio * errors.unsure_share[timed])
+        width = _covering(beyond_tables / growth, errors.origins[timed])
+        candidates.append((float(np.mean(width * growth)), width, ratio * width))
+    _, time_width, communication_width = min(candidates)
+
+    sized = used & np.isfinite(errors.memory)
+    # The memory model's structure was written with each measured stack in view. Another gets the worst of them.
+    by_origin = [sized & (errors.origins == origin) for origin in np.unique(errors.origins[sized])]
+    return replace(
+        costs,
+        time_width=time_width,
+        communication_width=communication_width,
+        memory_width=_covering(errors.memory[sized], errors.origins[sized]),
+        unmeasured_memory_width=max(_covering(errors.memory[rows], errors.origins[rows]) for rows in by_origin),
+    )
