@@ -109,7 +109,7 @@ def run(config: Config, workspace: Workspace) -> None:
             rows.to_csv(folder / f"{split}.csv", index=False, float_format="%.6g")
     write_json(folder / "sections.json", sections)
 
-    sheet = read_runs(SWEEP_FILE, SWEEP_FLAGS)
+    sheet = read_runs(SWEEP_FILE, SWEEP_FLAGS, "training")
     cases = parse_cases("training", sheet, SWEEP_FLAGS)
     sweep = join_answers(sheet.cells, estimate_cases(Context(export.with_sections(**sections)), "training", cases))
     workspace.write_metrics("training", {"sweep_in_sample": run_errors(sweep, _METRICS), **metrics})
