@@ -17,15 +17,15 @@ from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.ranges import covering_quantile
 
 NAMES = [field.name for field in fields(EngineCosts)]
-_IS_SHARE = np.isin(NAMES, ("wave_share", "clumping", "wave_persistence"))
+_IS_SHARE = np.array([name.endswith(("_share", "_persistence", "clumping")) for name in NAMES])
 # How far each cost may plausibly lie from its prior, in e-folds. Scales of benchmark times stay close to 1.
 _SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
 # Engines run much the same kernels, and differ in their hosts and front ends.
 _ON_DEVICE = np.array([name.endswith(("_scale", "_kernel_ms")) for name in NAMES])
-_OWN_SHARE = np.where(_ON_DEVICE, 0.1, 1.0)
-_ROBUST_SCALE = 0.1
+_OWN_SHARE = np.where(_ON_DEVICE, 0.7, 1.0)
+_ROBUST_SCALE = 0.15
 # TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
-_TTFT_WEIGHT = 0.6
+_TTFT_WEIGHT = 0.5
 _TRUSTED_SCALE = 1.0
 _TRUSTED_TTFT_WEIGHT = 0.1
 _STEP = 1e-4
@@ -38,6 +38,8 @@ class Measurements:
 
     ttft_ms: Floats
     tpot_ms: Floats
+    # How many runs each one counts for.
+    weight: Floats | float = 1.0
 
 
 def to_vector(costs: EngineCosts) -> Floats:
@@ -58,7 +60,8 @@ def _misfit(
 ) -> Callable[[Floats], Floats]:
     def misfit(vectors: Floats) -> Floats:
         result = schedule(batch.stack, batch.work, to_costs(vectors))
-        tpot, ttft = np.log(result.tpot_ms / measured.tpot_ms), np.log(result.ttft_ms / measured.ttft_ms)
+        tpot = np.log(result.tpot_ms / measured.tpot_ms)
+        ttft = np.log(result.ttft_ms / measured.ttft_ms)
         return np.asarray(np.nan_to_num(np.concatenate([tpot[used], ttft_weight * ttft[used]])))
 
     return misfit
@@ -83,8 +86,9 @@ def fit_costs(
     membership = np.tile(np.column_stack([np.ones(used.sum()), np.eye(groups)[group[used]]]), (2, 1))
 
     spreads = np.vstack([_SPREAD, np.tile(_SPREAD * _OWN_SHARE, (groups, 1))])
-    robust_scale, ttft_weight = (_TRUSTED_SCALE, _TRUSTED_TTFT_WEIGHT) if trusted else (_ROBUST_SCALE, _TTFT_WEIGHT)
-    misfit = _misfit(batch, measured, used, ttft_weight)
+    robust_scale = _TRUSTED_SCALE if trusted else _ROBUST_SCALE
+    misfit = _misfit(batch, measured, used, _TRUSTED_TTFT_WEIGHT if trusted else _TTFT_WEIGHT)
+    weights = np.tile(np.broadcast_to(measured.weight, used.shape)[used], 2)
 
     def vectors(shifts: Floats) -> Floats:
         table = shifts.reshape(groups + 1, -1) * spreads
@@ -92,7 +96,7 @@ def fit_costs(
 
     def robust(errors: Floats) -> Floats:
         """Squares to the Cauchy loss, so mislabelled runs cannot steer. scipy's `loss` would bend the penalty too."""
-        return np.asarray(np.sign(errors) * robust_scale * np.sqrt(np.log1p((errors / robust_scale) ** 2)))
+        return np.asarray(np.sign(errors) * robust_scale * np.sqrt(weights * np.log1p((errors / robust_scale) ** 2)))
 
     def residuals(shifts: Floats) -> Floats:
         return np.concatenate([robust(misfit(vectors(shifts)[group])), pull * shifts])

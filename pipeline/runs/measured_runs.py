@@ -27,6 +27,8 @@ _MODEL_NAMES = {
     "zhipuai/GLM-5": "zai-org/GLM-5",
 }
 _BLOCK_SCALED = r"DeepSeek|MiniMax|Qwen3\.5|Qwen3-235B|GLM"
+# The runs do not record their cache's dtype. These benchmarks often set fp8 with such weights, so it is assumed.
+_WEIGHTS_WITH_FP8_CACHE = ("fp8", "fp8_block", "nvfp4")
 _MAX_GPUS = 8
 _WORKER_COLUMNS = {
     "num_workers": "workers",
@@ -51,13 +53,15 @@ def _weights(raw: pd.DataFrame) -> pd.Series:
 
 def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
     stated = raw.silicon_data_source.str.extract(r"silicon_concurrency=(\d+)")[0].astype(float)
+    weights = _weights(raw)
     return pd.DataFrame(
         {
             "model": raw.model_path.replace(_MODEL_NAMES),
             "gpu": raw.system,
             "engine": raw.backend,
             "engine_version": raw.backend_version.fillna(""),
-            "weights": _weights(raw),
+            "weights": weights,
+            "kv_cache": np.where(weights.isin(_WEIGHTS_WITH_FP8_CACHE), "fp8", "bf16"),
             "concurrency": stated,
             "input_len": raw.isl,
             "output_len": raw.osl,
@@ -71,9 +75,12 @@ def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
 def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
     """Return the runs with prefill and decode together, and the rows left after each rule."""
     raw = pd.read_csv(path)
-    runs, source = _common_columns(raw), raw.silicon_data_source
-    tp, dp = raw.tp_size, raw.attention_dp_size.fillna(1).replace(0, 1)
-    moe_tp, moe_ep = raw.moe_tp_size.fillna(0), raw.moe_ep_size.fillna(0)
+    runs = _common_columns(raw)
+    source = raw.silicon_data_source
+    tp = raw.tp_size
+    dp = raw.attention_dp_size.fillna(1).replace(0, 1)
+    moe_tp = raw.moe_tp_size.fillna(0)
+    moe_ep = raw.moe_ep_size.fillna(0)
     concurrency = runs.concurrency.fillna(raw.batch_size * dp)
     dense = raw.model_path.str.contains("Llama-3|Qwen3-32B")
     doubled = ((moe_tp == moe_ep) & (moe_ep > 1)) | ((tp == dp) & (dp > 1))
@@ -85,7 +92,8 @@ def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
         "tp x ep not recorded as the GPU count": ~(source.str.contains(r"db-dump|2026-04-06\.csv") & doubled),
         "no unmarked speculative decoding": ~speculative,
     }
-    kept, left = pd.Series(True, index=raw.index), {"all rows": len(raw)}
+    kept = pd.Series(True, index=raw.index)
+    left = {"all rows": len(raw)}
     for name, rule in rules.items():
         kept &= rule
         left[name] = int(kept.sum())

@@ -1,4 +1,7 @@
-"""Stage `clean_runs`: the public serving measurements that the fit and its scores use."""
+"""Stage `clean_runs`: the public serving measurements that the fit and its scores use.
+
+The runs do not record their cache dtype. The column `kv_cache` states an assumption: fp8 with fp8 or nvfp4 weights.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from opcost.pipeline.workspace import Workspace, write_json
 
 
 def run(config: Config, workspace: Workspace) -> None:
-    source, folder = workspace.folder("public") / RUNS_FILE, workspace.fresh_folder("runs")
+    source = workspace.folder("public") / RUNS_FILE
+    folder = workspace.fresh_folder("runs")
     if source.exists():
         runs, rows_left = clean_aggregated_runs(source)
         runs.to_csv(folder / "aggregated.csv", index=False)

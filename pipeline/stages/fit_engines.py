@@ -1,141 +1,136 @@
-"""Stage `fit_engines`: fit each engine's costs, and score them with each model family left out of the fit."""
+"""Stage `fit_engines`: fit each engine's costs, and score them with each model family or laboratory left out."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.engine.sureness import range_factors, sureness
-from opcost.estimate.runs import parse_cases
-from opcost.estimate.steady.batch import ServingBatch, prepare
-from opcost.estimate.steady.cycle import schedule
-from opcost.features.files.sheet import Sheet
-from opcost.features.progress import progress
 from opcost.models.export import Export, read_export
 from opcost.pipeline.config import Config
-from opcost.pipeline.runs.engine_fitting import Measurements, excess_range, fit_costs, to_costs, to_vector
+from opcost.pipeline.runs.engine_folds import METRICS, engine_ranges, prepare_fit, with_ranges
+from opcost.pipeline.runs.laboratory_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.measured_runs import model_family
-from opcost.pipeline.runs.score_disaggregated import score_disaggregated
+from opcost.pipeline.runs.score_disaggregated import added_width, score_disaggregated
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.workspace import Workspace, write_json
 
-METRICS = ("tpot_ms", "ttft_ms")
-_PULL = 1.0
-_MIN_RUNS_FOR_RANGE = 40
+# The public runs repeat a few benchmark set-ups hundreds of times. Another laboratory's run counts for this many.
+_LABORATORY_WEIGHT = 8.0
 _logger = logging.getLogger(__name__)
 
 
-def _predict(batch: ServingBatch, vectors: Any, prefix: str) -> dict[str, Any]:
-    result = schedule(batch.stack, batch.work, to_costs(vectors))
-    return {f"{prefix}tpot_ms": result.tpot_ms, f"{prefix}ttft_ms": result.ttft_ms}
+@dataclass(frozen=True, kw_only=True)
+class Fitted:
+    profiles: dict[str, Any] = field(default_factory=dict)
+    # Runs with their predictions: the public ones with their family left out, the others with their origin.
+    public: pd.DataFrame = field(default_factory=pd.DataFrame)
+    laboratories: pd.DataFrame = field(default_factory=pd.DataFrame)
+    # For each laboratory, each engine's costs fitted without it.
+    costs_without: dict[str, Any] = field(default_factory=dict)
 
 
-def _ranges(runs: pd.DataFrame) -> dict[str, tuple[float, float]]:
-    return {
-        f"{metric[:4]}_range": excess_range(
-            *(runs[name].to_numpy() for name in (f"measured_{metric}", metric, "op_width"))
-        )
-        for metric in METRICS
-    }
+def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, traffic: pd.DataFrame) -> Fitted:
+    """Fit to the public runs and to other laboratories' `closed` loops and `traffic`. The first two are scored."""
+    others = [rows.assign(weight=_LABORATORY_WEIGHT) for rows in (closed, traffic)]
+    runs = pd.concat([public.assign(weight=1.0, origin="public"), *others], ignore_index=True)
+    runs["family"] = runs.model.map(model_family)
+    fit, unanswered = prepare_fit(context, runs)
+    if fit is None:
+        return Fitted()
+    is_public = fit.runs.origin == "public"
+    if fit.runs.family[is_public].nunique() < 2:
+        return Fitted()
 
-
-def _engine_runs(runs: pd.DataFrame, engine: str) -> pd.DataFrame:
-    own = runs[runs.engine == engine]
-    return own if len(own) >= _MIN_RUNS_FOR_RANGE else runs
-
-
-def _with_ranges(runs: pd.DataFrame) -> pd.DataFrame:
-    """A family's ranges come from the other families' errors, so that their coverage is out of fold as well."""
-    parts = []
-    for (family, engine), rows in runs.groupby(["family", "engine"]):
-        ranges = _ranges(_engine_runs(runs[runs.family != family], str(engine)))
-        for metric in METRICS:
-            low, high = range_factors(ranges[f"{metric[:4]}_range"], rows.op_width)
-            rows = rows.assign(**{f"{metric}_low": rows[metric] * low, f"{metric}_high": rows[metric] * high})
-        parts.append(rows)
-    return pd.concat(parts).sort_index()
-
-
-def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[dict[str, Any], pd.DataFrame]:
-    """Return each engine's profile, and the runs with out-of-fold, in-sample and unfitted predictions."""
-    batch, failures = prepare(context, parse_cases("serving", Sheet("measured runs", runs), {}))
-    if batch is None:
-        return {}, runs.iloc[:0]
-    answered = runs.iloc[batch.positions]
-    measured = Measurements(answered.measured_ttft_ms.to_numpy(), answered.measured_tpot_ms.to_numpy())
-    group, engines = pd.factorize(answered.engine, sort=True)
-    prior, families = to_vector(EngineCosts()), sorted(set(answered.family))
-    fitted = fit_costs(batch, measured, np.ones(len(answered), dtype=bool), group, prior, _PULL)
-    out_of_fold = np.empty((len(answered), len(prior)))
-    for family in progress(families, len(families), "Leaving families out"):
-        left_out = (answered.family == family).to_numpy()
-        out_of_fold[left_out] = fit_costs(batch, measured, ~left_out, group, prior, _PULL)[group[left_out]]
-    cycle = schedule(batch.stack, batch.work, to_costs(out_of_fold)).cycle
-    op_width = sureness(batch.stack, [cycle.mixed, cycle.decode]).log_width
-    answered = answered.assign(
-        **_predict(batch, out_of_fold, ""),
-        **_predict(batch, fitted[group], "in_sample_"),
-        **_predict(batch, prior, "unfitted_"),
-        op_width=op_width,
-    )
+    vectors = fit.vectors(fit.runs.weight > 0)
+    seen = fit.runs.join(fit.predict(vectors, "in_sample_")).join(fit.predict(None, "unfitted_"))
+    without_family = fit.left_out("family", sorted(set(fit.runs.family[is_public])))
+    scored = seen[is_public].join(fit.predict_unseen("family", without_family))
     profiles = {
-        str(engine): {"costs": asdict(to_costs(vector)), **_ranges(_engine_runs(answered, str(engine)))}
-        for engine, vector in zip(engines, fitted, strict=True)
+        engine: {"costs": costs, **engine_ranges(scored, engine)} for engine, costs in fit.costs(vectors).items()
     }
-    unanswered = runs.iloc[list(failures)].assign(error=[str(failure) for failure in failures.values()])
-    return profiles, pd.concat([_with_ranges(answered), unanswered]).sort_index()
 
-
-def _metrics(scored: pd.DataFrame) -> dict[str, Any]:
-    metrics = _overall(scored)
-    for name, prefix in (("out_of_fold", ""), ("in_sample", "in_sample_"), ("nothing_fitted", "unfitted_")):
-        metrics[name] = run_errors(scored, METRICS, prefix)
-    for column in ("family", "model", "gpu", "engine"):
-        groups = scored.groupby(scored[column].str.split("/").str[-1])
-        metrics[f"tpot_median_pct_by_{column}"] = {
-            str(key): run_errors(rows, METRICS)["tpot_median_pct"] for key, rows in groups
-        }
-    return metrics
-
-
-def _measured_runs(workspace: Workspace, name: str, export: Export) -> pd.DataFrame:
-    """Those on a GPU and engine with tables. Elsewhere, a fit would absorb the error of transferring them."""
-    file = workspace.folder("runs") / f"{name}.csv"
-    if not file.exists():
-        return pd.DataFrame({"family": []})
-    runs, lanes = (
-        pd.read_csv(file, dtype={"engine_version": str}),
-        {(e.gpu, e.engine) for e in export.entries if e.op == "gemm"},
+    without_origin = fit.left_out("origin", sorted(set(fit.runs.origin[~is_public])))
+    is_closed = ~is_public & (fit.runs.index < len(public) + len(closed))
+    laboratories = pd.DataFrame()
+    if is_closed.any():
+        laboratories = with_ranges(seen[is_closed].join(fit.predict_unseen("origin", without_origin)), scored)
+    return Fitted(
+        profiles=profiles,
+        public=pd.concat([with_ranges(scored, scored), unanswered[unanswered.origin == "public"]]).sort_index(),
+        laboratories=laboratories,
+        costs_without={origin: fit.costs(each) for origin, each in without_origin.items()},
     )
-    runs = runs.loc[[lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]]
-    return runs.assign(family=runs.model.map(model_family))
 
 
 def _overall(scored: pd.DataFrame) -> dict[str, Any]:
     return {"runs": len(scored), "answered_pct": round(100 * scored.tpot_ms.notna().mean(), 2)}
 
 
+def _errors(scored: pd.DataFrame) -> dict[str, Any]:
+    prefixes = {"out_of_fold": "", "in_sample": "in_sample_", "nothing_fitted": "unfitted_"}
+    return _overall(scored) | {name: run_errors(scored, METRICS, prefix) for name, prefix in prefixes.items()}
+
+
+def _metrics(fitted: Fitted) -> dict[str, Any]:
+    scored = fitted.public
+    metrics = _errors(scored)
+    for column in ("family", "model", "gpu", "engine"):
+        groups = scored.groupby(scored[column].str.split("/").str[-1])
+        metrics[f"tpot_median_pct_by_{column}"] = {
+            str(key): run_errors(rows, METRICS)["tpot_median_pct"] for key, rows in groups
+        }
+    if len(fitted.laboratories):
+        by_origin = {str(origin): _errors(rows) for origin, rows in fitted.laboratories.groupby("origin")}
+        metrics["other_laboratories"] = _errors(fitted.laboratories) | by_origin
+    return metrics
+
+
+def _with_tables(runs: pd.DataFrame, export: Export) -> pd.DataFrame:
+    """Those on a GPU and engine with tables. Elsewhere, a fit would absorb the error of transferring them."""
+    lanes = {(entry.gpu, entry.engine) for entry in export.entries if entry.op == "gemm"}
+    return runs.loc[[lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]]
+
+
+def _cleaned_runs(workspace: Workspace, name: str, export: Export) -> pd.DataFrame:
+    file = workspace.folder("runs") / f"{name}.csv"
+    if not file.exists():
+        return pd.DataFrame()
+    return _with_tables(pd.read_csv(file, dtype={"engine_version": str}), export)
+
+
 def run(config: Config, workspace: Workspace) -> None:
-    export, folder = read_export(workspace.folder("model") / "ops"), workspace.fresh_folder("engines")
-    runs, separate = (_measured_runs(workspace, name, export) for name in ("aggregated", "disaggregated"))
-    profiles: dict[str, Any] = {}
-    metrics: dict[str, Any] = {"runs": 0}
-    if runs.family.nunique() > 1:
+    export = read_export(workspace.folder("model") / "ops")
+    folder = workspace.fresh_folder("engines")
+    public = _cleaned_runs(workspace, "aggregated", export)
+    fitted = Fitted()
+    if len(public):
+        closed = _with_tables(closed_loop_runs(), export)
+        traffic = _with_tables(steady_traffic_runs(), export)
         with threadpool_limits(1):
-            profiles, scored = fit_and_score(Context(export), runs)
-        scored.to_csv(folder / "scored_runs.csv", index=False, float_format="%.6g")
-        metrics = _metrics(scored)
+            fitted = fit_and_score(Context(export), public, closed, traffic)
+
+    metrics: dict[str, Any] = {"runs": 0}
+    profiles = fitted.profiles
+    if profiles:
+        metrics = _metrics(fitted)
+        fitted.public.to_csv(folder / "scored_runs.csv", index=False, float_format="%.6g")
         _logger.info("Serving, each family left out of the fit: %s", metrics["out_of_fold"])
+    if len(fitted.laboratories):
+        fitted.laboratories.to_csv(folder / "laboratory_left_out.csv", index=False, float_format="%.6g")
+
+    separate = _cleaned_runs(workspace, "disaggregated", export)
     if len(separate):
-        scored = score_disaggregated(Context(export.with_sections(engines=profiles)), separate)
+        context = Context(export.with_sections(engines=profiles))
+        scored = score_disaggregated(context, separate.assign(family=separate.model.map(model_family)))
         scored.to_csv(folder / "scored_disaggregated_runs.csv", index=False, float_format="%.6g")
-        metrics["disaggregated"] = _overall(scored) | run_errors(scored, METRICS)
+        width = added_width(scored)
+        metrics["disaggregated"] = _overall(scored) | run_errors(scored, METRICS) | {"added_log_width": width}
+        profiles = {engine: profile | {"disaggregated_width": width} for engine, profile in profiles.items()}
     write_json(folder / "profiles.json", profiles)
+    write_json(folder / "costs_without_origin.json", fitted.costs_without)
     workspace.write_metrics("serving", metrics)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from opcost.estimate.engine.step_time import StepLoad
-from opcost.pipeline.runs.measured_runs import model_family
+from opcost.pipeline.runs.laboratory_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.stages.fit_engines import fit_and_score
 from opcost.predictor import open_context
@@ -59,14 +59,21 @@ def test_a_decode_batch_is_padded_to_the_next_cuda_graph(shipped):
 
 
 def test_a_familys_scores_do_not_depend_on_its_own_measurements():
-    runs = measured_runs("serving").drop(columns=["origin"])
-    runs = runs[(runs.gpu == "h200_sxm") & (runs.engine == "vllm") & (runs.tp == 4)].reset_index(drop=True)
-    runs = runs.assign(family=runs.model.map(model_family))
-    llama = runs.family == "Llama"
-    assert 0 < llama.sum() < len(runs)
-    corrupted = runs.assign(measured_tpot_ms=runs.measured_tpot_ms * np.where(llama, 1.15, 1))
+    public = measured_runs("serving").drop(columns=["origin"])
+    public = public[(public.gpu == "h200_sxm") & (public.engine == "vllm") & (public.tp == 4)].reset_index(drop=True)
+    closed = closed_loop_runs().query("origin == 'llm-inferno'").head(4)
+    traffic = steady_traffic_runs().head(4)
+    llama = public.model.str.contains("Llama")
+    assert 0 < llama.sum() < len(public)
     context = open_context()
-    honest = fit_and_score(context, runs)[1]
-    misled = fit_and_score(context, corrupted)[1]
-    assert misled.tpot_ms[llama].tolist() == pytest.approx(honest.tpot_ms[llama].tolist(), rel=1e-9)
-    assert misled.tpot_ms[~llama].tolist() != pytest.approx(honest.tpot_ms[~llama].tolist(), rel=1e-3)
+    honest = fit_and_score(context, public, closed, traffic)
+
+    def slowed(runs, rows=True):
+        return runs.assign(measured_tpot_ms=runs.measured_tpot_ms * np.where(rows, 1.15, 1))
+
+    misled = fit_and_score(context, slowed(public, llama), slowed(closed), slowed(traffic)).public
+    assert misled.tpot_ms[llama].tolist() == pytest.approx(honest.public.tpot_ms[llama].tolist(), rel=1e-9)
+    assert misled.tpot_ms[~llama].tolist() != pytest.approx(honest.public.tpot_ms[~llama].tolist(), rel=1e-3)
+    misled = fit_and_score(context, public, slowed(closed), slowed(traffic)).laboratories
+    assert misled.tpot_ms.tolist() == pytest.approx(honest.laboratories.tpot_ms.tolist(), rel=1e-9)
+    assert (misled.in_sample_tpot_ms > 1.01 * honest.laboratories.in_sample_tpot_ms).all()

@@ -15,7 +15,7 @@ Cost = float | Floats
 
 @dataclass(frozen=True, kw_only=True)
 class EngineCosts:
-    """Numbers, or arrays over cases. The defaults are estimates made with nothing fitted."""
+    """Numbers, or arrays over cases. The defaults are round figures from which the fit starts."""
 
     # Host time that the GPU waits for, per step and per running sequence.
     step_host_ms: Cost = 0.3
@@ -23,19 +23,27 @@ class EngineCosts:
     # How many times larger both are in releases that schedule only after a step has ended.
     unoverlapped_host_factor: Cost = 3.0
     # One norm, rotary or activation kernel at its floor, and one kernel between those of a compound layer.
-    small_kernel_ms: Cost = 0.002
+    small_kernel_ms: Cost = 0.0025
     glue_kernel_ms: Cost = 0.002
+    # What a collective waits for its slowest rank, per doubling of the ranks. Benchmarks run them in lockstep.
+    rank_wait_ms: Cost = 0.0005
     # Host time per kernel in a step that runs outside a CUDA graph.
     eager_launch_ms: Cost = 0.025
     # The same for the Python around a call of routed experts, latent attention or a delta net.
     compound_call_ms: Cost = 0.5
+    # The same for one piece of a graph, with the mixer after it, in a step with prompts.
+    graph_piece_ms: Cost = 0.2
+    # The sampler's time over that of a greedy one. Top-p sorts the logits.
+    sampling_factor: Cost = 4.0
     # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, real routing, rank skew.
     prefill_scale: Cost = 1.0
     decode_scale: Cost = 1.0
     experts_scale: Cost = 1.0
     communication_scale: Cost = 1.0
+    # The same for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
+    attention_scale: Cost = 1.0
     # The front end: HTTP and scheduling per request, and tokenizing.
-    request_ms: Cost = 10.0
+    request_ms: Cost = 8.0
     tokenize_ms_per_token: Cost = 0.002
     # Decode steps that pass before the scheduler sees a new request.
     polling_steps: Cost = 1.0
@@ -43,12 +51,24 @@ class EngineCosts:
     wave_share: Cost = 0.1
     # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
     wave_persistence: Cost = 0.1
-    clumping: Cost = 0.5
+    clumping: Cost = 0.1
     # How far the wave re-forms where prefill pauses decode.
-    paused_wave_persistence: Cost = 1.0
-    # The share of the other requests that return in the groups that shared a step, and the full steps ahead of each.
-    convoy_share: Cost = 0.0
-    convoy_steps: Cost = 2.0
+    paused_wave_persistence: Cost = 0.8
+    # The share of the other requests that return as a convoy, in the groups that shared a step.
+    convoy_share: Cost = 0.3
+    # A run of stated length is a benchmark. This is how far its requests are equally long, so that groups last.
+    equal_lengths_share: Cost = 0.95
+
+
+# A profile stored before a cost existed was fitted without it. These values leave its other costs their meaning.
+_NEUTRAL_COSTS = {
+    "rank_wait_ms": 0.0,
+    "graph_piece_ms": 0.0,
+    "sampling_factor": 1.0,
+    "attention_scale": 1.0,
+    "paused_wave_persistence": 1.0,
+    "convoy_share": 0.0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +95,7 @@ def engine_profile(sections: Mapping[str, Any], source: Source) -> EngineProfile
     if not stored:
         return EngineProfile()
     return EngineProfile(
-        costs=EngineCosts(**stored["costs"]),
+        costs=EngineCosts(**(_NEUTRAL_COSTS | stored["costs"])),
         tpot_range=tuple(stored["tpot_range"]),
         ttft_range=tuple(stored["ttft_range"]),
         disaggregated_width=fitted.get("disaggregated_width", EngineProfile.disaggregated_width),

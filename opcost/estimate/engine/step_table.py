@@ -15,6 +15,7 @@ from opcost.estimate.engine.rules import Scheduler
 from opcost.estimate.engine.step_time import (
     launching_ms,
     part_scale,
+    piecewise_ms,
     scheduling_ms,
     total_ms,
     untabled_by_sequences,
@@ -79,6 +80,9 @@ class StepTable:
     sequence_ms: list[float]
     scheduling_ms: list[float]
     launching_ms: float
+    piecewise_ms: float
+    # Beside prompts or drafts, decode attention takes at least this.
+    tiled_ms_per_cached_token: float
     # The size that a step is padded to, for those that run from a CUDA graph.
     decode_graphs: dict[int, int]
     mixed_graphs: dict[int, int]
@@ -93,6 +97,8 @@ class StepTable:
         tokens = decoding * width
         sampled = tokens + len(chunks)
         device_ms = self.decode.ms(decoding, context_len) if decoding else 0.0
+        if self.tiled_ms_per_cached_token and (chunks or width > 1):
+            device_ms = max(device_ms, self.tiled_ms_per_cached_token * decoding * context_len)
         graphs = self.decode_graphs
         if chunks:
             graphs = self.mixed_graphs
@@ -103,6 +109,8 @@ class StepTable:
         device_ms += _listed(self.token_ms, padded or tokens) + _listed(self.sequence_ms, sampled)
         if padded is None:
             device_ms = with_launches(device_ms, self.launching_ms)
+        elif chunks:
+            device_ms = with_launches(device_ms, self.piecewise_ms)
         return device_ms + _listed(self.scheduling_ms, decoding + len(chunks))
 
     def prefill_attention_ms(self, chunks: Sequence[Chunk]) -> float:
@@ -178,7 +186,7 @@ def build_step_table(curves: CurveCache, deployment: Deployment, costs: EngineCo
     by_tokens = _scaled_parts(stack, "tokens", tokens, costs) | untabled_by_tokens(tokens, stack.uncovered, costs)
     sequences = np.arange(_LISTED_SEQUENCES + 1.0)
     by_sequences = _scaled_parts(stack, "sequences", sequences, costs)
-    by_sequences |= untabled_by_sequences(sequences, stack.uncovered)
+    by_sequences |= untabled_by_sequences(sequences, stack.uncovered, costs)
     pooled = deployment.layout.attention_dp > 1 and deployment.architecture.experts is not None
     window, windowed = _windowed_layers(deployment)
     return StepTable(
@@ -187,6 +195,8 @@ def build_step_table(curves: CurveCache, deployment: Deployment, costs: EngineCo
         sequence_ms=total_ms(by_sequences).tolist(),
         scheduling_ms=scheduling_ms(sequences, costs, rules).tolist(),
         launching_ms=float(np.ravel(launching_ms(stack.uncovered, costs))[0]),
+        piecewise_ms=float(np.ravel(piecewise_ms(stack.uncovered, costs))[0]),
+        tiled_ms_per_cached_token=float(np.ravel(stack.uncovered.tiled_ms_per_cached_token)[0]),
         decode_graphs=_padding(rules.graph_sizes, max(rules.graph_sizes, default=0)),
         mixed_graphs=_padding(rules.graph_sizes, rules.graph_prefill_tokens),
         prefill=_surface(stack, "prefill", costs),

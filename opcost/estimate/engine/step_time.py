@@ -84,7 +84,9 @@ def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
     """A part's time in a model over its time in the benchmark. Only parts along tokens may depend on `tokens`."""
     if part == "prefill_attention":
         return costs.prefill_scale
-    if part in ("decode_attention", "output_head"):
+    if part == "decode_attention":
+        return costs.decode_scale * costs.attention_scale
+    if part == "output_head":
         return costs.decode_scale
     compute_bound = tokens**2 / (tokens**2 + _COMPUTE_BOUND_TOKENS**2)
     if part == "communication":
@@ -97,17 +99,23 @@ def untabled_by_tokens(tokens: Floats, uncovered: Uncovered, costs: EngineCosts)
     floors_ms = uncovered.small_kernels * costs.small_kernel_ms + uncovered.glue_kernels * costs.glue_kernel_ms
     return {
         "elementwise": np.hypot(floors_ms, uncovered.elementwise_ms_per_token * tokens),
+        "rank_waits": uncovered.rank_waits * costs.rank_wait_ms * np.ones_like(tokens),
         "pipeline_transfer": uncovered.transfer_ms + uncovered.transfer_ms_per_token * tokens,
     }
 
 
-def untabled_by_sequences(sequences: Floats, uncovered: Uncovered) -> dict[str, Floats]:
-    return {"sampling": uncovered.sampling_ms_per_sequence * sequences}
+def untabled_by_sequences(sequences: Floats, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
+    return {"sampling": uncovered.sampling_ms_per_sequence * costs.sampling_factor * sequences}
 
 
 def launching_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
     """What the host needs to launch a whole pass, kernel by kernel."""
     return uncovered.launches * costs.eager_launch_ms + uncovered.compound_calls * costs.compound_call_ms
+
+
+def piecewise_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
+    """The same for a pass with prompts that runs from the pieces of a graph."""
+    return uncovered.graph_pieces * costs.graph_piece_ms
 
 
 def with_launches(device_ms: Time, launches_ms: Time) -> Time:
@@ -127,17 +135,23 @@ def untabled_ms(
     """The rest of a step, given the scaled time of its ops."""
     tokens = load.tokens
     sequences = load.decoding + load.prompts
-    parts = untabled_by_tokens(tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered)
+    parts = untabled_by_tokens(tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered, costs)
     device_ms = table_ms + total_ms(parts)
-    largest_graph = load.graph_batch if load.prompt_tokens is None else rules.graph_prefill_tokens
-    eager = tokens > largest_graph
-    starved_ms = with_launches(device_ms, np.where(eager, launching_ms(uncovered, costs), 0)) - device_ms
+    if load.prompt_tokens is None:
+        launches_ms = np.where(tokens > load.graph_batch, launching_ms(uncovered, costs), 0)
+    else:
+        is_eager = tokens > rules.graph_prefill_tokens
+        launches_ms = np.where(is_eager, launching_ms(uncovered, costs), piecewise_ms(uncovered, costs))
+    starved_ms = with_launches(device_ms, launches_ms) - device_ms
     return parts | {"host": starved_ms + scheduling_ms(sequences, costs, rules)}
 
 
 def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: HostRules) -> dict[str, Floats]:
     tokens = load.tokens
     parts = {part: ms * part_scale(part, tokens, costs) for part, ms in read_tables(stack, load).items()}
+    if load.prompt_tokens is not None:
+        tiled_ms = stack.uncovered.tiled_ms_per_cached_token * load.decoding * load.context_len
+        parts["decode_attention"] = np.maximum(parts["decode_attention"], tiled_ms)
     return parts | untabled_ms(total_ms(parts), load, stack.uncovered, costs, rules)
 
 

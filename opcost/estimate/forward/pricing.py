@@ -55,6 +55,8 @@ def _with_static_scales(bank: OpBank, source: Source, shape: Shape) -> Latency:
     That costs what a tiny quantized GEMM takes beyond a tiny bf16 one, and one pass over the input.
     """
     latency = bank.predict(OPS["gemm"], source, shape)
+    if shape["gemm_dtype"] == "nvfp4":  # only its outer scale is stored; those of its blocks are still computed
+        return latency
     scaling_ms = _scaling_floor_ms(bank, source, shape["gemm_dtype"]) + memory_ms(
         2 * shape["m"] * shape["k"], source.gpu
     )

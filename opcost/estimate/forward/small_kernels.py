@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import log2
 
 from opcost.architectures.layers import Experts, Layer, share
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.forward.mixers import mixer_work
+from opcost.estimate.forward.tiled_decode import tiled_ms_per_cached_token
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
 
 # Kernels behind one call of an op, and calls that run much Python around theirs. Only host time depends on these.
@@ -24,8 +26,13 @@ class Uncovered:
     small_kernels: float
     # Those between the kernels of routed experts, latent attention or a delta net, which engines fuse less.
     glue_kernels: float
+    # Each collective ends with its slowest rank, the later the more ranks there are: the sum of their log2(ranks).
+    rank_waits: float
     launches: float
     compound_calls: float
+    # A step with prompts cuts its CUDA graph at every mixer, which the host launches itself.
+    graph_pieces: float
+    tiled_ms_per_cached_token: float
     elementwise_ms_per_token: float
     sampling_ms_per_sequence: float
     transfer_ms: float
@@ -82,8 +89,11 @@ def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
     return Uncovered(
         small_kernels=small_kernels,
         glue_kernels=glue_kernels,
+        rank_waits=sum(call.count * log2(float(dict(call.fixed).get("num_gpus", 1))) for call in calls),
         launches=small_kernels + glue_kernels + table_launches,
         compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
+        graph_pieces=sum(count for layer, count in architecture.layers if layer.mixer),
+        tiled_ms_per_cached_token=tiled_ms_per_cached_token(deployment),
         elementwise_ms_per_token=moved_bytes / bytes_per_ms,
         sampling_ms_per_sequence=_SAMPLER_BYTES_PER_LOGIT * architecture.vocabulary / bytes_per_ms,
         transfer_ms=hops * _TRANSFER_LATENCY_MS,

@@ -48,8 +48,9 @@ def _generation(source: Source) -> int:
 
 
 def _generated_experts(source: Source, call: Call) -> bool:
-    generated_format = _label(call, "moe_dtype") in ("nvfp4", "fp8_block")
-    return source.engine == "trtllm" and _generation(source) == 10 and generated_format
+    """All three engines serve these with one set of kernels. The others' tables miss a format or time other kernels."""
+    formats = {"trtllm": ("nvfp4", "fp8_block", "w4a8_mxfp4"), "vllm": ("w4a8_mxfp4",)}
+    return _generation(source) == 10 and _label(call, "moe_dtype") in formats.get(source.engine, ())
 
 
 def _generic_experts(source: Source, call: Call) -> bool:
@@ -75,7 +76,7 @@ SUBSTITUTIONS = (
     Substitution(
         applies=_generated_experts,
         engine="sglang",
-        reason="the experts are priced from SGLang's table, the only one that times the trtllm-gen kernels whole.",
+        reason="the experts are priced from SGLang's table, which times the same trtllm-gen kernels whole.",
     ),
     Substitution(
         applies=_generic_experts,

@@ -46,6 +46,10 @@ class Workload(CaseArrays):
         return np.maximum(self.admitted / self.pipeline_depth, 1)
 
     @property
+    def is_endless(self) -> Flags:
+        return np.isnan(self.opening_share)
+
+    @property
     def queued(self) -> Floats:
         """Requests that wait for admission, on average. An opening request has only half the queue before it."""
         return (self.clients - self.admitted) * (1 - np.nan_to_num(self.opening_share) / 2)
@@ -78,6 +82,7 @@ class Schedule:
     ttft_ms: Floats
     tpot_ms: Floats
     queue_ms: Floats
+    busy_share: Floats  # of the clients, those with a request under way; in a short run some are done early
     cycle: Cycle
 
 
@@ -98,8 +103,11 @@ def _prompt_tokens_per_step(work: Workload, costs: EngineCosts) -> Floats:
     by_chance = arrivals_per_step / -np.expm1(-arrivals_per_step)  # a Poisson mean, given at least one
     companions = np.maximum(np.minimum(running, room / work.input_len) - 1, 0)
     by_habit = 1 + costs.clumping * work.stays_together * companions
-    prompts = np.minimum(np.maximum(by_habit, by_chance), running)
-    return np.minimum(prompts * work.input_len, room)
+    later_tokens = np.minimum(np.minimum(np.maximum(by_habit, by_chance), running) * work.input_len, room)
+    # The opening requests fill their steps.
+    opening_tokens = np.minimum(running * work.input_len, room)
+    opening = np.nan_to_num(work.opening_share)
+    return 1 / (opening / opening_tokens + (1 - opening) / later_tokens)
 
 
 def _cycle(stack: CurveStack, work: Workload, costs: EngineCosts) -> Cycle:
@@ -154,7 +162,8 @@ def _grouped_waits_ms(stack: CurveStack, work: Workload, costs: EngineCosts) -> 
     first_waits = np.maximum(work.input_len / step_tokens, 1)
     last_waits = all_tokens / step_tokens
     wave_steps = (first_waits + last_waits) / 2
-    convoy_steps = np.minimum(first_waits + costs.convoy_steps, wave_steps)
+    steps_ahead = np.where(work.overlaps_host, 2, 1)  # the one in progress, and the next if it is already fixed
+    convoy_steps = np.minimum(first_waits + steps_ahead, wave_steps)
     return wave_steps * step_ms, convoy_steps * step_ms
 
 
@@ -162,13 +171,14 @@ def _wait_ms(stack: CurveStack, work: Workload, costs: EngineCosts, cycle: Cycle
     """The mean time from admission to the first token, over requests that arrive in a wave, in a convoy or alone."""
     lone_ms = _lone_wait_ms(work, costs, cycle)
     wave_ms, convoy_ms = _grouped_waits_ms(stack, work, costs)
-    in_convoy = costs.convoy_share * work.stays_together
+    in_convoy = np.where(work.is_endless, costs.convoy_share * work.stays_together, costs.equal_lengths_share)
     staggered_ms = lone_ms + in_convoy * np.maximum(convoy_ms - lone_ms, 0)
 
     # When prefill pauses decode, a whole wave starts decoding in one step, and so comes back as a wave.
-    persistence = np.where(work.mixes_steps, costs.wave_persistence, costs.paused_wave_persistence)
-    opening = np.where(np.isnan(work.opening_share), costs.wave_share, work.opening_share)
-    in_wave = opening + (1 - opening) * persistence * work.stays_together
+    paused = np.where(work.is_endless, costs.paused_wave_persistence * work.stays_together, costs.equal_lengths_share)
+    mixed = np.where(work.is_endless, costs.wave_persistence * work.stays_together, 0)
+    opening = np.where(work.is_endless, costs.wave_share, work.opening_share)
+    in_wave = opening + (1 - opening) * np.where(work.mixes_steps, mixed, paused)
     return np.asarray((1 - in_wave) * staggered_ms + in_wave * wave_ms)
 
 
@@ -189,12 +199,19 @@ def schedule(stack: CurveStack, work: Workload, costs: EngineCosts) -> Schedule:
     longest_wait_ms = np.maximum(cycle_ms - work.gaps * decode_ms, cycle.own_steps * cycle.mixed.step_ms) + decode_ms
     wait_ms = np.where(decodes, np.minimum(wait_ms, longest_wait_ms), cycle_ms)
 
+    # No gap between tokens is longer than a step, unless prefill pauses decode.
+    longest_gap_ms = np.where(work.mixes_steps, np.maximum(cycle.mixed.step_ms, decode_ms), np.inf)
+    wait_ms = np.where(work.is_endless, np.maximum(wait_ms, cycle_ms - work.gaps * longest_gap_ms), wait_ms)
+    tpot_ms = np.where(decodes, np.clip((cycle_ms - wait_ms) / work.gaps, decode_ms, longest_gap_ms), decode_ms)
+
     front_end_ms = costs.request_ms + costs.tokenize_ms_per_token * work.input_len
     queue_ms = work.queued / work.admitted * cycle_ms
-    tpot_ms = np.maximum((cycle_ms - wait_ms) / work.gaps, decode_ms)
+    latency_ms = front_end_ms + queue_ms + wait_ms + work.gaps * tpot_ms
+    turn_ms = front_end_ms + work.clients / work.admitted * cycle_ms
     return Schedule(
         ttft_ms=front_end_ms + queue_ms + wait_ms,
-        tpot_ms=np.where(decodes, tpot_ms, decode_ms),
+        tpot_ms=tpot_ms,
         queue_ms=queue_ms,
+        busy_share=np.where(work.is_endless, 1, np.minimum(latency_ms / turn_ms, 1)),
         cycle=cycle,
     )

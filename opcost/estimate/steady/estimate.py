@@ -47,7 +47,7 @@ def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     memory = admission.memory
     result = schedule(batch.stack, work, batch.costs)
     sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
-    in_system = loads.active_clients * (work.admitted + work.queued) / work.clients
+    in_system = loads.active_clients * result.busy_share
     served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
     metrics = ranged_metrics(
         result.ttft_ms,
