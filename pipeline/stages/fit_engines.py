@@ -10,6 +10,7 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from opcost.estimate.context import Context
+from opcost.features.ops.declaration import Floats
 from opcost.models.export import Export, read_export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.engine_folds import METRICS, engine_ranges, prepare_fit, with_ranges
@@ -30,8 +31,8 @@ class Fitted:
     # Runs with their predictions: the public ones with their family left out, the others with their origin.
     public: pd.DataFrame = field(default_factory=pd.DataFrame)
     laboratories: pd.DataFrame = field(default_factory=pd.DataFrame)
-    # For each laboratory, each engine's costs fitted without it.
-    costs_without: dict[str, Any] = field(default_factory=dict)
+    # For each laboratory, each engine's profile with the costs fitted without it.
+    profiles_without: dict[str, Any] = field(default_factory=dict)
 
 
 def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, traffic: pd.DataFrame) -> Fitted:
@@ -50,9 +51,9 @@ def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, 
     seen = fit.runs.join(fit.predict(vectors, "in_sample_")).join(fit.predict(None, "unfitted_"))
     without_family = fit.left_out("family", sorted(set(fit.runs.family[is_public])))
     scored = seen[is_public].join(fit.predict_unseen("family", without_family))
-    profiles = {
-        engine: {"costs": costs, **engine_ranges(scored, engine)} for engine, costs in fit.costs(vectors).items()
-    }
+
+    def profiles(vectors: Floats) -> dict[str, Any]:
+        return {name: {"costs": costs, **engine_ranges(scored, name)} for name, costs in fit.costs(vectors).items()}
 
     without_origin = fit.left_out("origin", sorted(set(fit.runs.origin[~is_public])))
     is_closed = ~is_public & (fit.runs.index < len(public) + len(closed))
@@ -60,10 +61,10 @@ def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, 
     if is_closed.any():
         laboratories = with_ranges(seen[is_closed].join(fit.predict_unseen("origin", without_origin)), scored)
     return Fitted(
-        profiles=profiles,
+        profiles=profiles(vectors),
         public=pd.concat([with_ranges(scored, scored), unanswered[unanswered.origin == "public"]]).sort_index(),
         laboratories=laboratories,
-        costs_without={origin: fit.costs(each) for origin, each in without_origin.items()},
+        profiles_without={origin: profiles(each) for origin, each in without_origin.items()},
     )
 
 
@@ -132,5 +133,5 @@ def run(config: Config, workspace: Workspace) -> None:
         metrics["disaggregated"] = _overall(scored) | run_errors(scored, METRICS) | {"added_log_width": width}
         profiles = {engine: profile | {"disaggregated_width": width} for engine, profile in profiles.items()}
     write_json(folder / "profiles.json", profiles)
-    write_json(folder / "costs_without_origin.json", fitted.costs_without)
+    write_json(folder / "profiles_without_origin.json", fitted.profiles_without)
     workspace.write_metrics("serving", metrics)

@@ -134,7 +134,7 @@ class StepTable:
 
     def window_ms(self, decoding: int, length: float) -> float:
         """Windowed layers see the mean of min(length, window), which is below min(mean length, window)."""
-        return self.windowed_decode.ms(decoding, length) if self.windowed_decode else 0.0
+        return self.windowed_decode.ms(decoding, min(length, self.window)) if self.windowed_decode else 0.0
 
     def pooling_saves_ms(self, own_tokens: int, mean_tokens: int) -> float:
         """`step_ms` takes all attention groups to be as busy as this one. Return what it saves that they are not."""
