@@ -21,7 +21,8 @@ class Cache:
         self._block_bytes = shape.block_tokens * shape.token_bytes
         self._window_block_bytes = shape.block_tokens * shape.window_token_bytes
         self._whole_window_bytes = shape.window_bytes(shape.window)
-        self._idle_token_bytes = max(shape.token_bytes + shape.window_token_bytes, 1)
+        self._all_token_bytes = max(shape.token_bytes + shape.window_token_bytes, 1)
+        self._most_padding = shape.lookahead + shape.block_tokens
         # What the requests with a prompt in progress hold, and what all running requests save by sharing.
         self._prefilling_bytes = 0
         self.saved_bytes = 0
@@ -42,10 +43,19 @@ class Cache:
             used_bytes += (lengths.count - young.count) * self._whole_window_bytes
         return shape.pool_bytes - used_bytes
 
+    def fits(self, clock: int, more_bytes: int = 0) -> bool:
+        """Whether `free_bytes` is at least `more_bytes`. Mostly a rough bound settles it, with no blocks counted."""
+        lengths = self._batch.lengths
+        most_tokens = lengths.offsets + lengths.count * (clock + self._most_padding)
+        most_bytes = most_tokens * self._all_token_bytes + lengths.count * self.shape.state_bytes
+        if most_bytes + self._prefilling_bytes + more_bytes <= self.shape.pool_bytes:
+            return True
+        return self.free_bytes(clock) >= more_bytes
+
     def evict(self, clock: int) -> None:
         """Drop idle blocks, each prefix from its tail, until the rest fit beside the running requests."""
         block_tokens = self.shape.block_tokens
-        room_tokens = max(self.free_bytes(clock), 0) // self._idle_token_bytes // block_tokens * block_tokens
+        room_tokens = max(self.free_bytes(clock), 0) // self._all_token_bytes // block_tokens * block_tokens
         while self.idle_tokens > room_tokens:
             key, tokens = next(iter(self._idle.items()))
             dropped = min(tokens, self.idle_tokens - room_tokens)

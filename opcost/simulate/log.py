@@ -45,6 +45,14 @@ class Log:
     def mean_running(self) -> float:
         return sum(sample.running for sample in self.samples) / len(self.samples)
 
+    def add_time(self, spent_ms: float, has_prompts: bool, is_full: bool) -> None:
+        if has_prompts:
+            self.prefill_ms += spent_ms
+        else:
+            self.decode_ms += spent_ms
+        if is_full:
+            self.full_ms += spent_ms
+
     def add_gaps(self, gap_ms: float, count: int) -> None:
         self.gaps_ms.append(gap_ms)
         self.gap_counts.append(count)

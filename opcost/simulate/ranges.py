@@ -18,10 +18,12 @@ from opcost.simulate.profile import LogRange, SimulatorProfile
 from opcost.simulate.scenario import Scenario
 from opcost.simulate.slo import latency_of
 
-# The runs with faster and slower steps replay only the start of long traffic.
-_LEAST_REPLAYED = 1000
-_REPLAYED_SHARE = 0.1
+# The runs with faster and slower steps replay only the start of long traffic: (at least, as a share of all).
+_SHORT_REPLAY = (400, 0.03)
+_LONG_REPLAY = (3000, 0.15)
 _REPLAYED_PER_RUNNING = 6
+# When a latency moves this many times as far as the step times, a queue is building, and that takes time to show.
+_QUEUEING_GAIN = 2.5
 # How far each statistic lies from the mean toward the 99th percentile, for the error that is left.
 _TAIL_WEIGHTS = {"_p90_": 0.4, "_p95_": 0.6, "_p99_": 1.0}
 
@@ -84,8 +86,19 @@ def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str
     Near saturation a slightly slower step builds a queue, so this is what widens the ranges there.
     """
     count = len(scenario.traffic)
-    replayed = int(max(_LEAST_REPLAYED, _REPLAYED_SHARE * count, _REPLAYED_PER_RUNNING * log.mean_running))
-    if 1.5 * replayed < count:
+    short, long = (
+        int(max(least, share * count, _REPLAYED_PER_RUNNING * log.mean_running))
+        for least, share in (_SHORT_REPLAY, _LONG_REPLAY)
+    )
+    shifts = _shifts(scenario, log, doubt, short)
+    gain = max(shifts["ttft_ms"][1], shifts["tpot_ms"][1]) / math.log(doubt.slower)
+    if short < min(long, count) and gain > _QUEUEING_GAIN:
+        return _shifts(scenario, log, doubt, long)
+    return shifts
+
+
+def _shifts(scenario: Scenario, log: Log, doubt: StepDoubt, replayed: int) -> dict[str, LogRange]:
+    if replayed < len(scenario.traffic):
         scenario = replace(scenario, traffic=scenario.traffic.take(np.arange(replayed)))
         log = scenario.run()
     centre = scenario.measure(log)

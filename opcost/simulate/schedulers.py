@@ -38,14 +38,9 @@ class Scheduler(ABC):
         self._newcomers: list[Request] = []
         self._last_decode_ms = 0.0
 
+    @abstractmethod
     def schedule(self, seen_until_ms: float) -> None:
         """Plan one step. Requests that arrived after `seen_until_ms` are not yet known to the scheduler."""
-        if self.cache.idle_tokens:
-            self.cache.evict(self.batch.clock)
-        self._fill_step(seen_until_ms)
-
-    @abstractmethod
-    def _fill_step(self, seen_until_ms: float) -> None: ...
 
     def repeatable_steps(self) -> int:
         """How often the planned step can run before the schedule might change, if nothing arrives."""
@@ -53,9 +48,9 @@ class Scheduler(ABC):
             return 1
         batch = self.batch
         steps = batch.steps_to_next_event()
-        if self.cache.free_bytes(batch.clock_after(steps - 1)) >= 0:
+        if self.cache.fits(batch.clock_after(steps - 1)):
             return steps
-        return bisect_left(range(steps), True, key=lambda step: self.cache.free_bytes(batch.clock_after(step)) < 0)
+        return bisect_left(range(steps), True, key=lambda step: not self.cache.fits(batch.clock_after(step)))
 
     def complete(self, steps: int, start_ms: float, end_ms: float) -> list[Request]:
         """Apply the planned step `steps` times. Return the requests that ended."""
@@ -67,6 +62,8 @@ class Scheduler(ABC):
             self.full = False
             for request in ended:
                 self._release(request, request.prompt_len + request.output_len - 1, returns=False)
+        if self.cache.idle_tokens:
+            self.cache.evict(self.batch.clock)
         return ended
 
     def _complete_decodes(self, steps: int, start_ms: float, end_ms: float) -> list[Request]:
@@ -170,11 +167,11 @@ class Scheduler(ABC):
 class RecomputingScheduler(Scheduler):
     """vLLM: decodes first, then prompts in chunks. A prompt enters if it fits, and the newest request gives way."""
 
-    def _fill_step(self, seen_until_ms: float) -> None:
+    def schedule(self, seen_until_ms: float) -> None:
         batch = self.batch
         cache = self.cache
         preempted = False
-        while cache.free_bytes(batch.clock) < 0:
+        while not cache.fits(batch.clock):
             newest = self._prefilling[0] if self._prefilling else next(reversed(batch.requests.values()))
             self._preempt(newest)
             self.waiting.appendleft(newest)
@@ -184,7 +181,7 @@ class RecomputingScheduler(Scheduler):
             budget -= self._add_chunk(self._prefilling[0], budget)
         while self.waiting and budget > 0 and not preempted and (request := self._next_in_queue(seen_until_ms)):
             hit_tokens, held_bytes = cache.look_up(request)
-            if cache.shape.sequence_bytes(request.known_tokens) - held_bytes > cache.free_bytes(batch.clock):
+            if not cache.fits(batch.clock, cache.shape.sequence_bytes(request.known_tokens) - held_bytes):
                 self.full = True
                 break
             budget -= self._admit(hit_tokens, budget)
@@ -206,13 +203,13 @@ class RetractingScheduler(Scheduler):
         self._share = self.FIRST_SHARE * limits.caution
         self._has_long_outputs = False
 
-    def _fill_step(self, seen_until_ms: float) -> None:
+    def schedule(self, seen_until_ms: float) -> None:
         if not self.batch.requests and not self._prefilling:
             self._share = self.FIRST_SHARE * self.limits.caution
             self._has_long_outputs = False
         if self._prefilling or self.waiting:
             self._schedule_prompts(seen_until_ms)
-        if not self.chunks and self.cache.free_bytes(self.batch.clock) < 0:
+        if not self.chunks and not self.cache.fits(self.batch.clock):
             self._retract()
         self.decodes = 0 if self.chunks else len(self.batch.requests)
 
@@ -260,7 +257,7 @@ class RetractingScheduler(Scheduler):
         """Those with the least output go to the back of the queue, and the guess starts again from the survivors."""
         batch = self.batch
         victims = sorted(batch.requests.values(), key=lambda request: (-batch.generated(request), request.prompt_len))
-        while self.cache.free_bytes(batch.clock) < 0:
+        while not self.cache.fits(batch.clock):
             self._preempt(victims[-1])
             self.waiting.append(victims.pop())
         decoded = sum(batch.generated(request) + self.STEPS_AFTER_RETRACTION for request in victims)
@@ -274,7 +271,7 @@ class ReservingScheduler(Scheduler):
         super().__init__(limits, log)
         self._reserved_bytes = 0
 
-    def _fill_step(self, seen_until_ms: float) -> None:
+    def schedule(self, seen_until_ms: float) -> None:
         cache = self.cache
         budget = self.limits.token_budget - len(self.batch.requests) * self.limits.step_width
         while request := self._next_in_queue(seen_until_ms):

@@ -29,6 +29,17 @@ class WorkerSpec:
     time_scale: float = 1.0
 
 
+def _plan_step(scheduler: Scheduler, prices: StepPrices, seen_until_ms: float) -> Line | None:
+    scheduler.schedule(seen_until_ms)
+    if scheduler.chunks:
+        return prices.mixed_ms(scheduler.chunks, scheduler.decodes, scheduler.batch), 0.0, 1
+    if not scheduler.decodes:
+        return None
+    step_ms, slope_ms, straight_steps = prices.decode_line(scheduler.decodes, scheduler.batch)
+    steps = scheduler.repeatable_steps()
+    return step_ms, slope_ms, steps if steps < straight_steps else straight_steps
+
+
 class Worker:
     """Between two events the batch is fixed and each step takes a little longer than the last: one sum prices all.
 
@@ -82,28 +93,11 @@ class Worker:
 
     def _complete(self, now_ms: float) -> list[Request]:
         scheduler = self.schedulers[0]
-        self._account(now_ms, has_prompts=bool(scheduler.chunks), is_full=scheduler.full)
+        self._log.add_time(now_ms - self._start_ms, bool(scheduler.chunks), scheduler.full)
         return scheduler.complete(self._steps, self._start_ms, now_ms)
 
-    def _account(self, now_ms: float, *, has_prompts: bool, is_full: bool) -> None:
-        if has_prompts:
-            self._log.prefill_ms += now_ms - self._start_ms
-        else:
-            self._log.decode_ms += now_ms - self._start_ms
-        if is_full:
-            self._log.full_ms += now_ms - self._start_ms
-
     def _plan(self, seen_until_ms: float) -> Line | None:
-        return self._plan_one(self.schedulers[0], seen_until_ms)
-
-    def _plan_one(self, scheduler: Scheduler, seen_until_ms: float) -> Line | None:
-        scheduler.schedule(seen_until_ms)
-        if scheduler.chunks:
-            return self._spec.prices.mixed_ms(scheduler.chunks, scheduler.decodes, scheduler.batch), 0.0, 1
-        if not scheduler.decodes:
-            return None
-        step_ms, slope_ms, steps = self._spec.prices.decode_line(scheduler.decodes, scheduler.batch)
-        return step_ms, slope_ms, min(steps, scheduler.repeatable_steps())
+        return _plan_step(self.schedulers[0], self._spec.prices, seen_until_ms)
 
     def _elapsed_ms(self, steps: int) -> float:
         return steps * (self._first_ms + self._slope_ms * (steps - 1) / 2)
@@ -127,7 +121,7 @@ class LockstepWorker(Worker):
 
     def _complete(self, now_ms: float) -> list[Request]:
         has_prompts = any(scheduler.chunks for scheduler in self.schedulers)
-        self._account(now_ms, has_prompts=has_prompts, is_full=any(scheduler.full for scheduler in self.schedulers))
+        self._log.add_time(now_ms - self._start_ms, has_prompts, any(scheduler.full for scheduler in self.schedulers))
         ended = []
         for scheduler in self.schedulers:
             if scheduler.load:
@@ -153,7 +147,7 @@ class LockstepWorker(Worker):
     def _plan_micro_batch(self, schedulers: list[Scheduler], seen_until_ms: float) -> list[Line]:
         planned = []
         for scheduler in schedulers:
-            if scheduler.load and (line := self._plan_one(scheduler, seen_until_ms)):
+            if scheduler.load and (line := _plan_step(scheduler, self._spec.prices, seen_until_ms)):
                 tokens = scheduler.decodes * self._spec.limits.step_width + sum(new for new, _ in scheduler.chunks)
                 planned.append((tokens, line))
         mean_tokens = -(-sum(tokens for tokens, _ in planned) // len(schedulers))
