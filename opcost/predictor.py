@@ -12,7 +12,6 @@ from opcost.estimate.results import ServingEstimate, StepEstimate
 from opcost.estimate.steady.estimate import estimate_serving
 from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.estimate import estimate_training
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.models.export import SHIPPED, read_export
 from opcost.simulate.case import SimulationCase
@@ -311,20 +310,70 @@ class Predictor:
         model: str | Path,
         *,
         gpu: str | Path,
-        gpus: int = 1,
-        precision: str = "mixed",
-        seq_len: int = 2048,
-        micro_batch: int = 1,
-        grad_accum: int = 1,
-        tp: int = 1,
-        pp: int = 1,
-        sharding: str = "none",
-        recompute: str = "none",
-        compile: bool = False,
+        gpus: int = _TRAINING.gpus,
+        precision: str = _TRAINING.precision,
+        seq_len: int = _TRAINING.seq_len,
+        micro_batch: int = _TRAINING.micro_batch,
+        grad_accum: int = _TRAINING.grad_accum,
+        tp: int = _TRAINING.tp,
+        pp: int = _TRAINING.pp,
+        sharding: str = _TRAINING.sharding,
+        recompute: str = _TRAINING.recompute,
+        compile: bool = _TRAINING.compile,
         tokens: float | None = None,
+        stack: str | None = None,
+        cp: int = _TRAINING.cp,
+        ep: int = _TRAINING.ep,
+        virtual_stages: int = _TRAINING.virtual_stages,
+        lora_rank: int = _TRAINING.lora_rank,
+        lora_targets: str | None = None,
+        base_weights: str = _TRAINING.base_weights,
+        loss: str | None = None,
+        fused_kernels: bool | None = None,
+        optimizer: str = _TRAINING.optimizer,
+        grad_dtype: str | None = None,
+        gpu_price: float | None = None,
     ) -> TrainingEstimate:
-        """One optimizer step, and with `tokens` the whole run."""
-        return estimate_training(self._context, TrainingCase(**_flags(locals())))
+        """One optimizer step: its time and memory, and with `tokens` the whole run's days and cost.
+
+        Args:
+            model: A built-in name, a config.json or its folder, or a Hugging Face id.
+            gpu: A GPU's name or spec file.
+            gpus: GPUs in the whole job. Data parallelism is gpus / (tp x pp x cp).
+            precision: amp (fp32 weights, autocast), mixed (fp32 master copy), pure (all bf16) or fp8.
+            seq_len: Tokens per sequence.
+            micro_batch: Sequences per data-parallel rank and pass.
+            grad_accum: Micro-batches per optimizer step.
+            tp: Tensor-parallel size.
+            pp: Pipeline-parallel size.
+            sharding: none, zero1 (optimizer state), zero2 (and gradients) or full (and weights).
+            recompute: none, selective (attention), per-op (every second matrix product) or full.
+            compile: Whether torch.compile fuses the element-wise work.
+            tokens: Tokens in the whole run.
+            stack: transformers, torchtune, torchtitan, megatron or other. It decides the arguments left as None.
+            cp: Context-parallel size: the GPUs that share one sequence.
+            ep: Expert-parallel size. It takes no GPUs of its own.
+            virtual_stages: Interleaved chunks per pipeline stage.
+            lora_rank: The adapters' rank. 0 trains every weight.
+            lora_targets: qv, attention or all (the default).
+            base_weights: The frozen weights under adapters: bf16, nf4 (QLoRA) or int4 (GPTQ).
+            loss: plain, fused (holds the logits once) or chunked (never holds them all).
+            fused_kernels: Whether norms, rotary embedding and activation are fused kernels, such as Liger's.
+            optimizer: adamw or adamw8bit.
+            grad_dtype: bf16 or fp32.
+            gpu_price: The price of one GPU-hour.
+
+        Example:
+            >>> run = opcost.load().training(
+            ...     "Llama-3.1-8B", gpu="rtx_4090", lora_rank=16, base_weights="nf4", recompute="full", tokens=1e8
+            ... )
+            >>> run.device_memory_gb < 24
+            True
+        """
+        case = TrainingCase(**_flags(locals()))
+        from opcost.estimate.training.estimate import estimate_training
+
+        return estimate_training(self._context, case)
 
     def runs(
         self, kind: Literal["step", "serving", "simulate", "training"], cases: pd.DataFrame, **defaults: Any
@@ -360,7 +409,18 @@ class Predictor:
         gpu_price: float | Sequence[float] = (),
         **options: Any,
     ) -> Plan:
-        """The best serving configurations. `options` are the flags of `opcost plan serving`."""
+        """The best serving configurations.
+
+        Args:
+            model: As in `serving`.
+            gpu: One GPU kind, or several to compare.
+            gpu_price: The price of one GPU-hour of each kind.
+            options: The flags of `opcost plan serving`.
+
+        Example:
+            >>> opcost.load().plan_serving("Qwen/Qwen3-8B", gpu="h100", max_gpus=1).best[0]["tp"]
+            1
+        """
         from opcost.plan.request import ServingRequest
         from opcost.plan.serving import plan_serving
 
@@ -368,9 +428,29 @@ class Predictor:
         prices = list(gpu_price) if isinstance(gpu_price, Sequence) else [gpu_price]
         return plan_serving(self._context, ServingRequest(model=model, gpus=gpus, gpu_prices=prices, **options))
 
-    def plan_training(self, model: str | Path, *, gpu: str | Path, **options: Any) -> Plan:
-        """The fastest training configurations that fit. `options` are the flags of `opcost plan training`."""
-        from opcost.plan.training import plan_training
-        from opcost.plan.training_request import TrainingRequest
+    def plan_training(
+        self,
+        model: str | Path,
+        *,
+        gpu: str | Path | Sequence[str | Path],
+        gpu_price: float | Sequence[float] = (),
+        **options: Any,
+    ) -> Plan:
+        """The training configurations that fit: the fastest first, or with prices the cheapest.
 
-        return plan_training(self._context, TrainingRequest(model=model, gpu=gpu, **options))
+        Args:
+            model: As in `training`.
+            gpu: One GPU kind, or several to compare.
+            gpu_price: The price of one GPU-hour of each kind.
+            options: `global_batch` (sequences per optimizer step), `top` (configurations to list), and
+                any argument of `training`, which pins that choice.
+
+        Example:
+            >>> plan = opcost.load().plan_training("Llama-3.1-8B", gpu=["h100", "h200"], gpu_price=[2.5, 3.5], gpus=8)
+            >>> plan.best[0]["gpu"]
+            'h100_sxm'
+        """
+        from opcost.plan.training import plan_training
+        from opcost.plan.training_request import training_request
+
+        return plan_training(self._context, training_request(model, gpu, gpu_price, options))

@@ -32,16 +32,6 @@ MaxSeqs = Annotated[int | None, option("Most running sequences.", "the engine's"
 MemoryFraction = Annotated[float | None, option("The engine's memory fraction.", "the engine's")]
 GpuPrice = Annotated[float | None, option("The price of one GPU for an hour.")]
 
-Gpus = Annotated[int | None, option("GPUs in the whole job.", 1)]
-Precision = Annotated[str | None, option("amp, mixed, pure or fp8.", "mixed")]
-SeqLen = Annotated[int | None, option("Tokens per sequence.", 2048)]
-MicroBatch = Annotated[int | None, option("Sequences per data-parallel rank and pass.")]
-GradAccum = Annotated[int | None, option("Micro-batches per optimizer step.")]
-Sharding = Annotated[str | None, option("none, zero1 or full.")]
-Recompute = Annotated[str | None, option("none, selective or full.")]
-Compile = Annotated[bool | None, option("Element-wise work is fused by torch.compile.", None, "--compile/--no-compile")]
-Tokens = Annotated[float | None, option("Tokens in the whole run, such as 2e12, for its days and GPU-hours.")]
-
 TableEngine = Annotated[str | None, option("The engine, if the table names none.")]
 Dtype = Annotated[str | None, option("The dtype, if the table has none.")]
 Op = Annotated[str | None, option("The op, if the columns do not tell.")]

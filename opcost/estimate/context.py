@@ -10,6 +10,7 @@ from opcost.architectures.layers import Architecture
 from opcost.architectures.loading import load_architecture
 from opcost.estimate.cases import DeploymentCase
 from opcost.estimate.engine.deploy import deploy
+from opcost.estimate.engine.logged_cache import with_logged_cache
 from opcost.estimate.forward.curves import CurveCache
 from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.training.work import TrainingPricer
@@ -56,5 +57,5 @@ class Context:
         if key not in self._deployments:
             if len(self._deployments) >= _MAX_DEPLOYMENTS:
                 self._deployments.clear()
-            self._deployments[key] = deploy(architecture, gpu, case)
+            self._deployments[key] = with_logged_cache(deploy(architecture, gpu, case), self.export.sections)
         return self._deployments[key]
