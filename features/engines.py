@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from functools import lru_cache
 
@@ -15,7 +14,6 @@ NO_ENGINE = ""
 _ALIASES = {"tensorrtllm": "trtllm", "trt": "trtllm", "sgl": "sglang"}
 _NUMBERED = re.compile(r"v?\d+\.\d+(\.\d+)?([.-]?rc\d+)?")
 NEWEST = Version("1!0")  # an epoch sorts after every plain number
-_NEIGHBOURS_PER_LEVEL = 100.0
 
 
 def engine_key(label: str) -> str:
@@ -41,15 +39,3 @@ def release(version: str) -> Version:
 
 def is_before(version: str, first_with_change: str) -> bool:
     return release(version) < release(first_with_change)
-
-
-@lru_cache(maxsize=1024)
-def version_position(version: str) -> float:
-    """Place a version on a number line. Blank and unnumbered builds count as newest."""
-    match = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?(?:[.-]?rc(\d+))?", version.strip().lower())
-    if match is None:
-        return math.inf
-    major, minor, patch, candidate = match.groups()
-    last = int(candidate) - _NEIGHBOURS_PER_LEVEL if candidate else 0
-    digits = (int(major), int(minor), int(patch or 0), last)
-    return sum(digit / _NEIGHBOURS_PER_LEVEL**level for level, digit in enumerate(digits))

@@ -12,6 +12,17 @@ from opcost.features.ops.declaration import Floats
 
 
 @dataclass(frozen=True, slots=True)
+class CacheFormat:
+    """How an engine stores the cache."""
+
+    element_bytes: float
+    # Whether a recurrent state has 16 bits unless the checkpoint asks for 32.
+    narrow_state: bool = False
+    # Whether sparse attention's fp8 entries keep scales and a 16-bit rotary part, as FlashMLA's do.
+    packed_latent: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class CacheUse:
     """Bytes on one GPU."""
 

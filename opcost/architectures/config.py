@@ -16,11 +16,14 @@ _ALIASES = {
     "num_attention_heads": ("n_head", "n_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv"),
     "intermediate_size": ("ffn_hidden_size", "n_inner", "ffn_dim"),
-    "max_position_embeddings": ("n_positions", "seq_length", "max_seq_len"),
+    "max_position_embeddings": ("n_positions", "seq_length", "max_seq_len", "model_max_length"),
     "vocab_size": ("padded_vocab_size",),
-    "head_dim": ("kv_channels",),
-    "num_experts": ("num_local_experts", "n_routed_experts"),
-    "num_experts_per_tok": ("experts_per_token",),
+    "head_dim": ("kv_channels", "attention_head_dim"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token", "num_experts_per_token", "top_k_experts", "moe_k"),
+    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
+    "first_k_dense_replace": ("num_dense_layers",),
+    "moe_latent_size": ("routed_expert_hidden_size",),
 }
 
 
@@ -46,7 +49,8 @@ class Config:
         if value is None:
             return fallback or 0
         number = float(value) if isinstance(value, str) and value.strip().isdecimal() else value
-        lowest, highest = int(fallback != 0), MAX_LAYERS if key == "num_hidden_layers" else _MAX_SIZE
+        lowest = 0 if fallback == 0 else 1
+        highest = MAX_LAYERS if key == "num_hidden_layers" else _MAX_SIZE
         if type(number) not in (int, float) or not lowest <= number <= highest or number % 1:
             raise InputError(
                 f"{self.origin}: '{key}' must be a whole number from {lowest} to {highest:,}, not {value!r}."
@@ -71,3 +75,13 @@ class Config:
     def listed(self, key: str) -> list[Any]:
         entries = self.get(key)
         return entries if isinstance(entries, list) else []
+
+    def section(self, key: str) -> Config:
+        """The keys under `key`, or none."""
+        values = self.get(key)
+        return Config(self.origin, values if isinstance(values, Mapping) else {}, {})
+
+    def overrides_of_layer(self, index: int) -> Config:
+        """A layer's own entry of `per_layer_config`, whose keys may have leading zeros."""
+        layers = self.section("per_layer_config")
+        return layers.section(next((key for key in layers.values if str(key).zfill(4) == f"{index:04}"), ""))

@@ -2,147 +2,80 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-from opcost.architectures.config import Config
-from opcost.architectures.families import FAMILIES
+from opcost.architectures.building import build_architecture
+from opcost.architectures.builtin import builtin_configs, builtin_names, find_builtin
 from opcost.architectures.layers import Architecture
-from opcost.architectures.quantization import read_quantization
-from opcost.architectures.unfamiliar import guess_family, refuse_unmodelled_layers
-from opcost.errors import InputError, unknown_name
-from opcost.features.files.text import MAX_DOCUMENT_BYTES, read_mapping
+from opcost.errors import InputError, plausible_names, unknown_name
+from opcost.features.files.text import read_mapping
+
+__all__ = ["build_architecture", "builtin_configs", "load_architecture"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HUB_TIMEOUT_S = 15
-_VARIANT_SUFFIX = re.compile(r"-(instruct|chat|it|hf|base|thinking)\b")
-# Wrappers such as LLaVA's leave out of `text_config` whatever equals Llama 2 7B's.
-_NESTED_DEFAULTS = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 11008}
-
-
-@cache
-def builtin_configs() -> dict[str, dict[str, Any]]:
-    entries = json.loads(Path(__file__).with_name("builtin.json").read_text(encoding="utf-8"))
-    return {name: entries.get(entry.get("like"), {}) | entry for name, entry in entries.items()}
-
-
-def _name_key(name: str) -> str:
-    """Fine-tuned variants share their base model's shapes."""
-    return _VARIANT_SUFFIX.sub("", name.lower().rsplit("/", 1)[-1].removeprefix("meta-"))
-
-
-@cache
-def _builtin_by_key() -> dict[str, str]:
-    return {_name_key(name): name for name in builtin_configs()}
-
-
-@cache
-def _builtin(name: str) -> Architecture:
-    return build_architecture(builtin_configs()[name], name)
-
-
-def builtin_name(label: str) -> str | None:
-    name = _builtin_by_key().get(_name_key(label))
-    # Another publisher's model of the same name is often quantized or pruned.
-    return name if name and label.lower().rpartition("/")[0] in ("", name.lower().partition("/")[0]) else None
+# ModelOpt keeps its quantization block in a file of its own.
+_SIDE_FILE = "hf_quant_config.json"
 
 
 def load_architecture(model: str | Path) -> Architecture:
-    label, path = str(model).strip(), Path(str(model).strip())
+    """A path that exists wins, then a built-in name; only what is left asks the Hub."""
+    label = str(model).strip()
     if label and os.path.exists(label):  # noqa: PTH110 - Path.exists raises on an overlong name
-        return _from_file(path / "config.json" if path.is_dir() else path)
-    if name := builtin_name(label):
-        return _builtin(name)
+        return _from_path(Path(label))
+    return _by_name(label)
+
+
+@cache
+def _by_name(label: str) -> Architecture:
+    if builtin := find_builtin(label):
+        return build_architecture(builtin.config, builtin.name, builtin.repository)
     if label.lower().endswith(".json") or label.startswith((".", "/", "~")):
         raise InputError(f"{label}: no such file or directory.")
     if _HUB_ID.fullmatch(label):
         return _from_hub(label)
-    short_names = [name.split("/")[1] for name in builtin_configs()]
-    raise unknown_name("model", label, short_names, "See `opcost list models`, or give a config.json or a Hub id.")
+    hint = "See `opcost list models`, or give a config.json or a Hub id."
+    raise _unknown_model(label, hint, with_publisher=False)
 
 
-def _from_file(path: Path) -> Architecture:
-    values, side_file = read_mapping(path), path.with_name("hf_quant_config.json")
-    if path.name == "config.json" and not values.get("quantization_config") and side_file.is_file():
+def _unknown_model(label: str, hint: str, *, with_publisher: bool) -> InputError:
+    """Suggest listed models before their variants."""
+    listed = list(builtin_configs())
+    every = builtin_names()
+    if not with_publisher:
+        listed = [name.partition("/")[2] for name in listed]
+        every = [name.partition("/")[2] for name in every]
+    return unknown_name("model", label, listed if plausible_names(label, listed) else every, hint)
+
+
+def _from_path(path: Path) -> Architecture:
+    file = path / "config.json" if path.is_dir() else path
+    values = read_mapping(file)
+    if not file.name.endswith("config.json"):
+        return build_architecture(values, str(file))
+    side_file = file.with_name(file.name.removesuffix("config.json") + _SIDE_FILE)
+    if not values.get("quantization_config") and side_file.is_file():
         values["quantization_config"] = read_mapping(side_file)
-    return build_architecture(values, str(path))
+    return build_architecture(values, str(file), str(file.parent) if file.name == "config.json" else None)
 
 
-def _download_json(model_id: str, file: str) -> Any:
-    import urllib.request
-
-    endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    request = urllib.request.Request(f"{endpoint}/{model_id}/resolve/main/{file}")
-    if token := os.environ.get("HF_TOKEN"):
-        request.add_unredirected_header("Authorization", f"Bearer {token}")
-    with urllib.request.urlopen(request, timeout=_HUB_TIMEOUT_S) as response:
-        return json.loads(response.read(MAX_DOCUMENT_BYTES))
-
-
-@cache
 def _from_hub(model_id: str) -> Architecture:
-    from contextlib import suppress
-    from http.client import HTTPException
+    from opcost.architectures.hub import HubError, cached_file, fetch_file
 
     try:
-        if os.environ.get("HF_HUB_OFFLINE", "0").lower() in ("1", "true", "yes", "on"):
-            raise OSError("HF_HUB_OFFLINE is set")
-        values = dict(_download_json(model_id, "config.json"))
-    except (OSError, ValueError, TypeError, RecursionError, HTTPException) as error:
-        hint = f"It is not built in, and its config.json could not be downloaded ({error}); gated models need HF_TOKEN."
-        raise unknown_name("model", model_id, builtin_configs(), hint) from error
-    if not values.get("quantization_config") and re.search("fp[48]", model_id.lower()):
-        with suppress(OSError, ValueError, HTTPException):  # only ModelOpt checkpoints have this file
-            values["quantization_config"] = _download_json(model_id, "hf_quant_config.json")
+        values = fetch_file(model_id, "config.json")
+    except HubError as error:
+        hint = (
+            f"It is not built in or in the Hub's cache, and its config.json could not be downloaded ({error});"
+            " gated models need `hf auth login` or HF_TOKEN."
+        )
+        raise _unknown_model(model_id, hint, with_publisher=True) from error
+    if not values.get("quantization_config"):
+        values["quantization_config"] = cached_file(model_id, _SIDE_FILE)
+    if not values["quantization_config"] and re.search("fp[48]|modelopt", model_id.lower()):
+        with suppress(HubError):
+            values["quantization_config"] = fetch_file(model_id, _SIDE_FILE)
     return build_architecture(values, model_id)
-
-
-def build_architecture(values: Mapping[str, Any], name: str) -> Architecture:
-    values = {str(key).strip().lower() if str(key).isupper() else key: value for key, value in values.items()}
-    nested = values.get("text_config") or values.get("llm_config") or values.get("language_config")
-    notes: list[str] = []
-    text, defaults = values, {}
-    if isinstance(nested, dict):
-        text = {key: values[key] for key in ("model_type", "tie_word_embeddings") if key in values} | nested
-        defaults = _NESTED_DEFAULTS
-        notes.append("only the text decoder is counted, not the vision or audio encoder.")
-    model_type = str(text.get("model_type") or "unnamed").strip().lower().removesuffix("_text")
-    config = Config(name, text, defaults)
-    refuse_unmodelled_layers(config, model_type)
-    family = FAMILIES.get(model_type)
-    if family is None:
-        family, assumption = guess_family(config, model_type)
-        notes.append(assumption)
-    config = replace(config, defaults=defaults | dict(family.defaults))
-    layer_count = config.size("num_hidden_layers")
-    block = values.get("quantization_config") or text.get("quantization_config")
-    return Architecture(
-        name=name,
-        family=model_type,
-        hidden=config.size("hidden_size"),
-        vocabulary=config.size("vocab_size"),
-        layers=tuple(Counter(family.layer(config, index) for index in range(layer_count)).items()),
-        max_positions=_max_positions(config),
-        tied_embeddings=config.flag("tie_word_embeddings"),
-        learned_positions=family.learned_positions,
-        norm_bias=family.norm_bias,
-        quantization=read_quantization(block, layer_count, name, notes),
-        assumptions=tuple(notes),
-    )
-
-
-def _max_positions(config: Config) -> int:
-    positions = config.size("max_position_embeddings", config.defaults["max_position_embeddings"])
-    scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    if isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":
-        original, factor = scaling.get("original_max_position_embeddings", positions), scaling.get("factor", 1)
-        if isinstance(original, int) and isinstance(factor, int | float) and 1 < factor < 1024:
-            return max(positions, int(original * factor))
-    return positions

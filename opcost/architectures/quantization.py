@@ -1,75 +1,79 @@
-"""Read a checkpoint's quantization block: transformers, compressed-tensors and ModelOpt styles."""
+"""Give every module of a checkpoint the format that its quantization config says."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opcost.architectures.layers import Quantization
+from opcost.architectures.config import Config
+from opcost.architectures.family import Family
+from opcost.architectures.layers import Layer
+from opcost.architectures.matrices import Module
+from opcost.architectures.module_names import USUAL_PATHS
+from opcost.architectures.quantization_styles import Rules, read_rules
+from opcost.architectures.weight_formats import BF16, Mix, Quantization, WeightFormat, usual_format
 from opcost.errors import InputError
 
-_EXCLUSION_KEYS = ("modules_to_not_convert", "ignore", "exclude_modules", "ignored_layers")
-_MODELOPT = {"nvfp4": "nvfp4", "fp8_pb": "fp8_block", "fp8": "fp8", "w4a": "int4", "int4": "int4", "int8": "int8"}
+
+def _module_parameters(layer: Layer, hidden: int) -> Counter[Module]:
+    parameters: Counter[Module] = Counter()
+    parameters["experts"] = layer.routed_parameters(hidden)
+    for linear in layer.linears(hidden):
+        if linear.module:
+            parameters[linear.module] += linear.weights
+    return +parameters
 
 
-def _by_bits(bits: object, notes: list[str]) -> str:
-    if bits not in (4, 8):
-        notes.append(f"{bits}-bit weights have no benchmark: timed and sized as int4.")
-    return "int8" if bits == 8 else "int4"
+def _format_of(rules: Rules, paths: Sequence[str], default: WeightFormat) -> WeightFormat:
+    return next((stored for patterns, stored in rules.named if any(map(patterns.matches, paths))), default)
 
 
-def _compressed_tensors(block: Mapping[str, Any], notes: list[str]) -> str:
-    groups = [group for group in (block.get("config_groups") or {}).values() if group.get("weights")]
-    if not groups:
-        return "bf16"
-    weights = groups[0]["weights"]
-    if weights.get("type") != "float":
-        return _by_bits(weights.get("num_bits"), notes)
-    if weights.get("num_bits") == 4:
-        return "mxfp4" if weights.get("group_size") == 32 else "nvfp4"
-    return "fp8_block" if weights.get("strategy") == "block" else "fp8"
+def _default_format(block: Mapping[str, Any], config: Config, rules: Rules, module: Module) -> WeightFormat:
+    if module == "experts" and "fp4" in (config.get("expert_dtype"), block.get("expert_dtype")):
+        return usual_format("mxfp4")
+    if module != "experts" and block.get("quant_method") == "mxfp4" and config.size("num_experts", 0):
+        return BF16  # this method converts routed experts alone
+    return rules.default
 
 
-def _weights(block: Mapping[str, Any], notes: list[str]) -> str:
-    method, algorithm = str(block.get("quant_method", "")).lower(), str(block.get("quant_algo") or "").lower()
-    if known := next((dtype for prefix, dtype in _MODELOPT.items() if algorithm.startswith(prefix)), None):
-        return known
-    if "config_groups" in block:
-        return _compressed_tensors(block, notes)
-    if "fp8" in method:
-        return "fp8_block" if block.get("weight_block_size") else "fp8"
-    if method == "mxfp4":
-        return "mxfp4"
-    if block.get("load_in_4bit") or block.get("load_in_8bit"):
-        notes.append("bitsandbytes weights are timed with the engines' own, faster, integer kernels.")
-        return "int4" if block.get("load_in_4bit") else "int8"
-    if bits := block.get("bits") or block.get("w_bit"):
-        return _by_bits(bits, notes)
-    notes.append(f"quantization '{method or algorithm}' is unknown: assumed bf16 weights. Choose with --weights.")
-    return "bf16"
+def _cache_dtype(block: Mapping[str, Any]) -> str | None:
+    return "fp8" if block.get("kv_cache_quant_algo") or block.get("kv_cache_scheme") else None
 
 
-def read_quantization(block: Any, layer_count: int, origin: str, notes: list[str]) -> Quantization:
-    """Assumptions are appended to `notes`."""
+def _mix(parameters: Counter[WeightFormat]) -> Mix:
+    return tuple((stored, count / parameters.total()) for stored, count in parameters.most_common())
+
+
+def read_quantization(
+    block: Any, config: Config, family: Family, layers: Sequence[Layer], notes: list[str]
+) -> Quantization:
+    """Walk the layers in order, look each module up in the block's rules, and keep the share of each format.
+
+    Assumptions are appended to `notes`.
+    """
     if not block:
         return Quantization()
     try:
         block = block.get("quantization", block)
-        weights = _weights(block, notes)
-        excluded = [str(name) for key in _EXCLUSION_KEYS for name in block.get(key) or []]
-        cache = block.get("kv_cache_quant_algo") or block.get("kv_cache_scheme")
-    except (AttributeError, TypeError) as error:
-        raise InputError(f"{origin}: 'quantization_config' is not laid out as any known format.") from error
-    excluded = [name for name in excluded if not any(word in name for word in ("vision", "visual", "norm", "indexer"))]
-
-    def mostly_excluded(*words: str) -> bool:
-        names = [name for name in excluded if any(word in name for word in words)]
-        every_layer = any(not any(character.isdigit() for character in name) for name in names)
-        return every_layer or len(names) > layer_count / 2
-
+        rules = read_rules(block, notes)
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise InputError(f"{config.origin}: 'quantization_config' is not laid out as any known format.") from error
+    hidden = config.size("hidden_size")
+    paths = {**USUAL_PATHS, **family.module_paths}
+    by_module: dict[Module, Counter[WeightFormat]] = defaultdict(Counter)
+    for index, layer in enumerate(layers):
+        for module, parameters in _module_parameters(layer, hidden).items():
+            names = [f"layers.{index}.{path}" for path in paths[module]]
+            by_module[module][_format_of(rules, names, _default_format(block, config, rules, module))] += parameters
+    by_module["output_head"][_format_of(rules, ["lm_head"], BF16)] = hidden * config.size("vocab_size")
+    quantized = sum(by_module.values(), Counter[WeightFormat]())
+    del quantized[BF16]
+    if not quantized and any(stored != BF16 for _, stored in rules.named):
+        notes.append("the quantization config names no module that is known: assumed bf16. Choose with --weights.")
     return Quantization(
-        weights=weights,
-        kv_cache="fp8" if cache else None,
-        attention=not mostly_excluded("self_attn"),
-        dense_mlps=not mostly_excluded("shared_experts", "shared_expert*", "shared_expert.", "mlp.up_proj"),
+        weights=quantized.most_common(1)[0][0].dtype if quantized else "bf16",
+        kv_cache=_cache_dtype(block),
+        modules={module: _mix(parameters) for module, parameters in by_module.items()},
     )

@@ -74,21 +74,6 @@ def test_absent_keys_take_the_familys_defaults_and_null_means_none():
     assert [(layer.mixer.window, count) for layer, count in gemma.layers] == [(4096, 10), (None, 2)]
 
 
-@pytest.mark.parametrize(
-    ("block", "weights", "attention"),
-    [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block", True),
-        ({"quant_method": "gptq", "bits": 4}, "int4", True),
-        ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}, "mxfp4", False),
-        ({"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}, "nvfp4", True),
-        ({"config_groups": {"g": {"weights": {"type": "float", "num_bits": 8}}}}, "fp8", True),
-    ],
-)
-def test_quantization_blocks(block, weights, attention):
-    quantization = build_architecture(TINY | {"model_type": "llama", "quantization_config": block}, "q").quantization
-    assert (quantization.weights, quantization.attention) == (weights, attention)
-
-
 def test_an_unfamiliar_decoder_says_what_was_assumed():
     model = build_architecture(TINY | {"model_type": "novel"}, "n")
     assert model.parameters() == 2 * 100 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 96 + 2 * 64) + 64

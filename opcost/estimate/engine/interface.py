@@ -5,16 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from opcost.architectures.cache_use import CacheUse
+from opcost.architectures.attention import CompressedAttention
+from opcost.architectures.cache_use import CacheFormat, CacheUse
+from opcost.architectures.layers import Architecture
+from opcost.estimate.engine.weights import Tiles, loaded_bytes
+from opcost.estimate.engine.working_memory import CONTEXT_BYTES, activation_bytes, communication_bytes
 from opcost.estimate.forward.deployment import Deployment
+from opcost.features.engines import NEWEST, release
+from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
-MIB = 2**20
-GIB = 2**30
 NO_SEQUENCE_LIMIT = 2**31
 
 
@@ -58,34 +62,72 @@ class Pools:
 
     use: CacheUse
     shared_bytes: Floats
-    # The limit that a fixed number of state slots sets.
+    # The limit that a separate pool of states or of window tokens sets.
     max_sequences: Floats
     # The cache's size in tokens, as the start-up log gives it.
     tokens: Floats
 
 
 class Engine(ABC):
+    title: ClassVar[str]
+    # The release whose defaults apply when none is named, which is the newest that the op tables measure;
+    # and the newest whose source was read.
+    assumed_version: ClassVar[str]
+    newest_version: ClassVar[str]
+
+    def is_before(self, deployment: Deployment, first_with_change: str) -> bool:
+        version = release(deployment.source.version)
+        return (release(self.assumed_version) if version == NEWEST else version) < release(first_with_change)
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return True
+
     @abstractmethod
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         """The defaults. A given `max_seqs` replaces the default one, and may change the graphs."""
 
+    def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
+        """For a checkpoint that declares none. Compressed attention's kernels read only fp8."""
+        return "fp8" if architecture.has_mixer(CompressedAttention) else "bf16"
+
     @abstractmethod
-    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weight_bytes: float, free: Floats) -> Floats:
+    def expert_tiles(self, deployment: Deployment) -> Tiles: ...
+
+    def weight_bytes(self, deployment: Deployment) -> float:
+        return loaded_bytes(deployment, self.expert_tiles(deployment))
+
+    def activation_bytes(self, deployment: Deployment, limits: Limits) -> Floats:
+        return activation_bytes(deployment, limits.step_tokens, limits.max_seqs)
+
+    @abstractmethod
+    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weights: float, activations: Floats) -> Floats:
         """The memory that the engine gives to the cache. Each applies its memory fraction to something else."""
 
-    def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats) -> Pools:
-        """How the engine lays that memory out."""
-        use = deployment.architecture.cache(deployment.formats.cache_element_bytes, deployment.layout.tp)
-        return single_pool(use.times(deployment.stage_share), pool_bytes)
+    @abstractmethod
+    def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats, lengths: Floats) -> Pools:
+        """How the engine lays that memory out, for sequences of `lengths` tokens."""
+
+    def cache_notes(self, deployment: Deployment) -> list[str]:
+        """Where the engine holds far less than the model would allow, and the flag that changes it."""
+        return []
 
 
-def single_pool(use: CacheUse, pool_bytes: Floats) -> Pools:
-    token_bytes = use.full_bytes_per_token + use.window_bytes_per_token
+def free_bytes(deployment: Deployment, weights: float, activations: Floats) -> Floats:
+    """What is physically left for a cache."""
+    return deployment.gpu.memory_bytes - CONTEXT_BYTES - communication_bytes(deployment) - weights - activations
+
+
+def stage_use(deployment: Deployment, stored: CacheFormat) -> CacheUse:
+    """The least that a sequence holds on the fullest pipeline stage."""
+    return deployment.architecture.cache(stored, deployment.layout.tp).times(deployment.stage_share)
+
+
+def single_pool(use: CacheUse, pool_bytes: Floats, logged_bytes_per_token: Floats | float) -> Pools:
     return Pools(
         use=use,
         shared_bytes=pool_bytes,
         max_sequences=np.full_like(pool_bytes, NO_SEQUENCE_LIMIT),
-        tokens=np.floor(pool_bytes / max(token_bytes, 1)),
+        tokens=np.floor(pool_bytes / np.maximum(logged_bytes_per_token, 1)),
     )
 
 

@@ -4,75 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 
-from opcost.architectures.cache_use import CacheUse
-from opcost.architectures.layers import Architecture, Layer
+from opcost.architectures.cache_use import CacheFormat, CacheUse
+from opcost.architectures.layers import Architecture
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.engine.interface import Limits
+from opcost.estimate.engine.interface import Limits, free_bytes, stage_use
 from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
-from opcost.estimate.engine.working_memory import activation_bytes, context_bytes
-from opcost.estimate.forward.calls import stored_dtype
+from opcost.estimate.engine.working_memory import activation_bytes
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
-from opcost.features.dtypes import DTYPES
 from opcost.features.ops.declaration import Floats
 
 GB = 1e9
-# Group scales and zero points that the dtype's nominal size leaves out.
-_INT4_SCALE_BYTES = 2.5 / 128
 _MAX_SUGGESTED_GPUS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Bytes on the fullest GPU. Fields are numbers, or arrays over cases."""
+    """Bytes on the fullest GPU. Arrays are over cases. A model that does not fit has a negative `cache_pool`."""
 
-    weights: Any
-    activations: Any
-    reserve: Any
-    cache_pool: Any
-
-
-def _weight_bytes(dtype: str) -> float:
-    return DTYPES[dtype].weight_bytes + _INT4_SCALE_BYTES * (dtype == "int4")
+    weights: float
+    activations: Floats
+    reserve: Floats
+    cache_pool: Floats
 
 
-def _layer_bytes(deployment: Deployment, layer: Layer) -> float:
-    hidden, layout = deployment.architecture.hidden, deployment.layout
-    total = 2.0 * layer.norms * hidden
-    for block in (layer.mixer, layer.feed_forward):
-        total += 2 * block.vector_parameters(hidden)
-        for linear in block.linears(hidden, layout.tp):
-            total += linear.weights * _weight_bytes(stored_dtype(deployment.formats, linear))
-    return total + layer.routed_parameters(hidden) / layout.stage_gpus * _weight_bytes(deployment.formats.weights)
-
-
+@lru_cache(maxsize=1024)
 def weight_bytes(deployment: Deployment) -> float:
-    architecture, layout = deployment.architecture, deployment.layout
-    layers = sum(count * _layer_bytes(deployment, layer) for layer, count in architecture.layers)
-    tables = 1 if architecture.tied_embeddings or layout.pp > 1 else 2
-    return layers * deployment.stage_share + 2 * tables * architecture.embedding_parameters / layout.tp
+    return ENGINE_RULES[deployment.source.engine].weight_bytes(deployment)
 
 
-def sequence_bytes(deployment: Deployment, tokens: Any) -> Any:
-    architecture, layout = deployment.architecture, deployment.layout
-    whole = architecture.cache(deployment.formats.cache_element_bytes, layout.tp).bytes_at(tokens)
-    return whole * deployment.stage_share
+def sequence_bytes(deployment: Deployment, tokens: Floats) -> Floats:
+    """The least cache that a sequence needs, whatever the engine makes of it."""
+    return stage_use(deployment, CacheFormat(deployment.formats.cache_element_bytes)).bytes_at(tokens)
 
 
-def footprint(deployment: Deployment, step_tokens: Any, sequences: Any, fraction: Any | None) -> Footprint:
-    """Divide the fullest GPU's memory. A `fraction` of None stands for all that the GPU has."""
-    total = deployment.gpu.memory_bytes
+def footprint(deployment: Deployment, step_tokens: Floats, sequences: Floats, fraction: Floats | None) -> Footprint:
+    """Divide the fullest GPU's memory as the engine does. With no `fraction`, the cache gets all that is left."""
     weights = weight_bytes(deployment)
-    activations = activation_bytes(deployment, step_tokens, sequences)
-    pool = total - weights - activations - context_bytes(deployment)
-    if fraction is not None:
+    if fraction is None:
+        activations = activation_bytes(deployment, step_tokens, sequences)
+        pool = free_bytes(deployment, weights, activations)
+    else:
+        engine = ENGINE_RULES[deployment.source.engine]
         limits = Limits(step_tokens=step_tokens, max_seqs=sequences, memory_fraction=fraction)
-        pool = ENGINE_RULES[deployment.source.engine].cache_pool_bytes(deployment, limits, weights, pool)
-        pool = pool + deployment.pool_correction_bytes
-    return Footprint(weights, activations, total - weights - activations - pool, pool)
+        activations = engine.activation_bytes(deployment, limits)
+        pool = engine.cache_pool_bytes(deployment, limits, weights, activations) + deployment.pool_correction_bytes
+    return Footprint(weights, activations, deployment.gpu.memory_bytes - weights - activations - pool, pool)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,8 +70,8 @@ class CacheRoom:
 def cache_room(deployment: Deployment, limits: Limits, lengths: Floats) -> CacheRoom:
     """Divide memory as the engine does, then count the sequences of `lengths` tokens that its cache holds."""
     memory = footprint(deployment, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
-    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0))
-    each_bytes = pools.use.bytes_at(lengths)
+    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0), lengths)
+    each_bytes = np.maximum(pools.use.bytes_at(lengths), 1)
     sequences = np.minimum(np.floor(pools.shared_bytes / each_bytes), pools.max_sequences)
     return CacheRoom(footprint=memory, sequence_bytes=each_bytes, sequences=sequences, tokens=pools.tokens)
 
@@ -120,8 +100,13 @@ def cache_layout(
     token_budget: int | None = None,
     max_seqs: int | None = None,
     memory_fraction: float | None = None,
+    mean_tokens: float | None = None,
 ) -> CacheLayout:
-    """The cache on one attention group's fullest GPU. None takes the engine's default."""
+    """The cache on one attention group's fullest GPU. None takes the engine's default.
+
+    A separate pool for windows holds more sequences if their `mean_tokens` do not fill the window.
+    """
+    lengths = np.array([mean_tokens or deployment.architecture.max_positions], dtype=float)
     defaults = default_scheduler(deployment, max_seqs)
     limits = Limits(
         step_tokens=np.array([token_budget or defaults.token_budget], dtype=float),
@@ -129,7 +114,7 @@ def cache_layout(
         memory_fraction=np.array([memory_fraction or defaults.memory_fraction]),
     )
     memory = footprint(deployment, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
-    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0))
+    pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0), lengths)
     return CacheLayout(
         pool_bytes=float(pools.shared_bytes[0]),
         full_bytes_per_token=pools.use.full_bytes_per_token,
@@ -154,14 +139,15 @@ def layouts_of(architecture: Architecture, gpus: int, gpus_per_node: float) -> I
 
 def does_not_fit(deployment: Deployment, room_bytes: Callable[[Deployment], float], what: str) -> DoesNotFitError:
     """Explain a shortfall. `room_bytes` is what a deployment has to spare once `what` is in memory."""
-    gpu, architecture = deployment.gpu, deployment.architecture
+    gpu = deployment.gpu
+    architecture = deployment.architecture
     counts = (2**power for power in range(_MAX_SUGGESTED_GPUS.bit_length()))
     layouts = (layout for gpus in counts for layout in layouts_of(architecture, gpus, gpu.gpus_per_node))
     fitting = next((layout for layout in layouts if room_bytes(replace(deployment, layout=layout)) >= 0), None)
     remedy = f"No layout of up to {_MAX_SUGGESTED_GPUS} GPUs fits."
     if fitting:
         flags = f"--tp {fitting.tp}" + (f" --pp {fitting.pp}" if fitting.pp > 1 else "")
-        remedy = f"The smallest layout that fits is {flags} ({fitting.gpus} GPU{'s' * (fitting.gpus > 1)})."
+        remedy = f"The smallest layout that fits is {flags} ({fitting.gpus} GPU{'s' if fitting.gpus > 1 else ''})."
     return DoesNotFitError(
         f"{architecture.name} does not fit in memory on {deployment.layout.gpus} x {gpu.name}: each GPU needs"
         f" {(gpu.memory_bytes - room_bytes(deployment)) / GB:,.1f} GB ({weight_bytes(deployment) / GB:,.1f} GB of"

@@ -8,9 +8,8 @@ from opcost.estimate.engine.trtllm.rules import Trtllm
 from opcost.estimate.engine.vllm.rules import Vllm
 from opcost.estimate.forward.deployment import Deployment
 
-__all__ = ["ENGINE_RULES", "MAX_GRAPH_BATCH", "Scheduler", "default_scheduler"]
+__all__ = ["ENGINE_RULES", "Scheduler", "default_scheduler"]
 
-MAX_GRAPH_BATCH = 512
 ENGINE_RULES: dict[str, Engine] = {"vllm": Vllm(), "sglang": Sglang(), "trtllm": Trtllm()}
 
 

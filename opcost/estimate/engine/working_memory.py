@@ -1,33 +1,56 @@
-"""Memory that a running model needs beside its weights and cache."""
+"""Memory that a running model needs beside its weights and cache, in any engine."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from opcost.architectures.layers import Experts
-from opcost.estimate.engine.interface import GIB
+from opcost.architectures.layers import Experts, Layer
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.ops.declaration import Floats
 
-_CONTEXT_BYTES = 0.7 * GIB
-_COMMUNICATION_BYTES = 0.5 * GIB
+MIB = 2**20
+GIB = 2**30
+CONTEXT_BYTES = 0.5 * GIB
+_NCCL_BYTES = 0.42 * GIB
+MULTICAST_BYTES = 1.83 * GIB
+_SLOWEST_SWITCHED_LINK_GB_S = 200
+_MAX_SAMPLED_SEQUENCES = 1024
 
 
-def context_bytes(deployment: Deployment) -> float:
-    """The CUDA context and kernels, and NCCL's buffers."""
-    return _CONTEXT_BYTES + (_COMMUNICATION_BYTES if deployment.layout.gpus > 1 else 0)
+def has_multicast(deployment: Deployment) -> bool:
+    """Whether the GPUs can reduce within an NVLink switch, which needs large buffers of its own."""
+    gpu = deployment.gpu
+    return deployment.layout.gpus > 1 and gpu.sm_version >= 90 and gpu.intra_node_gb_s >= _SLOWEST_SWITCHED_LINK_GB_S
+
+
+def communication_bytes(deployment: Deployment) -> float:
+    """NCCL's buffers. It uses multicast only among more than two GPUs."""
+    if has_multicast(deployment) and deployment.layout.stage_gpus > 2:
+        return MULTICAST_BYTES
+    return _NCCL_BYTES if deployment.layout.gpus > 1 else 0
+
+
+def expert_bytes_per_token(deployment: Deployment, experts: Experts) -> float:
+    """Two buffers hold a row for each chosen expert, on the way up and on the way down."""
+    layout = deployment.layout
+    hidden = experts.routed_width(deployment.architecture.hidden)
+    width = experts.expert.width / layout.expert_tp
+    row_elements = max(hidden, (experts.expert.matrices - 1) * width) + max(hidden, width)
+    return 2 * experts.topk * layout.attention_dp * row_elements
+
+
+def dense_bytes_per_token(deployment: Deployment, layer: Layer) -> float:
+    """A few copies of the hidden state, and the output of the layer's widest matrix with half as much again."""
+    hidden = deployment.architecture.hidden
+    widest = max(linear.outputs for linear in layer.linears(hidden, deployment.layout.tp))
+    return 2 * (4 * hidden * layer.residual_streams + 1.5 * widest)
 
 
 def activation_bytes(deployment: Deployment, step_tokens: Floats, sequences: Floats) -> Floats:
-    """One layer's widest tensors are alive at a time, and the sampler holds two fp32 copies of the logits."""
-    architecture, layout, widest = deployment.architecture, deployment.layout, 0.0
-    for layer, _ in architecture.layers:
-        block = layer.feed_forward
-        if isinstance(block, Experts):
-            rows = block.topk * layout.attention_dp
-            widest = max(widest, rows * (architecture.hidden + 3 * block.expert.width / layout.expert_tp))
-        else:
-            widest = max(widest, 3 * block.width / layout.tp)
-    return (
-        2 * step_tokens * (4 * architecture.hidden + widest) + 8 * np.minimum(sequences, 1024) * architecture.vocabulary
-    )
+    """One layer's tensors are alive at a time, and the sampler holds two fp32 copies of the logits."""
+    architecture = deployment.architecture
+    token_bytes = max(dense_bytes_per_token(deployment, layer) for layer, _ in architecture.layers)
+    if architecture.experts:
+        token_bytes += expert_bytes_per_token(deployment, architecture.experts)
+    logits = np.minimum(sequences, _MAX_SAMPLED_SEQUENCES) * architecture.vocabulary
+    return step_tokens * token_bytes + 8 * logits

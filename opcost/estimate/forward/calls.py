@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from opcost.architectures.layers import Attention, Experts, Layer, Linear, Mixer, share
-from opcost.estimate.forward.deployment import Deployment, Formats
+from opcost.architectures.attention import Attention
+from opcost.architectures.layers import Experts, Layer, Mixer
+from opcost.architectures.matrices import Linear, share
+from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.forward.mixers import mixer_work
+from opcost.features.ops.hyper_connection import HyperConnection
 
 # What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
 Axis = Literal["tokens", "sequences", "prefill", "decode"]
@@ -24,7 +27,6 @@ PARTS: dict[str, Axis] = {
 }
 _ROUTING = "power_law_1.01"
 _STATIC_SCALES = ("fp8", "nvfp4")
-_BF16_ROLES = ("router", "decay_gates", "index_key", "output_head")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,8 @@ class Call:
     scale: float = 1
     # Whether the checkpoint stores its activation scales.
     static_scales: bool = False
+    # Whether the op only stands in for a like kernel that no table times.
+    stands_in: bool = False
 
 
 def call(name: str, part: str, op: str, /, count: float = 1, scale: float = 1, **fixed: str | float) -> Call:
@@ -53,17 +57,12 @@ def nccl_call(name: str, collective: str, gpus: int, elements: float, count: flo
     return call(name, "communication", "nccl", count, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
 
 
-def stored_dtype(formats: Formats, linear: Linear) -> str:
-    if linear.role in _BF16_ROLES:
-        return "bf16"
-    return (formats.dense_mlps if linear.role.startswith("mlp") else formats.attention) or formats.weights
-
-
-def _linear_call(deployment: Deployment, linear: Linear, part: str) -> Call:
-    dtype = deployment.kernel_dtype(stored_dtype(deployment.formats, linear))
-    return replace(
-        gemm_call(linear.role, part, linear.outputs, linear.inputs, dtype), static_scales=dtype in _STATIC_SCALES
-    )
+def _linear_calls(deployment: Deployment, linear: Linear, part: str) -> Iterator[Call]:
+    """Where layers differ in format, each format runs for its share of them."""
+    for stored, layer_share in deployment.formats.mix(linear.module):
+        dtype = deployment.kernel_dtype(stored)
+        product = gemm_call(linear.role, part, linear.outputs, linear.inputs, dtype, layer_share)
+        yield replace(product, static_scales=dtype in _STATIC_SCALES)
 
 
 def mixer_calls(deployment: Deployment, mixer: Mixer) -> Iterator[Call]:
@@ -72,53 +71,87 @@ def mixer_calls(deployment: Deployment, mixer: Mixer) -> Iterator[Call]:
         for linear in mixer.linears(deployment.architecture.hidden, deployment.layout.tp):
             # Decode works on the latent and never expands it.
             part = "prefill_attention" if linear.role == "kv_up" else "projections"
-            yield _linear_call(deployment, linear, part)
+            yield from _linear_calls(deployment, linear, part)
     for kernel in work.kernels:
-        yield Call(kernel.name, kernel.part, kernel.op, tuple(kernel.fixed.items()), kernel.count)
+        fixed = tuple(kernel.fixed.items())
+        yield Call(kernel.name, kernel.part, kernel.op, fixed, kernel.count, stands_in=kernel.stands_in)
 
 
-def _experts_call(deployment: Deployment, experts: Experts) -> Call:
-    layout, dtype = deployment.layout, deployment.kernel_dtype(deployment.formats.weights)
-    if dtype == "mxfp4" and deployment.gpu.supports("fp4"):
-        dtype = "w4a8_mxfp4"
-    return call(
-        "experts", "experts", "moe", scale=layout.attention_dp,
-        moe_dtype=dtype, distribution=_ROUTING,
-        hidden_size=deployment.architecture.hidden, inter_size=experts.expert.width, matrices=2 + experts.expert.gated,
-        topk=experts.topk, num_experts=experts.count, moe_tp_size=layout.expert_tp, moe_ep_size=layout.ep,
-    )  # fmt: skip
+def _expert_calls(deployment: Deployment, experts: Experts) -> Iterator[Call]:
+    layout = deployment.layout
+    for stored, layer_share in deployment.formats.mix("experts"):
+        dtype = deployment.kernel_dtype(stored)
+        if dtype == "mxfp4" and deployment.gpu.supports("fp4"):
+            dtype = "w4a8_mxfp4"
+        yield call(
+            "experts",
+            "experts",
+            "moe",
+            count=layer_share,
+            scale=layout.attention_dp,
+            moe_dtype=dtype,
+            distribution=_ROUTING,
+            hidden_size=experts.routed_width(deployment.architecture.hidden),
+            inter_size=experts.expert.width,
+            matrices=experts.expert.matrices,
+            topk=experts.topk,
+            num_experts=experts.count,
+            moe_tp_size=layout.expert_tp,
+            moe_ep_size=layout.ep,
+        )
+
+
+def _residual_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
+    for part in HyperConnection.parts:
+        yield call(
+            f"residual_mixing_{part}",
+            "projections",
+            "mhc_module",
+            part=part,
+            hidden_size=deployment.architecture.hidden,
+            hc_mult=layer.residual_streams,
+            num_sites=len(layer.blocks),
+        )
 
 
 def compute_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
-    yield from mixer_calls(deployment, layer.mixer)
-    for linear in layer.feed_forward.linears(deployment.architecture.hidden, deployment.layout.tp):
-        yield _linear_call(deployment, linear, "mlp")
+    if layer.mixer:
+        yield from mixer_calls(deployment, layer.mixer)
+    if layer.feed_forward:
+        for linear in layer.feed_forward.linears(deployment.architecture.hidden, deployment.layout.tp):
+            yield from _linear_calls(deployment, linear, "mlp")
     if isinstance(layer.feed_forward, Experts):
-        yield _experts_call(deployment, layer.feed_forward)
+        yield from _expert_calls(deployment, layer.feed_forward)
+    if layer.residual_streams > 1:
+        yield from _residual_calls(deployment, layer)
 
 
 def _communication_calls(deployment: Deployment, layer: Layer) -> Iterator[Call]:
-    layout, hidden = deployment.layout, deployment.architecture.hidden
-    exchanges = layout.attention_dp > 1 and isinstance(layer.feed_forward, Experts)
-    if layout.tp > 1:
+    """Each block ends in an all-reduce, unless its experts exchange tokens among attention groups."""
+    layout = deployment.layout
+    hidden = deployment.architecture.hidden
+    reductions = len(layer.blocks)
+    if layout.attention_dp > 1 and isinstance(layer.feed_forward, Experts):
+        reductions -= 1
+        for collective in ("all_gather", "reduce_scatter"):
+            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+    if layout.tp > 1 and reductions:
         group: dict[str, str | float] = {"allreduce_dtype": "bf16", "launch": "graph", "num_gpus": layout.tp}
-        yield call("all_reduce", "communication", "all_reduce", 1 if exchanges else 2, hidden, **group)
+        yield call("all_reduce", "communication", "all_reduce", reductions, hidden, **group)
         if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm == "across_heads":
             # The heads are spread over GPUs, so the norms' two fp32 sums per token must be reduced as well.
             yield call("qk_norm_all_reduce", "communication", "all_reduce", 1, 4, **group)
-    if exchanges:
-        for collective in ("all_gather", "reduce_scatter"):
-            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
 
 
 def head_call(deployment: Deployment) -> Call:
     architecture = deployment.architecture
     outputs = share(architecture.vocabulary, deployment.layout.tp)
-    return gemm_call("output_head", "output_head", outputs, architecture.hidden)
+    head = Linear("output_head", outputs, architecture.hidden, "output_head")
+    return next(_linear_calls(deployment, head, "output_head"))
 
 
 def forward_calls(deployment: Deployment) -> list[Call]:
-    """Every call of a pass through all pipeline stages, equal ones merged."""
+    """A pass through all pipeline stages is a sum of op calls: list each layer's, and merge those that are equal."""
     counts: dict[Call, float] = {}
     for layer, layers in deployment.architecture.layers:
         for each in (*compute_calls(deployment, layer), *_communication_calls(deployment, layer)):

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from opcost.architectures.layers import Architecture, Attention, GatedDeltaNet, share
+from opcost.architectures.attention import Attention, CompressedAttention
+from opcost.architectures.layers import Architecture, Mixer
+from opcost.architectures.matrices import Module, share
+from opcost.architectures.recurrent import GatedDeltaNet
+from opcost.architectures.weight_formats import ALL_BF16, Mix, WeightFormat, usual_format
 from opcost.errors import InputError
-from opcost.estimate.cases import CACHE_DTYPES, WEIGHT_DTYPES, DeploymentCase, check_count, checked_dtype
+from opcost.estimate.cases import check_count
 from opcost.features.dtypes import DTYPES
-from opcost.features.engines import engine_name
 from opcost.features.gpus import Gpu
 from opcost.models.catalog import Source
 
 MAX_WAYS = 4096
-_FOUR_BIT = ("nvfp4", "mxfp4", "int4")
-# Checkpoints in these formats usually ship scales for an fp8 cache, which the engines then use.
-_FP8_CACHE_WEIGHTS = ("fp8", "nvfp4")
+FOUR_BIT = ("nvfp4", "mxfp4", "int4")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,16 +42,25 @@ class Layout:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Formats:
-    """The dtype in which each part's weights are stored."""
+    """How weights and cache are stored. A module that `modules` leaves out has `weights`, but for the output head."""
 
     weights: str = "bf16"
-    attention: str | None = None
-    dense_mlps: str | None = None
     kv_cache: str = "bf16"
+    modules: Mapping[Module, Mix] = field(default_factory=dict, hash=False)
 
     @property
     def cache_element_bytes(self) -> float:
         return DTYPES[self.kv_cache].weight_bytes
+
+    def mix(self, module: Module | None) -> Mix:
+        if module is not None and module in self.modules:
+            return self.modules[module]
+        if module is None or module == "output_head":
+            return ALL_BF16
+        return ((usual_format(self.weights), 1.0),)
+
+    def weight_bytes(self, module: Module | None) -> float:
+        return sum(stored.weight_bytes * part for stored, part in self.mix(module))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,22 +83,27 @@ class Deployment:
         layers = self.architecture.layer_count
         return share(layers, self.layout.pp) / layers
 
-    def kernel_dtype(self, stored: str) -> str:
-        """Without the matching unit, a kernel widens the weights to bf16 as it reads them."""
-        if self.gpu.supports(DTYPES[stored].pipe):
-            return stored
-        return "int4" if stored in _FOUR_BIT else "int8_wo"
+    def kernel_dtype(self, stored: WeightFormat) -> str:
+        """Without quantized activations and a unit for them, a kernel widens the weights to bf16 as it reads them."""
+        if self.gpu.supports(DTYPES[stored.dtype].pipe) and not stored.weight_only:
+            return stored.dtype
+        return "int4" if stored.dtype in FOUR_BIT else "int8_wo"
+
+
+def _check_mixer(mixer: Mixer, tp: int) -> None:
+    if mixer.heads % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.heads} attention heads.")
+    if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.kv_heads} KV heads, or be a multiple.")
+    if isinstance(mixer, GatedDeltaNet) and mixer.key_heads % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.key_heads} linear-attention key heads.")
+    if isinstance(mixer, CompressedAttention) and mixer.output_groups % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.output_groups} groups of attention heads.")
 
 
 def check_tensor_parallel(architecture: Architecture, tp: int) -> None:
-    for layer, _ in architecture.layers:
-        mixer = layer.mixer
-        if mixer.heads % tp:
-            raise InputError(f"tp is {tp}; it must divide the model's {mixer.heads} attention heads.")
-        if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
-            raise InputError(f"tp is {tp}; it must divide the model's {mixer.kv_heads} KV heads, or be a multiple.")
-        if isinstance(mixer, GatedDeltaNet) and mixer.key_heads % tp:
-            raise InputError(f"tp is {tp}; it must divide the model's {mixer.key_heads} linear-attention key heads.")
+    for mixer, _ in architecture.mixers:
+        _check_mixer(mixer, tp)
 
 
 def check_pipeline(architecture: Architecture, pp: int) -> None:
@@ -112,35 +128,3 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
 def check_length(architecture: Architecture, name: str, tokens: int) -> None:
     if tokens > architecture.max_positions:
         raise InputError(f"{name} is {tokens:,} tokens; the model's limit is {architecture.max_positions:,}.")
-
-
-def choose_formats(architecture: Architecture, gpu: Gpu, case: DeploymentCase, notes: list[str]) -> Formats:
-    checkpoint = architecture.quantization
-    weights = checked_dtype("weights", case.weights or checkpoint.weights, WEIGHT_DTYPES)
-    attention, dense_mlps = checkpoint.attention, checkpoint.dense_mlps
-    if weights != checkpoint.weights:
-        attention, dense_mlps = not (architecture.experts and weights in _FOUR_BIT), True
-        if not attention:
-            notes.append(f"attention weights stay in bf16, as in most {weights} checkpoints of MoE models.")
-    if not gpu.supports(DTYPES[weights].pipe):
-        notes.append(f"{gpu.name} has no {DTYPES[weights].pipe} unit: {weights} runs weight-only, in bf16 arithmetic.")
-    kv_cache = case.kv_cache or checkpoint.kv_cache
-    if kv_cache is None and weights in _FP8_CACHE_WEIGHTS and gpu.supports("fp8"):
-        kv_cache = "fp8"
-        notes.append(f"assumed an fp8 KV cache, as is usual with {weights} weights. Choose with --kv-cache.")
-    return Formats(
-        weights=weights,
-        attention=weights if attention else "bf16",
-        dense_mlps=weights if dense_mlps else "bf16",
-        kv_cache=checked_dtype("kv_cache", kv_cache or "bf16", CACHE_DTYPES),
-    )
-
-
-def deploy(architecture: Architecture, gpu: Gpu, case: DeploymentCase) -> Deployment:
-    layout, notes = Layout(case.tp, case.pp, case.ep, case.attention_dp), list(architecture.assumptions)
-    check_layout(architecture, layout)
-    source = Source(gpu, engine_name(case.engine), (case.engine_version or "").strip().lower().removeprefix("v"))
-    formats = choose_formats(architecture, gpu, case, notes)
-    if layout.pp > 1 or layout.attention_dp > 1:
-        notes.append("no body of measured runs validates pipeline or attention-data parallelism.")
-    return Deployment(architecture, source, layout, formats, tuple(notes))

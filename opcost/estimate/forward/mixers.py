@@ -9,15 +9,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, assert_never
 
-from opcost.architectures.layers import Attention, GatedDeltaNet, Indexer, LatentAttention, Mixer, share
+from opcost.architectures.attention import Attention, CompressedAttention, Indexer, LatentAttention
+from opcost.architectures.layers import Mixer
+from opcost.architectures.matrices import share
+from opcost.architectures.recurrent import DeltaAttention, GatedDeltaNet, Mamba2
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.ops import gdn, latent_modules, mla
 from opcost.features.ops.attention import FULL_WINDOW
 
 Fixed = Mapping[str, str | float]
-_NORM_PASSES = {"none": 0, "per_head": 1, "across_heads": 2}
+_NORM_PASSES = {"none": 0, "per_head": 1, "each_head": 1, "across_heads": 2}
 # One pass reads and writes a bf16 element.
 _PASS_BYTES = 4
+_HIGHEST_COMPRESSION = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class Kernel:
     fixed: Fixed
     # The time relative to the op's, where the model's widths differ from the table's.
     count: float = 1
+    # Whether the op only stands in for a like kernel that no table times.
+    stands_in: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -92,10 +98,16 @@ def _latent_attention(deployment: Deployment, mixer: LatentAttention) -> MixerWo
     )
 
 
+def _projection_dtype(deployment: Deployment) -> str:
+    """Tables of whole blocks have one dtype for all projections."""
+    commonest, _ = deployment.formats.mix("attention")[0]
+    return deployment.kernel_dtype(commonest)
+
+
 def _sparse_attention(deployment: Deployment, mixer: LatentAttention, indexer: Indexer) -> MixerWork:
     fixed: Fixed = {
         "kv_cache_dtype": deployment.formats.kv_cache,
-        "gemm_type": deployment.kernel_dtype(deployment.formats.attention or deployment.formats.weights),
+        "gemm_type": _projection_dtype(deployment),
         "mla_dtype": "bf16",
         "indexer": "shared" if indexer.shared else "own",
         "num_heads": share(mixer.heads, deployment.layout.tp),
@@ -112,14 +124,33 @@ def _sparse_attention(deployment: Deployment, mixer: LatentAttention, indexer: I
     return MixerWork(kernels=kernels, includes_projections=True)
 
 
-def _recurrent_kernels(op: str, parts: tuple[str, ...], fixed: Fixed) -> list[Kernel]:
-    kernels = []
-    for part in parts:
-        kernels.append(Kernel(part, "prefill_attention", op, {"phase": "context", "part": part, **fixed}))
-        kernels.append(
-            Kernel(part, "decode_attention", op, {"phase": "generation", "part": part, "seq_len": 1, **fixed})
-        )
-    return kernels
+def _compressed_attention(deployment: Deployment, mixer: CompressedAttention) -> MixerWork:
+    """A layer with the window alone is priced as the most compressed kind, which adds little to its window."""
+    fixed: Fixed = {
+        "kv_cache_dtype": deployment.formats.kv_cache,
+        "gemm_type": _projection_dtype(deployment),
+        "num_heads": share(mixer.heads, deployment.layout.tp),
+        "compress_ratio": mixer.ratio or _HIGHEST_COMPRESSION,
+        "hidden_size": deployment.architecture.hidden,
+        "q_lora_rank": mixer.q_rank,
+        "index_topk": mixer.selected_entries,
+    }
+    name = "compressed_attention_block"
+    stands_in = not mixer.ratio
+    kernels = [
+        Kernel(name, "prefill_attention", "dsv4_context_module", {"prefix": 0, **fixed}, stands_in=stands_in),
+        Kernel(name, "decode_attention", "dsv4_generation_module", fixed, stands_in=stands_in),
+    ]
+    return MixerWork(kernels=kernels, includes_projections=True)
+
+
+def _in_both_phases(op: str, part: str, fixed: Fixed, *, stands_in: bool = False) -> list[Kernel]:
+    prefill: Fixed = {"phase": "context", "part": part, **fixed}
+    decode: Fixed = {"phase": "generation", "part": part, "seq_len": 1, **fixed}
+    return [
+        Kernel(part, "prefill_attention", op, prefill, stands_in=stands_in),
+        Kernel(part, "decode_attention", op, decode, stands_in=stands_in),
+    ]
 
 
 def _delta_net(deployment: Deployment, mixer: GatedDeltaNet) -> MixerWork:
@@ -129,10 +160,40 @@ def _delta_net(deployment: Deployment, mixer: GatedDeltaNet) -> MixerWork:
     keys = share(mixer.key_heads, tp) * mixer.key_dim
     fixed: Fixed = {"num_k_heads": share(keys, gdn.HEAD_DIM), "num_v_heads": share(values, gdn.HEAD_DIM)}
     return MixerWork(
-        kernels=_recurrent_kernels("gdn", gdn.Gdn.parts, fixed),
+        kernels=[*_in_both_phases("gdn", "convolution", fixed), *_in_both_phases("gdn", "recurrence", fixed)],
         glue_kernels=5,
         # The channels are split into queries, keys and values; the gated norm reads two rows and writes one.
         elementwise_bytes_per_token=_PASS_BYTES * mixer.channels(tp) + 6 * values,
+    )
+
+
+def _delta_attention(deployment: Deployment, mixer: DeltaAttention) -> MixerWork:
+    """The convolution is Mamba's kernel. Its rows in the `kda` tables also time a wait for the host."""
+    tp = deployment.layout.tp
+    values = share(mixer.heads, tp) * mixer.head_dim
+    return MixerWork(
+        kernels=[
+            *_in_both_phases("mamba2", "convolution", {"channels": mixer.channels(tp)}),
+            *_in_both_phases("kda", "recurrence", {"num_v_heads": share(values, gdn.HEAD_DIM)}),
+        ],
+        glue_kernels=3,
+        # The decay is made in fp32 from a bf16 row; the gated norm reads two rows and writes one.
+        elementwise_bytes_per_token=12 * values,
+    )
+
+
+def _mamba2(deployment: Deployment, mixer: Mamba2) -> MixerWork:
+    """No table times the scan. A delta net with a state of equal size moves the same bytes, and stands in for it."""
+    tp = deployment.layout.tp
+    heads = share(mixer.width(tp) * mixer.state_dim, gdn.HEAD_DIM**2)
+    like_delta_net: Fixed = {"num_k_heads": share(heads, 2), "num_v_heads": heads}
+    return MixerWork(
+        kernels=[
+            *_in_both_phases("mamba2", "convolution", {"channels": mixer.channels(tp)}),
+            *_in_both_phases("gdn", "recurrence", like_delta_net, stands_in=True),
+        ],
+        glue_kernels=2,
+        elementwise_bytes_per_token=6 * mixer.width(tp),
     )
 
 
@@ -147,5 +208,11 @@ def mixer_work(deployment: Deployment, mixer: Mixer) -> MixerWork:
             return _latent_attention(deployment, mixer)
         case GatedDeltaNet():
             return _delta_net(deployment, mixer)
+        case CompressedAttention():
+            return _compressed_attention(deployment, mixer)
+        case DeltaAttention():
+            return _delta_attention(deployment, mixer)
+        case Mamba2():
+            return _mamba2(deployment, mixer)
         case _:
             assert_never(mixer)

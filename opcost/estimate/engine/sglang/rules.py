@@ -1,40 +1,195 @@
-"""SGLang's defaults by version, and how it accounts for memory."""
+"""SGLang's defaults by version, and how it accounts for memory.
+
+Weights and cache share its fraction of the memory that is free before loading. Windows and recurrent states get
+pools of a fixed size, which the other layers cannot borrow from.
+"""
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass, replace
+
 import numpy as np
 
-from opcost.estimate.engine.interface import MIB, Engine, Limits, Scheduler, sizes_up_to
-from opcost.estimate.engine.working_memory import context_bytes
+from opcost.architectures.attention import CompressedAttention, LatentAttention
+from opcost.architectures.cache_use import CacheFormat, CacheUse
+from opcost.architectures.encoders import Encoder
+from opcost.architectures.layers import Architecture
+from opcost.architectures.recurrent import DeltaAttention, GatedDeltaNet
+from opcost.estimate.engine.interface import (
+    Engine,
+    Limits,
+    Pools,
+    Scheduler,
+    free_bytes,
+    single_pool,
+    sizes_up_to,
+    stage_use,
+)
+from opcost.estimate.engine.weights import Tiles
+from opcost.estimate.engine.working_memory import CONTEXT_BYTES, MIB, communication_bytes
 from opcost.estimate.forward.deployment import Deployment
+from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
-_GRAPH_SIZES = (1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 513, 16))
-_CHUNKS = ((35, 2048), (60, 4096), (160, 8192), (np.inf, 16384))
+
+@dataclass(frozen=True, slots=True)
+class _Tier:
+    below_gib: float
+    chunk: int
+    # The largest decode graph, with fewer than four GPUs and with more.
+    top_graph: int
+    wide_top_graph: int
+
+
+_LARGE_TIERS = (_Tier(160, 8192, 256, 512), _Tier(math.inf, 16384, 512, 512))
+_TIERS_BEFORE_1 = (_Tier(20, 2048, 8, 8), _Tier(35, 2048, 24, 80), _Tier(60, 4096, 32, 160), *_LARGE_TIERS)
+_TIERS = (_Tier(20, 2048, 8, 8), _Tier(60, 4096, 128, 160), *_LARGE_TIERS)
+_GRAPH_SIZES = (1, 2, 4, 8, 12, *range(16, 256, 8), *range(256, 512, 16), *range(512, 4097, 32))
+_PREFILL_GRAPHS_BY_CHUNK = {2048: 42, 4096: 50, 8192: 58, 16384: 74}
+# Before 1.0, other families keep every token in their window layers.
+_FAMILIES_WITH_WINDOW_POOL = ("gpt_oss", "llama4", "gemma4", "gemma4_unified")
+_TEXT_ONLY_BY_DEFAULT = ("gemma3", "llama4")
+_STATE_SHARE = 0.9 / 1.9
+_VIT_L_SIZE = 24 * 1024**2
+
+
+def _serves_images(architecture: Architecture) -> bool:
+    return architecture.vision is not None and architecture.family not in _TEXT_ONLY_BY_DEFAULT
+
+
+def _vision_factor(encoder: Encoder) -> float:
+    relative_size = encoder.layers * encoder.width**2 / _VIT_L_SIZE
+    return 0.95 * min(max(1 - 0.1 * (relative_size - 1), 0.8), 1.05)
+
+
+def _needed(deployment: Deployment) -> CacheUse:
+    stored = CacheFormat(deployment.formats.cache_element_bytes, packed_latent=deployment.gpu.sm_version < 100)
+    return stage_use(deployment, stored)
 
 
 class Sglang(Engine):
+    title = "SGLang"
+    assumed_version = "0.5.20"
+    newest_version = "1.0.1"
+
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
-        gpu = deployment.gpu
         layout = deployment.layout
-        chunk = next(size for below_gib, size in _CHUNKS if gpu.memory_gib < below_gib)
-        top_graph = 512 if chunk > 8192 or layout.tp >= 4 else chunk // 32
-        reserve_mib = 512 + 1.5 * chunk + 2 * top_graph + 128 * layout.gpus
-        if layout.attention_dp > 1:
-            reserve_mib += 3 * top_graph * min(layout.attention_dp, 8)
-        if gpu.memory_gib >= 60:
-            reserve_mib = max(reserve_mib, 10 * 1024)
+        is_before_1 = self.is_before(deployment, "1.0")
+        tiers = _TIERS_BEFORE_1 if is_before_1 else _TIERS
+        tier = next(tier for tier in tiers if deployment.gpu.memory_gib < tier.below_gib)
+        top_graph = tier.wide_top_graph if layout.stage_gpus >= 4 else tier.top_graph
+        if max_seqs and not is_before_1:
+            top_graph = max_seqs
+        has_prefill_graphs = self._has_prefill_graphs(deployment)
+        fraction = self._default_fraction(deployment, tier.chunk, top_graph, has_prefill_graphs)
         return Scheduler(
-            token_budget=chunk,
-            max_seqs=max_seqs or 2048,
-            memory_fraction=round(max(0.5, 1 - reserve_mib * MIB / gpu.memory_bytes), 3),
+            token_budget=max(1, tier.chunk // layout.attention_dp),
+            max_seqs=max_seqs or self._default_max_seqs(deployment, fraction),
+            memory_fraction=fraction,
             block_tokens=1,
             policy="retract",
-            graph_sizes=sizes_up_to(top_graph, _GRAPH_SIZES),
+            graph_sizes=(*sizes_up_to(top_graph - 1, _GRAPH_SIZES), top_graph),
+            prefix_cache=self._has_prefix_cache(deployment),
             max_prefill_tokens=16384,
             mixes_steps=False,
+            graph_prefill_tokens=tier.chunk if has_prefill_graphs else 0,
+            overlaps_host=layout.pp == 1,
         )
 
-    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weight_bytes: float, free: Floats) -> Floats:
-        free_before_loading = deployment.gpu.memory_bytes - context_bytes(deployment)
-        return np.minimum(free, limits.memory_fraction * free_before_loading - weight_bytes)
+    def _has_prefix_cache(self, deployment: Deployment) -> bool:
+        """Kernel times on Blackwell are those of trtllm_mha, which before 0.5.14 turns it off for delta nets."""
+        is_blackwell_hybrid = deployment.gpu.sm_version // 10 == 10 and deployment.architecture.has_mixer(GatedDeltaNet)
+        return not (is_blackwell_hybrid and self.is_before(deployment, "0.5.14"))
+
+    def _state_slots(self, deployment: Deployment) -> int:
+        """The prefix cache keeps two copies of a running request's state, and two more where steps may overlap."""
+        if not self._has_prefix_cache(deployment):
+            return 1
+        return 3 if self.is_before(deployment, "0.5.14") or deployment.architecture.has_mixer(DeltaAttention) else 5
+
+    def _has_prefill_graphs(self, deployment: Deployment) -> bool:
+        architecture = deployment.architecture
+        is_plain = not (_serves_images(architecture) or architecture.has_mixer(LatentAttention, CompressedAttention))
+        return is_plain and deployment.layout.gpus == deployment.layout.tp and not self.is_before(deployment, "0.5.10")
+
+    def _default_fraction(self, deployment: Deployment, chunk: int, top_graph: int, has_prefill_graphs: bool) -> float:
+        gpu = deployment.gpu
+        layout = deployment.layout
+        reserve_mib = 512 + 1.5 * chunk + 2 * top_graph + 128 * layout.gpus
+        if layout.attention_dp > 1:
+            reserve_mib += (4.5 if top_graph > 300 else 3) * top_graph * min(layout.attention_dp, 8)
+        if has_prefill_graphs:
+            reserve_mib += 8 * _PREFILL_GRAPHS_BY_CHUNK[chunk]
+        if gpu.memory_gib > 60:
+            reserve_mib = max(reserve_mib, 10 * 1024)
+        fraction = max(0.5, 1 - reserve_mib * MIB / gpu.memory_bytes)
+        if deployment.architecture.vision and _serves_images(deployment.architecture):
+            fraction *= _vision_factor(deployment.architecture.vision)
+        return round(fraction, 3)
+
+    def _default_max_seqs(self, deployment: Deployment, fraction: float) -> int:
+        pool_bytes = fraction * deployment.gpu.memory_bytes - self.weight_bytes(deployment)
+        tokens = pool_bytes / self._token_bytes(deployment)
+        return min(max(int(512 * tokens / deployment.architecture.max_positions), 2048), 4096)
+
+    def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
+        if architecture.has_sparse_latent and gpu.sm_version >= 100:
+            return "fp8"
+        return super().default_cache_dtype(architecture, gpu)
+
+    def expert_tiles(self, deployment: Deployment) -> Tiles:
+        return Tiles(hidden=256, width=128) if deployment.gpu.sm_version // 10 == 10 else Tiles(width=64)
+
+    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weights: float, activations: Floats) -> Floats:
+        free_before_loading = deployment.gpu.memory_bytes - CONTEXT_BYTES - communication_bytes(deployment)
+        allowed = limits.memory_fraction * free_before_loading - weights
+        return np.minimum(allowed, free_bytes(deployment, weights, activations))
+
+    def _window_pool_ratio(self, deployment: Deployment) -> float | None:
+        """The window layers' tokens over the other layers', or None where they keep every token."""
+        architecture = deployment.architecture
+        if architecture.has_mixer(CompressedAttention):
+            return 0.1
+        if self.is_before(deployment, "1.0"):
+            has_pool = architecture.family in _FAMILIES_WITH_WINDOW_POOL
+        else:
+            # FlashAttention 3, the default on Hopper, cannot serve Gemma 3 from two pools.
+            has_pool = not (architecture.family == "gemma3" and deployment.gpu.sm_version // 10 == 9)
+        needed = _needed(deployment)
+        return 0.8 if has_pool and needed.windows and needed.full_bytes_per_token else None
+
+    def _token_bytes(self, deployment: Deployment) -> float:
+        """The memory behind each token of the main pool."""
+        needed = _needed(deployment)
+        ratio = self._window_pool_ratio(deployment) or 1
+        return max(1, needed.full_bytes_per_token + ratio * needed.window_bytes_per_token)
+
+    def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats, lengths: Floats) -> Pools:
+        needed = _needed(deployment)
+        token_bytes = self._token_bytes(deployment)
+        if deployment.architecture.is_recurrent:
+            slots = np.floor(_STATE_SHARE * pool_bytes / needed.state_bytes)
+            pools = single_pool(CacheUse(token_bytes), pool_bytes - slots * needed.state_bytes, token_bytes)
+            return replace(pools, max_sequences=slots // self._state_slots(deployment))
+        pools = single_pool(CacheUse(token_bytes, state_bytes=needed.state_bytes), pool_bytes, token_bytes)
+        if ratio := self._window_pool_ratio(deployment):
+            longest_window, _ = needed.windows[-1]
+            return replace(pools, max_sequences=ratio * pools.tokens // np.minimum(lengths, longest_window))
+        return pools
+
+    def cache_notes(self, deployment: Deployment) -> list[str]:
+        if not self._has_prefix_cache(deployment):
+            return [
+                "assumed --attention-backend trtllm_mha, which turns the prefix cache off. With this release's default"
+                " backend, attention is slower and the state pool serves a third as many requests."
+            ]
+        if deployment.architecture.is_recurrent:
+            slots = self._state_slots(deployment)
+            return [
+                f"SGLang sets {_STATE_SHARE:.0%} of its cache aside for recurrent states, and a running request takes"
+                f" {slots} of them; with --disable-radix-cache it takes one."
+            ]
+        if _needed(deployment).windows and not self._window_pool_ratio(deployment):
+            return ["SGLang keeps every token in this model's window layers, so it holds fewer long sequences."]
+        return []

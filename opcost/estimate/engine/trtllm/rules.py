@@ -1,11 +1,23 @@
-"""TensorRT-LLM's defaults, and how it accounts for memory."""
+"""TensorRT-LLM's defaults, and how it accounts for memory: the cache gets a fraction of what is left free."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from opcost.estimate.engine.interface import Engine, Limits, Scheduler, sizes_up_to
+from opcost.architectures.cache_use import CacheFormat
+from opcost.estimate.engine.interface import (
+    Engine,
+    Limits,
+    Pools,
+    Scheduler,
+    free_bytes,
+    single_pool,
+    sizes_up_to,
+    stage_use,
+)
+from opcost.estimate.engine.weights import Tiles
 from opcost.estimate.forward.deployment import Deployment
+from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
 # With `cuda_graph_config.enable_padding`, which NVIDIA's recipes and our launch commands set.
@@ -13,6 +25,13 @@ _GRAPH_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 2049, 64))
 
 
 class Trtllm(Engine):
+    title = "TensorRT-LLM"
+    assumed_version = "1.3"
+    newest_version = "1.3"
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return not gpu.is_other_vendor
+
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         max_seqs = max_seqs or 2048
         return Scheduler(
@@ -22,9 +41,25 @@ class Trtllm(Engine):
             block_tokens=32,
             policy="reserve",
             graph_sizes=(*sizes_up_to(max_seqs - 1, _GRAPH_SIZES), max_seqs),
-            prefix_cache=deployment.architecture.cache(2).state_bytes == 0,
+            prefix_cache=not deployment.architecture.is_recurrent,
             chunks_prompts=False,
         )
 
-    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weight_bytes: float, free: Floats) -> Floats:
+    def expert_tiles(self, deployment: Deployment) -> Tiles:
+        return Tiles(hidden=128, width=128)
+
+    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weights: float, activations: Floats) -> Floats:
+        free = free_bytes(deployment, weights, activations)
         return np.minimum(limits.memory_fraction * free, free)
+
+    def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats, lengths: Floats) -> Pools:
+        use = stage_use(deployment, CacheFormat(deployment.formats.cache_element_bytes, narrow_state=True))
+        return single_pool(use, pool_bytes, use.full_bytes_per_token + use.window_bytes_per_token)
+
+    def cache_notes(self, deployment: Deployment) -> list[str]:
+        if deployment.architecture.cache(CacheFormat(2)).windows:
+            return [
+                "assumed that window layers keep only their window. TensorRT-LLM's first cache manager keeps every"
+                " token unless kv_cache_config.max_attention_window lists the windows."
+            ]
+        return []

@@ -1,33 +1,185 @@
-"""vLLM's defaults by version, and how it accounts for memory."""
+"""vLLM's defaults by version, and how it accounts for memory.
+
+It runs its largest step once, and gives the cache what that leaves of its fraction of the GPU.
+"""
 
 from __future__ import annotations
 
-from opcost.estimate.engine.interface import Engine, Limits, Scheduler, sizes_up_to
+from collections import defaultdict
+
+import numpy as np
+
+from opcost.architectures.attention import CompressedAttention, LatentAttention
+from opcost.architectures.cache_use import CacheFormat, CacheUse, total_use
+from opcost.architectures.matrices import share
+from opcost.estimate.engine.interface import Engine, Limits, Pools, Scheduler, single_pool, sizes_up_to, stage_use
+from opcost.estimate.engine.weights import Tiles
+from opcost.estimate.engine.working_memory import (
+    CONTEXT_BYTES,
+    GIB,
+    MIB,
+    MULTICAST_BYTES,
+    communication_bytes,
+    dense_bytes_per_token,
+    expert_bytes_per_token,
+    has_multicast,
+)
 from opcost.estimate.forward.deployment import Deployment
-from opcost.features.engines import is_before
 from opcost.features.ops.declaration import Floats
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 1025, 16))
+# These three are read off start-up logs. The sampler sorted the logits until 0.17 gave it a kernel that does not.
+_LIBRARY_BYTES = 0.3 * GIB
+_SAMPLER_BYTES_PER_LOGIT = 14.4
+_SORTING_SAMPLER_BYTES_PER_LOGIT = 37.5
+# An estimate for each captured size, which comes to 0.5 GiB for 32 layers and 1 GiB for 80.
+_GRAPH_BYTES = 4 * MIB
+_GRAPH_BYTES_PER_LAYER = 0.2 * MIB
+# The profile expands this many cached latents, and encodes an image of this many tokens, each of four patches.
+_EXPANDED_LATENTS = 65536
+_IMAGE_TOKENS = 16384
+_IMAGE_BYTES_PER_CHANNEL = 4 * 24
+# From 0.34 the default is all memory but for this share of a step's peak, or at least a GiB.
+_MARGIN_SHARE = 0.75
+# Kinds of layer whose counts are closer than this make one group each.
+_NEARLY_EQUAL_COUNTS = 1.5
+_SMALLEST_BLOCK = 16
 
 
 class Vllm(Engine):
+    title = "vLLM"
+    assumed_version = "0.31"
+    newest_version = "0.35"
+
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         gpu = deployment.gpu
-        version = deployment.source.version
-        is_large = gpu.memory_gib >= 70 and not gpu.name.startswith("a100")
+        is_large = gpu.memory_gib >= 70 and not gpu.name.startswith(("a100", "dgx_spark"))
+        token_budget = 8192 if is_large else 2048
+        if gpu.memory_gib >= 160 and not self.is_before(deployment, "0.28"):
+            token_budget = 16384
         max_seqs = max_seqs or (1024 if is_large else 256)
-        has_state = deployment.architecture.cache(2).state_bytes > 0
+        graph_sizes = sizes_up_to(min(2 * max_seqs, self._largest_graph(deployment)), _GRAPH_SIZES)
+        graph_prefill_tokens = graph_sizes[-1]
+        if gpu.sm_version // 10 == 10 and not self.is_before(deployment, "0.35"):
+            graph_prefill_tokens = 8192
         return Scheduler(
-            token_budget=8192 if is_large else 2048,
+            token_budget=token_budget,
             max_seqs=max_seqs,
-            memory_fraction=0.90 if is_before(version, "0.22") else 0.92,
-            block_tokens=16 if is_before(version, "0.34") else 64,
+            memory_fraction=self._default_fraction(deployment, token_budget, max_seqs),
+            block_tokens=self._block_tokens(deployment),
             policy="recompute",
-            graph_sizes=sizes_up_to(min(2 * max_seqs, 512), _GRAPH_SIZES),
-            prefix_cache=not (has_state and is_before(version, "0.26")),
-            graph_prefill_tokens=512,
-            overlaps_host=not is_before(version, "0.14"),
+            graph_sizes=graph_sizes,
+            prefix_cache=not (deployment.architecture.is_recurrent and self.is_before(deployment, "0.26")),
+            graph_prefill_tokens=graph_prefill_tokens,
+            overlaps_host=not self.is_before(deployment, "0.14"),
         )
 
-    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weight_bytes: float, free: Floats) -> Floats:
-        return free - (1 - limits.memory_fraction) * deployment.gpu.memory_bytes
+    def _block_tokens(self, deployment: Deployment) -> int:
+        return _SMALLEST_BLOCK if self.is_before(deployment, "0.34") else 64
+
+    def _largest_graph(self, deployment: Deployment) -> int:
+        return 1024 if deployment.gpu.sm_version // 10 == 10 and not self.is_before(deployment, "0.28") else 512
+
+    def _default_fraction(self, deployment: Deployment, token_budget: int, max_seqs: int) -> float:
+        if self.is_before(deployment, "0.20"):
+            return 0.90
+        if self.is_before(deployment, "0.34"):
+            return 0.92
+        peak = self._transient_bytes(deployment, np.array(float(token_budget)), np.array(float(max_seqs)))
+        margin = max(GIB, _MARGIN_SHARE * float(peak))
+        return round(max(0.5, 1 - (CONTEXT_BYTES + margin) / deployment.gpu.memory_bytes), 3)
+
+    def expert_tiles(self, deployment: Deployment) -> Tiles:
+        has_wide_tiles = deployment.gpu.sm_version // 10 == 10 and self.is_before(deployment, "0.27")
+        return Tiles(hidden=256, width=256 if has_wide_tiles else 128)
+
+    def _transient_bytes(self, deployment: Deployment, step_tokens: Floats, max_seqs: Floats) -> Floats:
+        """The encoder, the layers and the sampler run one after another, so the largest sets the peak."""
+        architecture = deployment.architecture
+        layers = step_tokens * max(dense_bytes_per_token(deployment, layer) for layer, _ in architecture.layers)
+        latent = next((mixer for mixer, _ in architecture.mixers if isinstance(mixer, LatentAttention)), None)
+        if latent and not latent.indexer:
+            expanded_width = share(latent.heads, deployment.layout.tp) * (latent.nope_dim + latent.value_dim)
+            layers = layers + 2 * _EXPANDED_LATENTS * expanded_width
+        logit_bytes = _SAMPLER_BYTES_PER_LOGIT
+        if self.is_before(deployment, "0.17"):
+            logit_bytes = _SORTING_SAMPLER_BYTES_PER_LOGIT
+        sampler = np.minimum(max_seqs, step_tokens) * architecture.vocabulary * logit_bytes
+        encoder = _IMAGE_TOKENS * _IMAGE_BYTES_PER_CHANNEL * architecture.vision.width if architecture.vision else 0
+        return np.maximum(np.maximum(layers, sampler), encoder)
+
+    def activation_bytes(self, deployment: Deployment, limits: Limits) -> Floats:
+        architecture = deployment.architecture
+        peak = self._transient_bytes(deployment, limits.step_tokens, limits.max_seqs)
+        if architecture.experts and deployment.formats.weights != "mxfp4":
+            workspace = limits.step_tokens * expert_bytes_per_token(deployment, architecture.experts)
+            # Older releases free the experts' workspace after each layer.
+            peak = np.maximum(peak, workspace) if self.is_before(deployment, "0.12") else peak + workspace
+        kept_tokens = limits.step_tokens + (_IMAGE_TOKENS if architecture.vision else 0)
+        return peak + 2 * architecture.hidden * kept_tokens
+
+    def _graph_bytes(self, deployment: Deployment, max_seqs: Floats) -> Floats:
+        graphs = np.searchsorted(_GRAPH_SIZES, np.minimum(2 * max_seqs, self._largest_graph(deployment)), side="right")
+        layers = deployment.architecture.layer_count * deployment.stage_share
+        return np.asarray(graphs * (_GRAPH_BYTES + _GRAPH_BYTES_PER_LAYER * layers))
+
+    def cache_pool_bytes(self, deployment: Deployment, limits: Limits, weights: float, activations: Floats) -> Floats:
+        communication = communication_bytes(deployment)
+        if has_multicast(deployment) and not self.is_before(deployment, "0.17"):
+            communication = MULTICAST_BYTES  # its own all-reduce uses multicast between two GPUs as well
+        total = deployment.gpu.memory_bytes
+        profiled = weights + activations + communication + _LIBRARY_BYTES
+        graphs = self._graph_bytes(deployment, limits.max_seqs)
+        allowed = limits.memory_fraction * total - profiled
+        if not self.is_before(deployment, "0.20"):
+            allowed = allowed - graphs
+        return np.minimum(allowed, total - CONTEXT_BYTES - profiled - graphs)
+
+    def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats, lengths: Floats) -> Pools:
+        """One pool serves every kind of layer."""
+        architecture = deployment.architecture
+        stored = CacheFormat(
+            deployment.formats.cache_element_bytes, narrow_state=True, packed_latent=deployment.gpu.sm_version < 100
+        )
+        if architecture.has_mixer(CompressedAttention):
+            use = stage_use(deployment, stored)
+            page_bytes_per_token = use.full_bytes_per_token + use.window_bytes_per_token
+        else:
+            use, page_bytes_per_token = _grouped_use(deployment, stored)
+        if self.is_before(deployment, "0.21"):
+            return single_pool(use, pool_bytes, page_bytes_per_token)
+        # The log now gives the longest context, times the number of such requests that fit at their peak.
+        longest = architecture.max_positions
+        longest_bytes = np.full_like(pool_bytes, use.full_bytes_per_token * longest + use.state_bytes)
+        for window, token_bytes in use.windows:
+            longest_bytes += token_bytes * np.minimum(longest, window + limits.step_tokens)
+        return single_pool(use, pool_bytes, longest_bytes / longest)
+
+
+def _grouped_use(deployment: Deployment, stored: CacheFormat) -> tuple[CacheUse, float]:
+    """Return a sequence's use, and the bytes of a token in every layer, once layers are padded to equal groups."""
+    kinds: dict[tuple[bool, int], list[CacheUse]] = defaultdict(list)
+    for mixer, count in deployment.architecture.mixers:
+        use = mixer.cache(stored, deployment.layout.tp)
+        if use != CacheUse():
+            kinds[use.state_bytes > 0, use.windows[0][0] if use.windows else 0] += [use] * count
+    counts = [len(layers) for layers in kinds.values()] or [1]
+    group = max(counts) if max(counts) < _NEARLY_EQUAL_COUNTS * min(counts) else min(counts)
+    full_layers = kinds.get((False, 0), [])
+    padded = []
+    state_layers = 0
+    for (has_state, _), layers in kinds.items():
+        slots = share(len(layers), group) * group
+        padded.append(total_use(layers).times(slots / len(layers)))
+        if has_state:
+            state_layers = slots
+    use = total_use(padded)
+    page_bytes_per_token = use.full_bytes_per_token + use.window_bytes_per_token
+    if state_layers and full_layers:
+        # A block grows until it is as large as one layer's state, and a sequence's last block is half empty.
+        token_bytes = full_layers[0].full_bytes_per_token
+        block_tokens = _SMALLEST_BLOCK * np.ceil(use.state_bytes / state_layers / token_bytes / _SMALLEST_BLOCK)
+        state_bytes = float(block_tokens) * (state_layers * token_bytes + use.full_bytes_per_token / 2)
+        use = CacheUse(use.full_bytes_per_token, use.windows, state_bytes)
+        page_bytes_per_token += state_layers * token_bytes
+    return use.times(deployment.stage_share), page_bytes_per_token * deployment.stage_share
