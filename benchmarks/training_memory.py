@@ -1,0 +1,157 @@
+"""Our peak memory and trainable parameters against real `transformers` and `peft` steps.
+
+python benchmarks/training_memory.py
+
+It needs torch, transformers and peft, but no GPU: the tensors are fake, and PyTorch's memory tracker counts them.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed._tools.mem_tracker import MemTracker
+
+import opcost
+
+LIMIT_PCT = 5
+RANK = 16
+TARGETS = {"qv": ["q_proj", "v_proj"], "attention": ["q_proj", "k_proj", "v_proj", "o_proj"], "all": "all-linear"}
+
+
+def _config(model_type: str, hidden: int, width: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
+    sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 32768}
+    return {"model_type": model_type, **sizes, **attention, "tie_word_embeddings": False, **more}
+
+
+MODELS = {
+    "Llama-3.2-1B": _config("llama", 2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
+    "Qwen3-0.6B": _config("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True),
+    "Mistral-7B": _config("mistral", 4096, 14336, 32, 32, 8, vocab_size=32768, sliding_window=None),
+}
+# Counted only: these lay out their projections in other ways.
+OTHER_MODELS = {
+    "Phi-3-mini": _config("phi3", 3072, 8192, 32, 32, 32, vocab_size=32064),
+    "Qwen2.5-7B": _config("qwen2", 3584, 18944, 28, 28, 4, vocab_size=152064),
+    "Gemma-2-2B": _config("gemma2", 2304, 9216, 26, 8, 4, vocab_size=256000, head_dim=256, tie_word_embeddings=True),
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    precision: str
+    targets: str | None
+    recompute: str
+    micro_batch: int
+    seq_len: int = 2048
+
+
+STEPS = [
+    Step(precision, targets, recompute, micro_batch)
+    for precision, targets in (("pure", None), ("amp", None), ("pure", "attention"), ("pure", "all"))
+    for recompute, micro_batch in (("none", 2), ("full", 4))
+]
+
+
+def build(config: dict, precision: str, targets: str | None) -> torch.nn.Module:
+    dtype = torch.float32 if precision == "amp" else torch.bfloat16
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), dtype=dtype)
+    return get_peft_model(model, LoraConfig(r=RANK, target_modules=TARGETS[targets])) if targets else model
+
+
+def tracked_peak_gb(config: dict, step: Step) -> float:
+    """Of the second step, when the optimizer's state exists."""
+    with torch.device("meta"):
+        model = build(config, step.precision, step.targets)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for module in model.modules():
+            for name, old in module.named_parameters(recurse=False):
+                fake = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad)
+                setattr(module, name, fake)
+            for name, old in module.named_buffers(recurse=False):
+                setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
+        model.tie_weights()
+        model.train()
+        if step.recompute == "full":
+            model.gradient_checkpointing_enable()
+        # On a GPU, `foreach` is the default.
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
+        tokens = torch.zeros(step.micro_batch, step.seq_len, dtype=torch.long)
+        tracker = MemTracker()
+        tracker.track_external(model, optimizer)
+        with tracker:
+            for _ in range(2):
+                with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
+                    output = model(input_ids=tokens, labels=tokens, use_cache=False)
+                output.loss.backward()
+                del output
+                optimizer.step()
+                optimizer.zero_grad()
+                tracker.reset_mod_stats()
+        return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / 1e9
+
+
+def estimate(folder: Path, config: dict, step: Step) -> opcost.TrainingEstimate:
+    path = folder / f"{config['model_type']}.json"
+    path.write_text(json.dumps(config))
+    return opcost.load().training(
+        path,
+        gpu="b300",
+        stack="transformers",
+        precision=step.precision,
+        seq_len=step.seq_len,
+        micro_batch=step.micro_batch,
+        recompute=step.recompute,
+        lora_rank=RANK if step.targets else 0,
+        lora_targets=step.targets,
+    )
+
+
+def compare_memory(folder: Path, names: list[str]) -> bool:
+    errors_pct = []
+    print("model         precision adapters  recompute  tracked GB  ours GB   error")
+    for name in names:
+        for step in STEPS:
+            tracked_gb = tracked_peak_gb(MODELS[name], step)
+            our_gb = estimate(folder, MODELS[name], step).peak_memory_gb
+            errors_pct.append(100 * (our_gb / tracked_gb - 1))
+            flags = f"{name:14}{step.precision:10}{step.targets or '-':10}{step.recompute:10}"
+            print(f"{flags}{tracked_gb:11.2f}{our_gb:9.2f}{errors_pct[-1]:+7.1f}%", flush=True)
+    worst_pct = max(map(abs, errors_pct))
+    print(f"The worst of {len(errors_pct)} is {worst_pct:.1f}% off; the limit is {LIMIT_PCT}%.\n")
+    return worst_pct <= LIMIT_PCT
+
+
+def compare_counts(folder: Path) -> bool:
+    all_equal = True
+    print("model         adapters           theirs           ours")
+    for name, config in (MODELS | OTHER_MODELS).items():
+        # Phi-3 has one matrix for queries, keys and values, which PEFT finds only under its own name.
+        for targets in (None, "all") if config["model_type"] == "phi3" else (None, *TARGETS):
+            with torch.device("meta"):
+                theirs = sum(each.numel() for each in build(config, "pure", targets).parameters() if each.requires_grad)
+            ours = estimate(folder, config, Step("pure", targets, "full", 1)).trainable_parameters
+            all_equal &= ours == theirs
+            print(f"{name:14}{targets or '-':10}{theirs:15,}{ours:15,}{'' if ours == theirs else '  DIFFERENT'}")
+    return all_equal
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", action="append", choices=MODELS, help="Track only this one. Repeatable.")
+    names = parser.parse_args().model or list(MODELS)
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder:
+        passed = [compare_memory(Path(folder), names), compare_counts(Path(folder))]
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
