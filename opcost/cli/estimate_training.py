@@ -9,8 +9,7 @@ from opcost.cli import training_options as t
 from opcost.cli.estimate import answer
 from opcost.cli.output import Destination
 from opcost.errors import InputError
-from opcost.estimate.training.case import CHOICES, COUNTS, TrainingCase
-from opcost.estimate.training.estimate import estimate_training
+from opcost.estimate.training.case import CHOICES, COUNTS
 from opcost.predictor import open_context
 
 _MAX_SWEEP = 10_000
@@ -55,15 +54,12 @@ def training(
     lists = {name: o.comma_list(name, flags[name], kind) for name, kind in _SWEPT.items() if name in flags}
     flags |= {name: values[0] for name, values in lists.items()}
     swept = {name: values for name, values in lists.items() if len(values) > 1}
-    if runs is not None:
-        if swept:
-            raise InputError("lists of values cannot be combined with --runs; put them in the file's rows.")
+    if not swept:
         answer("training", flags, predictor, runs, to)
         return
+    if runs is not None:
+        raise InputError("lists of values cannot be combined with --runs; put them in the file's rows.")
     o.require_model_and_gpu(flags)
-    if not swept:
-        to.show_estimate(estimate_training(open_context(predictor), TrainingCase(**flags)))
-        return
     if (count := math.prod(map(len, swept.values()))) > _MAX_SWEEP:
         raise InputError(f"the sweep has {count:,} cases; the limit is {_MAX_SWEEP:,}.")
     from opcost.cli.training_sweep import estimate_sweep

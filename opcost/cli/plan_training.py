@@ -7,10 +7,7 @@ from typing import Annotated
 from opcost.cli import options as o
 from opcost.cli import training_options as t
 from opcost.cli.output import Destination
-from opcost.cli.pages import breakdown_tables
-from opcost.cli.training_pages import show, training_plan_page
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.estimate import estimate_training
 from opcost.predictor import open_context
 
 
@@ -49,6 +46,9 @@ def training(
 ) -> None:
     """The fastest or cheapest GPU kind, layout, sharding, recomputation and batch that fit."""
     flags = o.given(locals())
+    from opcost.cli.pages import breakdown_tables
+    from opcost.cli.training_pages import show, training_plan_page
+    from opcost.estimate.training.estimate import estimate_training
     from opcost.plan.training import plan_training
     from opcost.plan.training_request import training_request
 

@@ -22,6 +22,7 @@ from opcost.estimate.training.memory import usable_bytes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import set_up, stack_name
 from opcost.estimate.training.step_time import StepTimes
+from opcost.estimate.training.work import training_pricer
 from opcost.features.progress import progress
 from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Plan
@@ -89,7 +90,7 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
                 if ladder[-1].grad_accum > 1 or request.global_batch is None:
                     break
     if fitting:
-        speeds = StepTimes(context.training_pricer, [each.placed.setup for each in fitting]).tokens_per_s(costs)
+        speeds = StepTimes(training_pricer(context.bank), [each.placed.setup for each in fitting]).tokens_per_s(costs)
         found.fitting += [replace(each, tokens_per_s=speed) for each, speed in zip(fitting, speeds, strict=True)]
 
 

@@ -22,7 +22,7 @@ from opcost.estimate.training.notes import training_notes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import Setup, set_up
 from opcost.estimate.training.step_time import Parts, StepTimes, total_ms, unsure_share
-from opcost.estimate.training.work import Kernels
+from opcost.estimate.training.work import Kernels, training_pricer
 from opcost.models.ranges import Basis
 
 _PRODUCTS = ("linear", "experts", "output_head")
@@ -114,8 +114,8 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
     if not placed.fits:
         raise _refusal(case, placed, costs)
     setup = placed.setup
-    kernels = context.training_pricer.kernels(setup)
-    parts = StepTimes(context.training_pricer, [setup]).parts(costs)
+    kernels = training_pricer(context.bank).kernels(setup)
+    parts = StepTimes(training_pricer(context.bank), [setup]).parts(costs)
     breakdown = _breakdown(parts, kernels)
     timed = _timed_figures(setup, float(total_ms(parts)[0]))
     log_width = math.hypot(costs.time_width, costs.communication_width * unsure_share(parts)[0], kernels.log_width)

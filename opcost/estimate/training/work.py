@@ -289,6 +289,12 @@ class TrainingPricer:
         )
 
 
+@lru_cache(4)
+def training_pricer(bank: OpBank) -> TrainingPricer:
+    """One for each bank of op models, so that its caches serve every question."""
+    return TrainingPricer(bank)
+
+
 def _elementwise_bytes(setup: Setup, layer: Layer) -> float:
     """Per token in forward: the norms with their residual sums, rotary embedding, the activation and any routing."""
     widths = layer_widths(layer, setup.architecture.hidden, setup.layout.tp)
