@@ -31,7 +31,7 @@ _ELEMENT_BYTES = {
 
 
 def is_nccl_tests(text: str) -> bool:
-    return _HEADER.search(text) is not None
+    return ("algbw" in text or "ALGBW" in text or "Algbw" in text) and _HEADER.search(text) is not None
 
 
 @dataclass

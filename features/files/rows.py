@@ -87,7 +87,8 @@ class _Layout:
         if row[0].startswith("#"):
             is_full = len(row) == len(self.keys) and any(_NUMBER.fullmatch(cell) for cell in row[1:])
             return not (self.starts_with_label and is_full)
-        return row[0].startswith("```") or row in self.above or bool(_RULE.fullmatch("".join(row)))
+        is_rule = row[0][:1] in "-=: " and _RULE.fullmatch("".join(row)) is not None
+        return is_rule or row[0].startswith("```") or row in self.above
 
     def _reason_to_skip(self, row: list[str]) -> str | None:
         if not any(row):
@@ -121,7 +122,10 @@ def _unique_names(header: list[str], known_headers: Collection[str], origin: str
     for position, name in enumerate(header, start=1):
         if name in names and header_key(name) in known_headers:
             raise InputError(f"{origin}: the column '{name}' appears twice.")
-        names.append(name if name and name not in names else f"{name or 'column'}_{position}")
+        unique = name
+        while not unique or unique in names:
+            unique = f"{unique or 'column'}_{position}"
+        names.append(unique)
     return names
 
 
@@ -152,7 +156,8 @@ def to_sheet(rows: Iterable[NumberedRow], origin: str, known_headers: Collection
     chunks = []
     while chunk := list(islice(body, _CHUNK_ROWS)):
         numbers, cells = zip(*chunk, strict=True)
-        chunks.append(pd.DataFrame(list(cells), index=list(numbers), columns=names, dtype="str"))
+        columns = [pd.array(column, dtype="str") for column in zip(*cells, strict=True)]
+        chunks.append(pd.DataFrame(dict(zip(names, columns, strict=True)), index=list(numbers)))
     table = pd.concat(chunks) if chunks else pd.DataFrame(columns=names, dtype="str")
     unused = [name for name, given in zip(names, header, strict=True) if not given and (table[name] == "").all()]
     title = " ".join(cell for row in above for cell in row)

@@ -31,11 +31,13 @@ from opcost.features.files.sheet import Sheet
 from opcost.features.op_rows import TableDefaults, read_op_table
 from opcost.features.ops.declaration import Floats
 from opcost.features.tables import check_units
+from opcost.models.grid import chunks_of
 
 _SHOWN_ROWS = 50
 _WORST_ROWS = 5
 _WORST_METRICS = 4
 _SHOWN_COLUMNS = 8
+_JSON_CHUNK_ROWS = 20_000
 _COST_COLUMNS = ["cost_per_hour", "cost_per_million_tokens"]
 # Further off than this, a typical measurement is in seconds where milliseconds were meant, or the like.
 _UNIT_MISTAKE = 100
@@ -140,6 +142,15 @@ def _listing(rows: pd.DataFrame, columns: list[Any]) -> Table:
     return Table(title, list(map(str, columns)), cells, 0)
 
 
+def _print_rows_as_json(errors: Mapping[str, Any], rows: pd.DataFrame) -> None:
+    """A row a line, and a chunk at a time: as Python objects, a million rows would take gigabytes."""
+    print(f'{{"errors": {json.dumps(errors)},\n"rows": [')
+    for part in chunks_of(len(rows), _JSON_CHUNK_ROWS):
+        lines = for_json(rows.iloc[part]).to_json(orient="records", lines=True).rstrip("\n")
+        print(lines.replace("\n", ",\n") + ("," if part.stop < len(rows) else ""))
+    print("]}")
+
+
 def _deliver(
     sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Mapping[str, Comparison], to: Destination
 ) -> None:
@@ -154,7 +165,7 @@ def _deliver(
         write_rows(rows, to.out)
         _logger.info("Wrote %s rows to %s.", f"{len(rows):,}", to.out)
     if to.as_json:
-        print_json({"errors": errors, "rows": json.loads(for_json(rows).to_json(orient="records"))})
+        _print_rows_as_json(errors, rows)
     else:
         print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables]))
 

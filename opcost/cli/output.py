@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opcost.cli.page import Page
 from opcost.cli.pages import estimate_page
@@ -24,7 +23,9 @@ if TYPE_CHECKING:
     from opcost.predictor import Predictor
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
-_FORMULA = r"^(?=\s*[=+\-@]|[\t\r])(?![+-]?[\d.,]*(?:[eE][+-]?\d+)?$)"
+_FORMULA_START = r"\s*[=+\-@]|[\t\r]"
+_PLAIN_NUMBER = r"[+-]?[\d.,]*(?:[eE][+-]?\d+)?|-inf"
+_CHUNK_ROWS = 20_000
 
 
 def check_not_an_input(path: Path) -> None:
@@ -38,14 +39,22 @@ def write_output(path: Path, write: Callable[[Path], object]) -> None:
     replace_file(path.resolve() if path.is_symlink() and path.is_file() else path, write)
 
 
-def _as_text(rows: pd.DataFrame) -> pd.DataFrame:
-    def quoted(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell
+def _defused(cells: pd.Series) -> pd.Series:
+    text = cells.astype("str")
+    is_formula = text.str.match(_FORMULA_START) & ~text.str.fullmatch(_PLAIN_NUMBER)
+    return cells.mask(is_formula, "'" + text) if is_formula.any() else cells
 
-    safe = rows.copy()
-    for name in rows.select_dtypes(exclude=["number", "bool"]):
-        safe[name] = rows[name].map(quoted)
-    return safe.rename(columns=quoted)
+
+def _write_delimited(rows: pd.DataFrame, path: Path, separator: str) -> None:
+    import pandas as pd
+
+    names = _defused(pd.Series(rows.columns, dtype=object)).tolist()
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
+            chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
+            for name in chunk.select_dtypes(exclude=["number", "bool"]):
+                chunk[name] = _defused(chunk[name])
+            chunk.to_csv(file, index=False, sep=separator, header=names if start == 0 else False)
 
 
 def for_json(rows: pd.DataFrame) -> pd.DataFrame:
@@ -58,9 +67,9 @@ def write_rows(rows: pd.DataFrame, path: Path) -> None:
         ".json": lambda file: for_json(rows).to_json(file, orient="records", indent=1),
         ".jsonl": lambda file: for_json(rows).to_json(file, orient="records", lines=True),
         ".parquet": lambda file: rows.to_parquet(file, index=False),
-        ".tsv": lambda file: _as_text(rows).to_csv(file, index=False, sep="\t"),
+        ".tsv": lambda file: _write_delimited(rows, file, "\t"),
     }
-    write_output(path, writers.get(path.suffix.lower(), lambda file: _as_text(rows).to_csv(file, index=False)))
+    write_output(path, writers.get(path.suffix.lower(), lambda file: _write_delimited(rows, file, ",")))
 
 
 @dataclass(frozen=True)

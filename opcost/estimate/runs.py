@@ -91,7 +91,6 @@ KINDS = {
         TrainingCase, ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb"), one_by_one(estimate_training)
     ),
 }
-CASES = {name: kind.case for name, kind in KINDS.items()}
 _ALL_SETTINGS = {name for kind in KINDS.values() for name in settings_of(kind.case)}
 
 
