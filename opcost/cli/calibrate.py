@@ -1,8 +1,9 @@
 """`opcost calibrate`."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,13 +11,17 @@ from opcost.cli import options as o
 from opcost.cli import training_options as t
 from opcost.cli.page import Page, Table
 from opcost.cli.terminal import print_json, print_page
-from opcost.models.export import write_export
-from opcost.models.export_writing import check_destination
+from opcost.models.export_writing import check_destination, save_export
 from opcost.predictor import open_context
+
+if TYPE_CHECKING:
+    from opcost.pipeline.runs.calibrate import Calibration
+
+_logger = logging.getLogger(__name__)
 
 
 def calibrate(
-    files: Annotated[list[Path], typer.Argument(help="Benchmark results, tables of runs, or folders of them.")],
+    files: Annotated[list[Path], typer.Argument(help="Results, start-up logs, tables of runs, or folders of them.")],
     out: o.OutFolder,
     model: Annotated[str | None, o.option("The model that ran.")] = None,
     gpu: o.Gpu = None,
@@ -29,11 +34,15 @@ def calibrate(
     ep: o.Ep = None,
     attention_dp: o.AttentionDp = None,
     concurrency: o.Concurrency = None,
+    request_rate: Annotated[float | None, o.option("Requests sent per second, or inf for all at once.")] = None,
+    burstiness: Annotated[float | None, o.option("1 for Poisson arrivals, inf for even gaps.", 1)] = None,
+    requests: Annotated[int | None, o.option("Requests in each run.")] = None,
     input_len: o.InputLen = None,
     output_len: o.OutputLen = None,
     token_budget: o.TokenBudget = None,
     max_seqs: o.MaxSeqs = None,
     memory_fraction: o.MemoryFraction = None,
+    kv_cache_tokens: Annotated[int | None, o.option("The cache size from the engine's log.")] = None,
     gpus: t.Gpus = None,
     precision: t.Precision = None,
     seq_len: t.SeqLen = None,
@@ -55,31 +64,61 @@ def calibrate(
     predictor: Annotated[
         str | None, o.option("The export to start from.", "the shipped one", "--predictor", "--base")
     ] = None,
+    overwrite: Annotated[
+        bool,
+        o.option("Replace the export in --out, even if its tables or calibrations are lost.", None, "--overwrite"),
+    ] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Adjust a predictor to measured serving or training runs. Flags supply what the files omit."""
+    """Adjust a predictor to measured runs and start-up logs. Flags supply what the files omit."""
     flags = o.given(locals())
     from opcost.pipeline.runs.calibrate import calibrate
     from opcost.pipeline.runs.calibration_runs import read_measured_runs
 
-    check_destination(out)
-    export, outcomes = calibrate(open_context(predictor), read_measured_runs(files, flags))
-    write_export(export, out)
+    context = open_context(predictor)
+    check_destination(out, base=context.export, overwrite=overwrite)
+    calibration = calibrate(context, read_measured_runs(files, flags))
+    save_export(calibration.export, out, base=context.export, overwrite=overwrite)
+    for doubt in calibration.doubts:
+        _logger.warning("%s", doubt)
     if as_json:
-        print_json({"out": str(out), "errors": [asdict(outcome) for outcome in outcomes]})
-        return
-    rows = [
-        [
-            each.scope,
-            each.metric,
-            str(each.runs),
-            f"{each.before_pct:.1f}%",
-            "-" if each.after_pct is None else f"{each.after_pct:.1f}%",
+        print_json(_summary(calibration, out))
+    else:
+        print_page(_page(calibration, out))
+
+
+def _summary(calibration: "Calibration", out: Path) -> dict[str, object]:
+    return {
+        "out": str(out),
+        "errors": [asdict(outcome) for outcome in calibration.outcomes],
+        "caches": [asdict(cache) for cache in calibration.caches],
+        "recommended": not calibration.doubts,
+        "warnings": calibration.doubts,
+    }
+
+
+def _page(calibration: "Calibration", out: Path) -> Page:
+    tables = []
+    notes = []
+    if calibration.caches:
+        rows = [
+            [each.scope, f"{each.estimated_tokens:,}", f"{each.logged_tokens:,}", f"{each.correction_gb:+.1f}"]
+            for each in calibration.caches
         ]
-        for each in outcomes
-    ]
-    table = Table("Mean error", ["for", "metric", "runs", "before", "after (leave-one-out)"], rows, text_columns=2)
-    notes = (
-        ["one run cannot be left out; give at least three."] if any(each.after_pct is None for each in outcomes) else []
-    )
-    print_page(Page(f"Wrote {out}. Use it with --predictor {out}", [table], notes=notes))
+        tables.append(Table("Tokens in the KV cache", ["for", "before", "as logged", "correction (GB)"], rows))
+    if calibration.outcomes:
+        rows = [
+            [each.scope, each.metric, str(each.runs), _percent(each.before_pct), _percent(each.after_pct)]
+            for each in calibration.outcomes
+        ]
+        header = ["for", "metric", "runs", "before", "after (leave-one-out)"]
+        tables.append(Table("Mean error", header, rows, text_columns=2))
+    if any(each.after_pct is None for each in calibration.outcomes):
+        notes.append("one run cannot be left out; give at least three.")
+    if calibration.doubts:
+        return Page(f"Wrote {out}, but do not rely on it: see the warnings.", tables, notes=notes)
+    return Page(f"Wrote {out}. Use it with --predictor {out}", tables, notes=notes)
+
+
+def _percent(error_pct: float | None) -> str:
+    return "-" if error_pct is None else f"{error_pct:.1f}%"

@@ -53,7 +53,7 @@ def _write_delimited(rows: pd.DataFrame, path: Path, separator: str) -> None:
         for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
             chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
             for name in chunk.select_dtypes(exclude=["number", "bool"]):
-                chunk[name] = _defused(chunk[name])
+                chunk[name] = _defused(chunk[name]).astype(object)
             chunk.to_csv(file, index=False, sep=separator, header=names if start == 0 else False)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,21 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import calibration_key
 from opcost.estimate.training.costs import CALIBRATIONS_SECTION
+from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.models.export import Export
-from opcost.pipeline.runs.calibration_problems import Problem, serving_problem
+from opcost.pipeline.runs.cache_calibration import CacheOutcome, calibrate_caches
+from opcost.pipeline.runs.calibration_problems import Problem
 from opcost.pipeline.runs.calibration_runs import CALIBRATED_METRICS, Run
+from opcost.pipeline.runs.serving_calibration import serving_problem
 from opcost.pipeline.runs.training_calibration import training_problem, training_scope
 
 _MAX_FOLDS = 20
 _UNIT_MISTAKE = 100
+# Hosts and kernels differ by tens of percent. A typical run further off than this is of another deployment.
+_ABSURD_FACTOR = 1.75
+# The second metric is fitted more loosely, so it may lose this many points of error without alarm.
+_SECOND_METRIC_SLACK_PCT = 10
 
 
 @dataclass(frozen=True)
@@ -34,52 +41,146 @@ class Outcome:
     after_pct: float | None
 
 
-def _calibrate_scope(scope: str, kind: str, runs: list[Run], problem: Problem) -> tuple[dict[str, Any], list[Outcome]]:
-    measured, before = np.array([run.measured for run in runs]), problem.predict(problem.start)
-    # Queueing can stretch a TTFT any number of times; the other metrics cannot stray this far.
-    for row in np.flatnonzero(np.abs(np.log(before[:, 0] / measured[:, 0])) > np.log(_UNIT_MISTAKE)):
-        raise InputError(
-            f"{runs[row].place}, column 'measured_{CALIBRATED_METRICS[kind][0]}': {measured[row, 0]:g} against"
-            f" an estimate of {before[row, 0]:.4g} looks like a unit mistake."
-        )
-    folds, after = np.arange(len(runs)) % _MAX_FOLDS, np.full_like(measured, np.nan)
-    left_out = range(folds.max() + 1) if len(runs) > 1 else range(0)
-    for fold in progress(left_out, len(left_out), "Leaving runs out"):
-        after[folds == fold] = problem.predict(problem.fit(folds != fold))[folds == fold]
-    outcomes = []
-    for column, metric in enumerate(CALIBRATED_METRICS[kind]):
-        if (known := np.isfinite(measured[:, column])).any():
-            old, new = (
-                float(100 * np.abs(values[known, column] / measured[known, column] - 1).mean())
-                for values in (before, after)
+@dataclass
+class Calibration:
+    export: Export
+    outcomes: list[Outcome] = field(default_factory=list)
+    caches: list[CacheOutcome] = field(default_factory=list)
+    # Reasons not to rely on the result.
+    doubts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """Serving or training: where its calibrations are stored, and how they are keyed and fitted."""
+
+    name: str
+    section: str
+    scope: Callable[[Context, Any], str]
+    problem: Callable[[Context, list[Run]], Problem]
+    likely_mistakes: str
+
+
+_SUBJECTS = (
+    _Subject(
+        "serving",
+        "serving_calibrations",
+        lambda context, case: calibration_key(context.deployment(case).source),
+        serving_problem,
+        "the model, GPU, tp and weights, and that the server had no replicas, separate workers or speculation",
+    ),
+    _Subject(
+        "training",
+        CALIBRATIONS_SECTION,
+        training_scope,
+        training_problem,
+        "the model, GPU and precision, and that the rate is that of all GPUs together",
+    ),
+)
+
+
+def _refuse_unit_mistakes(runs: Sequence[Run], metric: str, before: Floats) -> None:
+    """Queueing can stretch a TTFT any number of times, so only the first metric is checked."""
+    for run, estimate in zip(runs, before[:, 0], strict=True):
+        if abs(np.log(estimate / run.measured[0])) > np.log(_UNIT_MISTAKE):
+            raise InputError(
+                f"{run.place}, column 'measured_{metric}': {run.measured[0]:g} against an estimate of"
+                f" {estimate:.4g} looks like a unit mistake."
             )
-            outcomes.append(Outcome(scope, metric, int(known.sum()), old, new if len(runs) > 1 else None))
-    return problem.store(problem.fit(np.ones(len(runs), dtype=bool)), np.log(after / measured)), outcomes
 
 
-def calibrate(context: Context, runs_by_kind: Mapping[str, list[Run]]) -> tuple[Export, list[Outcome]]:
-    """Serving is calibrated per GPU and engine, training per GPU and stack. Everything else in the predictor stays."""
-    export, outcomes = context.export, []
-    for kind, runs in runs_by_kind.items():
-        scopes: dict[str, list[Run]] = defaultdict(list)
-        for run in runs:
-            try:
-                serving = kind == "serving"
-                scope = (
-                    calibration_key(context.deployment(run.case).source)
-                    if serving
-                    else training_scope(context, run.case)
-                )
-            except (InputError, DoesNotFitError) as error:
-                raise InputError(f"{run.place}: {error}") from error
-            scopes[scope].append(run)
-            gpu = context.gpu(run.case.gpu)
-            export = replace(export, gpus={gpu.name: gpu, **export.gpus})
-        section = "serving_calibrations" if kind == "serving" else CALIBRATIONS_SECTION
-        stored = dict(export.sections.get(section, {}))
-        for scope, members in scopes.items():
-            problem = (serving_problem if kind == "serving" else training_problem)(context, members)
-            stored[scope], scope_outcomes = _calibrate_scope(scope, kind, members, problem)
-            outcomes += scope_outcomes
-        export = export.with_sections(**{section: stored})
-    return export, outcomes
+def _left_out_predictions(problem: Problem, count: int) -> Floats:
+    """Each run as predicted by a fit to the others. NaN for a single run."""
+    predicted = np.full((count, 2), np.nan)
+    folds = np.arange(count) % _MAX_FOLDS
+    fold_count = min(count, _MAX_FOLDS) if count > 1 else 0
+    for fold in progress(range(fold_count), fold_count, "Leaving runs out"):
+        left_out = folds == fold
+        fitted = problem.fit(~left_out)
+        values = problem.predict_some(fitted, left_out) if problem.predict_some else problem.predict(fitted)
+        predicted[left_out] = values[left_out]
+    return predicted
+
+
+def _mean_error_pct(predicted: Floats, measured: Floats) -> float | None:
+    errors = np.abs(predicted / measured - 1)
+    known = np.isfinite(errors)
+    return float(100 * errors[known].mean()) if known.any() else None
+
+
+def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Floats) -> str | None:
+    log_ratios = np.log(measured[:, 0] / before[:, 0])
+    log_ratios = log_ratios[np.isfinite(log_ratios)]
+    if not len(log_ratios) or np.median(np.abs(log_ratios)) < np.log(_ABSURD_FACTOR):
+        return None
+    factor = np.exp(np.median(np.abs(log_ratios)))
+    return (
+        f"{scope}: the measured {CALIBRATED_METRICS[subject.name][0]} is typically {factor:.1f} times"
+        f" {'above' if np.median(log_ratios) > 0 else 'below'} the estimate, more than stacks differ."
+        f" Check {subject.likely_mistakes}."
+    )
+
+
+def _grown_error(outcome: Outcome, slack_pct: float) -> str | None:
+    if outcome.after_pct is None or round(outcome.after_pct, 1) <= round(outcome.before_pct + slack_pct, 1):
+        return None
+    return (
+        f"{outcome.scope}: on runs left out, the error of {outcome.metric} grows from {outcome.before_pct:.1f}% to"
+        f" {outcome.after_pct:.1f}%. The runs are too few, too noisy, or of different stacks."
+    )
+
+
+def _calibrate_scope(
+    calibration: Calibration, context: Context, subject: _Subject, scope: str, runs: list[Run]
+) -> None:
+    problem = subject.problem(context, runs)
+    metrics = CALIBRATED_METRICS[subject.name]
+    measured = np.array([run.measured for run in runs])
+    before = problem.predict(problem.start)
+    _refuse_unit_mistakes(runs, metrics[0], before)
+    after = _left_out_predictions(problem, len(runs))
+    doubts = [_absurd_start(scope, subject, before, measured)]
+    for column, metric in enumerate(metrics):
+        before_pct = _mean_error_pct(before[:, column], measured[:, column])
+        if before_pct is not None:
+            count = int(np.isfinite(measured[:, column]).sum())
+            outcome = Outcome(scope, metric, count, before_pct, _mean_error_pct(after[:, column], measured[:, column]))
+            calibration.outcomes.append(outcome)
+            doubts.append(_grown_error(outcome, _SECOND_METRIC_SLACK_PCT if column else 0))
+    calibration.doubts += filter(None, doubts)
+    stored = problem.store(problem.fit(np.ones(len(runs), dtype=bool)), np.log(after / measured))
+    section = {**calibration.export.sections.get(subject.section, {}), scope: stored}
+    calibration.export = calibration.export.with_sections(**{subject.section: section})
+
+
+def _by_scope(context: Context, subject: _Subject, runs: Sequence[Run]) -> dict[str, list[Run]]:
+    scopes = defaultdict(list)
+    for run in runs:
+        try:
+            scopes[subject.scope(context, run.case)].append(run)
+        except (InputError, DoesNotFitError) as error:
+            raise InputError(f"{run.place}: {error}") from error
+    return scopes
+
+
+def calibrate(context: Context, runs: Mapping[str, list[Run]]) -> Calibration:
+    """Set logged cache sizes, then fit serving per GPU and engine, and training per GPU and stack.
+
+    `runs` are keyed as CALIBRATED_METRICS is. Everything else in the predictor stays.
+    """
+    calibration = Calibration(context.export)
+    if runs.get("cache"):
+        calibration.export, calibration.caches = calibrate_caches(context, runs["cache"])
+        context = Context(calibration.export)
+    for cache in calibration.caches:
+        if not cache.plausible:
+            calibration.doubts.append(
+                f"{cache.scope}: the logged cache is {abs(cache.correction_gb):.0f} GB a GPU from the estimate."
+                " Check the GPU, tp, weights, kv_cache and memory fraction."
+            )
+    for subject in _SUBJECTS:
+        for scope, members in _by_scope(context, subject, runs.get(subject.name, [])).items():
+            _calibrate_scope(calibration, context, subject, scope, members)
+    gpus = {gpu.name: gpu for gpu in (context.gpu(run.case.gpu) for members in runs.values() for run in members)}
+    calibration.export = replace(calibration.export, gpus=gpus | dict(calibration.export.gpus))
+    return calibration

@@ -171,7 +171,11 @@ def serving_problem(context: Context, runs: list[Run]) -> Problem:
     def store(costs: EngineCosts, log_errors: Floats) -> dict[str, Any]:
         tpot_width = blended_width(float(np.mean(np.abs(profile.tpot_range))), log_errors[:, 0])
         ttft_width = blended_width(float(np.mean(np.abs(profile.ttft_range))), log_errors[:, 1])
-        return {"costs": asdict(costs), "tpot_range": [-tpot_width, tpot_width], "ttft_range": [-ttft_width, ttft_width]}
+        return {
+            "costs": asdict(costs),
+            "tpot_range": [-tpot_width, tpot_width],
+            "ttft_range": [-ttft_width, ttft_width],
+        }
 
     def predict(costs: EngineCosts) -> Floats:
         return estimators.predict(costs, np.ones(len(runs), dtype=bool))

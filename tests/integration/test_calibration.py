@@ -25,7 +25,7 @@ def test_bench_results_give_real_lengths_and_the_servers_own_settings(tmp_path):
     first = sheet.cells.iloc[0]
     assert (first.input_len, first.output_len, first.engine, first.tp, first.kv_cache) == (900, 450, "sglang", 2, "fp8")
     assert sheet.cells.concurrency.tolist() == [8, 10]  # 2 requests/s, each 5 s long
-    assert sheet.skipped == {"run whose requests all failed": 1}
+    assert sheet.skipped == {"every request failed": 1}
 
 
 @pytest.mark.parametrize(
