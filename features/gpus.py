@@ -24,7 +24,7 @@ _VENDOR_BY_NAME = {
     "nvidia": r"nvidia|geforce|rtx",
 }
 _BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|amd|instinct|generation|oam")
-# Real devices do 30 to 500 FLOPs in the time that they move a byte, and CPUs a few. A slipped unit is 1,000 times off.
+# Real GPUs do 30 to 500 FLOPs in the time that they move a byte. A slipped unit is 1,000 times off.
 _PLAUSIBLE_FLOPS_PER_BYTE = (0.6, 10_000)
 # The most that a figure can be, and its unit.
 _UPPER_LIMITS = {
@@ -67,6 +67,10 @@ class Gpu:
     memory_type: str = ""
     inline_ecc: bool = False  # whether check bits take a share of the memory's bandwidth
     builtin: bool = False  # whether the figures were the catalogue's, and so follow its corrections
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.vendor == "cpu"
 
     @property
     def is_other_vendor(self) -> bool:
@@ -160,7 +164,7 @@ def _check_units(gpu: Gpu, origin: str) -> None:
     both = f"mem_bw_gb_s {gpu.mem_bw_gb_s:g} with bf16_tflops {gpu.bf16_tflops:g} looks like a unit mistake."
     if flops_per_byte > _PLAUSIBLE_FLOPS_PER_BYTE[1]:
         raise InputError(f"{origin}: {both} Use GB/s, not TB/s: {gpu.mem_bw_gb_s:g} TB/s is {gpu.mem_bw_gb_s * 1e3:g}.")
-    if flops_per_byte < _PLAUSIBLE_FLOPS_PER_BYTE[0]:
+    if flops_per_byte < _PLAUSIBLE_FLOPS_PER_BYTE[0] and not gpu.is_cpu:
         raise InputError(f"{origin}: {both} Use GB/s and TFLOP/s: one PFLOP/s is 1000.")
     for key in ("fp8_tflops", "fp4_tflops", "int8_tops"):
         if 0 < getattr(gpu, key) < gpu.bf16_tflops / 100:
@@ -174,7 +178,8 @@ def _read_spec_file(path: Path) -> Gpu:
     _check_units(gpu, str(path))
     if gpu.sm_version < _FIRST_SM_VERSION:  # written as NVIDIA does, such as 8.9
         gpu = replace(gpu, sm_version=float(round(10 * gpu.sm_version)))
-    return replace(gpu, builtin=False)
+    # A copy of a catalogue's row follows the catalogue.
+    return replace(gpu, builtin=replace(gpu, builtin=True) in _catalogue().values())
 
 
 def _lookup_key(label: str) -> str:

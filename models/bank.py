@@ -34,8 +34,6 @@ _OTHER_VERSION_WIDTH = 0.10
 _ANALYTIC_WIDTH = 0.7
 _BLEND_SOFTNESS = 0.2
 _MUCH_NEARER_OCTAVES = 0.5
-# GPUs' tables say nothing about a CPU, nor its rows about them.
-_CPU = "cpu"
 
 
 @dataclass(frozen=True)
@@ -136,20 +134,21 @@ class OpBank:
     def _route(self, op: Op, source: Source, labels: Mapping[str, object], below_layer: float) -> _Route:
         key = (op.name, source, below_layer, *(labels[name] for name in op.labels))
         if key not in self._routes:
-            is_cpu = source.gpu.vendor == _CPU
+            # GPUs' tables say nothing about a CPU, nor its rows about them.
             entries = [
                 entry
                 for entry in self._entries[op.name]
-                if entry.layer < below_layer and (self._gpus[entry.gpu].vendor == _CPU) == is_cpu
+                if entry.layer < below_layer and self._gpus[entry.gpu].is_cpu == source.gpu.is_cpu
             ]
             distance = donors.donor_distance if op.name in self._transfer else gpu_distance
             gpu_costs = {name: distance(op, source.gpu, gpu) for name, gpu in self._gpus.items()}
-            self._routes[key] = self._choose_route(op, source, rank_lanes(op, source, labels, entries, gpu_costs))
+            ranked = rank_lanes(op, source, labels, entries, gpu_costs)
+            self._routes[key] = self._choose_route(op, source, ranked)
         return self._routes[key]
 
     def _choose_route(self, op: Op, source: Source, ranked: list[Lane]) -> _Route:
         stored = self._transfer.get(op.name)
-        if not ranked or stored is None or source.gpu.vendor == _CPU:
+        if not ranked or stored is None or source.gpu.is_cpu:
             return _Route(choose_lanes(ranked))
         nearest = ranked[0].entries[0]
         if nearest.gpu == source.gpu.name and not nearest.is_sparse:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from opcost.features.collected import PLAIN_PYTORCH
 from opcost.features.engines import NEWEST, NO_ENGINE, release
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Op
@@ -14,6 +15,8 @@ from opcost.models.coverage import label_distance
 
 _OTHER_ENGINE = 0.4
 _ANY_ENGINE = 0.01
+# An engine's kernel on another GPU says more about that engine than a fallback kernel on this one.
+_FALLBACK_KERNEL = 2.5
 _OTHER_GPU = 0.05
 _OTHER_GENERATION = 0.6
 _ADA = 89
@@ -102,9 +105,12 @@ def is_other_version(wanted: str, measured: str) -> bool:
     return bool(wanted and measured and wanted != measured and not same_number)
 
 
-def _engine_distance(wanted: str, measured: str) -> float:
+def _engine_distance(source: Source, measured: str) -> float:
+    wanted = source.engine
     if measured in (wanted, NO_ENGINE):
         return 0.0
+    if measured == PLAIN_PYTORCH and not source.gpu.is_cpu:
+        return _FALLBACK_KERNEL
     return _ANY_ENGINE if wanted == NO_ENGINE else _OTHER_ENGINE
 
 
@@ -141,7 +147,7 @@ def rank_lanes(
         label_cost, joined = nearest_labels(op, labels, entry)
         if joined in entry.far_out and (label_cost > 0 or not _names_exactly(source, entry)):
             continue
-        distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(source.engine, entry.engine))
+        distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(source, entry.engine))
         order = (distance, is_other_version(source.version, entry.version), -entry.layer, entry.is_sparse)
         ranked.append((order, entry))
     lanes: dict[tuple[str, str], Lane] = {}
