@@ -13,7 +13,6 @@ from opcost.estimate.engine.deploy import deploy
 from opcost.estimate.engine.logged_cache import with_logged_cache
 from opcost.estimate.forward.curves import CurveCache
 from opcost.estimate.forward.deployment import Deployment
-from opcost.estimate.training.work import TrainingPricer
 from opcost.features.gpus import Gpu, find_gpu
 from opcost.models.bank import OpBank
 from opcost.models.export import Export
@@ -35,7 +34,6 @@ class Context:
         self.export = export
         self.bank = OpBank(export)
         self.curve_cache = CurveCache(self.bank)
-        self.training_pricer = TrainingPricer(self.bank)
         self._architecture = lru_cache(256)(lambda model, _stamp: load_architecture(model))
         self._gpu = lru_cache(256)(lambda gpu, _stamp: find_gpu(gpu, export.gpus.values()))
         self._deployments: dict[tuple[object, ...], Deployment] = {}

@@ -13,6 +13,7 @@ from opcost.estimate.engine.memory import GB, cache_layout, does_not_fit, weight
 from opcost.estimate.engine.rules import Scheduler, default_scheduler
 from opcost.estimate.engine.step_table import build_step_table
 from opcost.estimate.forward.deployment import Deployment
+from opcost.features.ops.declaration import Ints
 from opcost.simulate.case import SimulationCase
 from opcost.simulate.request import CacheShape, Limits
 from opcost.simulate.schedulers import SCHEDULERS
@@ -87,10 +88,10 @@ def _drafter_deployment(context: Context, target: Deployment, case: SimulationCa
 
 
 def _cache(
-    deployment: Deployment, drafter: Deployment | None, rules: Scheduler, case: SimulationCase
+    deployment: Deployment, drafter: Deployment | None, rules: Scheduler, case: SimulationCase, mean_tokens: float
 ) -> tuple[CacheShape, int, int]:
     """Return the cache, its size in tokens, and the sequences that fixed state slots allow."""
-    layout = cache_layout(deployment, rules.token_budget, case.max_seqs, rules.memory_fraction)
+    layout = cache_layout(deployment, rules.token_budget, case.max_seqs, rules.memory_fraction, mean_tokens=mean_tokens)
     pool_bytes = layout.pool_bytes
     token_bytes = layout.full_bytes_per_token
     window_token_bytes = sum(each_bytes for _, each_bytes in layout.windows)
@@ -118,7 +119,10 @@ def _cache(
         lookahead=case.draft_tokens or 0,
     )
     tokens = case.kv_cache_tokens or int(shape.pool_bytes / max(logged_token_bytes, 1))
-    return shape, tokens, max(layout.max_sequences, 1) if case.kv_cache_tokens else layout.max_sequences
+    slots = layout.max_sequences
+    if case.kv_cache_tokens:  # the other pools are larger or smaller in proportion
+        slots = max(slots * tokens // layout.tokens, 1) if layout.tokens > 0 else rules.max_seqs
+    return shape, tokens, slots
 
 
 def _check_given_cache(deployment: Deployment, pool_bytes: float, tokens: int) -> None:
@@ -150,14 +154,16 @@ def too_small(
     return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
 
 
-def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, shortest_request: int) -> StartedEngine:
+def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, request_tokens: Ints) -> StartedEngine:
+    """`request_tokens` is what each request will come to hold here."""
+    shortest_request = int(request_tokens.min())
     deployment = context.deployment(case)
     rules = _rules(deployment, case)
     width = 1 + (case.draft_tokens or 0)
     if rules.token_budget < max(width, 1 if rules.mixes_steps else rules.block_tokens):
         raise InputError(f"token_budget is {rules.token_budget}; a step needs more than that.")
     drafter_deployment = _drafter_deployment(context, deployment, case)
-    cache, tokens, slots = _cache(deployment, drafter_deployment, rules, case)
+    cache, tokens, slots = _cache(deployment, drafter_deployment, rules, case, float(request_tokens.mean()))
     if slots < 1 or cache.sequence_bytes(shortest_request) > cache.pool_bytes:
         if case.kv_cache_tokens:
             raise DoesNotFitError(f"kv_cache_tokens is {tokens:,}; the shortest request needs {shortest_request:,}.")

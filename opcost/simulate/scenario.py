@@ -99,10 +99,10 @@ def prepare(context: Context, case: SimulationCase, costs: EngineCosts | None = 
     if shortest > deployment.architecture.max_positions:
         limit = deployment.architecture.max_positions
         raise InputError(f"the shortest request is {shortest:,} tokens; the model's limit is {limit:,}.")
-    engine = start_engine(context, case, costs, shortest)
+    engine = start_engine(context, case, costs, traffic.input_len + traffic.output_len)
     prefiller = None
     if case.prefill_workers:
-        prefiller = start_engine(context, prefill_case(case), costs, int(traffic.input_len.min()) + 1)
+        prefiller = start_engine(context, prefill_case(case), costs, traffic.input_len + 1)
     traffic, refusals = _servable(traffic, engine, prefiller)
     if engine.rules.prefix_cache:
         traffic = traffic.in_blocks_of(engine.rules.block_tokens)

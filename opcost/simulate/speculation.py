@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opcost.architectures.layers import Architecture, Attention, LatentAttention, Layer, Mlp, Quantization
+from opcost.architectures.attention import Attention, LatentAttention
+from opcost.architectures.layers import Architecture, Layer, Mlp
+from opcost.architectures.weight_formats import Quantization
 from opcost.estimate.engine.step_table import Chunk, StepTable
 
 # EAGLE-3 heads draft from the commonest tokens only.

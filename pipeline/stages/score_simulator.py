@@ -31,7 +31,7 @@ def _measured_runs(export: Export) -> pd.DataFrame:
     """Those on a GPU and engine with tables and fitted costs. Elsewhere, a fit would absorb the error of transfer."""
     runs = pd.concat([pd.read_csv(RUNS_FOLDER / name, dtype={"engine_version": str}) for name in _FILES])
     lanes = {(entry.gpu, entry.engine) for entry in export.entries if entry.op == "gemm"}
-    has_tables = [lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]
+    has_tables = pd.MultiIndex.from_frame(runs[["gpu", "engine"]]).isin(lanes)
     return runs[runs.engine.isin(export.sections["engines"]) & has_tables].reset_index(drop=True)
 
 
