@@ -39,3 +39,4 @@ shipped: $(INSTALLED)
 	$(BIN)/opcost pipeline data=all evaluation=full output_dir=outputs/shipped
 	rm -rf opcost/shipped
 	cp -R outputs/shipped/export opcost/shipped
+	rm -f opcost/shipped/tables/.lock

@@ -4,11 +4,15 @@ stages:
     cmd: python -m opcost.pipeline configure
     deps:
       - conf
+      - data
+      - models/estimators.py
+      - pipeline/__main__.py
       - pipeline/config.py
     params:
       - overrides
     outs:
       - outputs/dvc/config.yaml: {cache: false}
+      - outputs/dvc/own_files.json: {cache: false}
 
   fetch:
     cmd: python -m opcost.pipeline fetch
@@ -16,17 +20,33 @@ stages:
       - pipeline/stages/fetch.py
       - pipeline/workspace.py
     params:
-      - outputs/dvc/config.yaml: [source.requirement, source.sha256, data.public, data.paths]
+      - outputs/dvc/config.yaml: [source.requirement, source.sha256, data.public, data.skip, data.paths]
     outs:
       - outputs/dvc/public
 
   ingest:
     cmd: python -m opcost.pipeline ingest
     deps:
-      - data
-      - features
+      - data/contributed
+      - data/sample
+      - features/columns.py
+      - features/dtypes.py
+      - features/engines.py
+      - features/files/nccl_tests.py
+      - features/files/rows.py
+      - features/files/sheet.py
+      - features/files/tabular.py
+      - features/files/text.py
+      - features/gpus.csv
+      - features/gpus.py
+      - features/measured_column.py
+      - features/op_rows.py
+      - features/ops
+      - features/tables.py
+      - pipeline/ops/reading.py
       - pipeline/stages/ingest.py
       - pipeline/workspace.py
+      - outputs/dvc/own_files.json
       - outputs/dvc/public
     params:
       - outputs/dvc/config.yaml: [data]
@@ -38,39 +58,49 @@ stages:
   featurize:
     cmd: python -m opcost.pipeline featurize
     deps:
-      - features
+      - features/dtypes.py
+      - features/matrix.py
+      - features/ops
+      - models/estimators.py
       - pipeline/stages/featurize.py
       - pipeline/workspace.py
       - outputs/dvc/tables
+    params:
+      - outputs/dvc/config.yaml: [features]
     outs:
       - outputs/dvc/features
 
+  # When it reruns, the fit cache still spares every table that the change does not touch.
   train:
     cmd: python -m opcost.pipeline train
     deps:
-      - features
+      - features/dtypes.py
+      - features/matrix.py
+      - features/ops
       - models
-      - pipeline/stages/train.py
+      - pipeline/ops/recipes.py
+      - pipeline/ops/table_fits.py
       - pipeline/ops/tune.py
+      - pipeline/stages/train.py
       - pipeline/workspace.py
       - outputs/dvc/features
     params:
-      - outputs/dvc/config.yaml: [seed, model, tuning, data.enforce_physics]
+      - outputs/dvc/config.yaml: [seed, features, model, tuning, data.enforce_physics]
     outs:
       - outputs/dvc/model
 
   evaluate:
     cmd: python -m opcost.pipeline evaluate
     deps:
-      - features
+      - features/ops
       - models
+      - pipeline/ops
       - pipeline/stages/evaluate.py
-      - pipeline/stages/train.py
       - pipeline/workspace.py
       - outputs/dvc/features
       - outputs/dvc/model
     params:
-      - outputs/dvc/config.yaml: [seed, model.name, evaluation]
+      - outputs/dvc/config.yaml: [seed, features, model.name, evaluation]
     outs:
       - outputs/dvc/evaluation
       - outputs/dvc/plots/held_out.csv
@@ -82,7 +112,8 @@ stages:
     cmd: python -m opcost.pipeline clean_runs
     deps:
       - pipeline/stages/clean_runs.py
-      - pipeline/runs/measured_runs.py
+      - opcost/architectures
+      - pipeline/runs
       - pipeline/workspace.py
       - outputs/dvc/public
     outs:
@@ -91,16 +122,13 @@ stages:
   fit_engines:
     cmd: python -m opcost.pipeline fit_engines
     deps:
+      - data/runs
       - features
       - models
       - opcost/architectures
       - opcost/estimate
-      - opcost/plan/space.py
-      - pipeline/runs/engine_fitting.py
+      - pipeline/runs
       - pipeline/stages/fit_engines.py
-      - pipeline/runs/measured_runs.py
-      - pipeline/runs/score_disaggregated.py
-      - pipeline/runs/scoring.py
       - pipeline/workspace.py
       - outputs/dvc/model
       - outputs/dvc/runs
@@ -109,20 +137,42 @@ stages:
     metrics:
       - outputs/dvc/metrics/serving.json: {cache: false}
 
-  score_training:
-    cmd: python -m opcost.pipeline score_training
+  score_simulator:
+    cmd: python -m opcost.pipeline score_simulator
     deps:
-      - data/sample/h100_training_sweep.json
-      - data/sample/sweep_model.json
+      - data/runs
       - features
       - models
       - opcost/architectures
       - opcost/estimate
-      - pipeline/stages/score_training.py
-      - pipeline/runs/scoring.py
+      - opcost/simulate
+      - pipeline/runs
+      - pipeline/stages/score_simulator.py
       - pipeline/workspace.py
+      - outputs/dvc/engines
       - outputs/dvc/model
     outs:
+      - outputs/dvc/simulator
+    metrics:
+      - outputs/dvc/metrics/simulator.json: {cache: false}
+
+  score_training:
+    cmd: python -m opcost.pipeline score_training
+    deps:
+      - data/runs
+      - data/sample
+      - features
+      - models
+      - opcost/architectures
+      - opcost/estimate
+      - pipeline/runs
+      - pipeline/stages/score_training.py
+      - pipeline/workspace.py
+      - outputs/dvc/model
+    params:
+      - outputs/dvc/config.yaml: [data.public]
+    outs:
+      - outputs/dvc/score_training
       - outputs/dvc/plots/training_sweep.csv
     metrics:
       - outputs/dvc/metrics/training.json: {cache: false}
@@ -136,27 +186,29 @@ stages:
       - outputs/dvc/engines
       - outputs/dvc/metrics/ops.json
       - outputs/dvc/metrics/serving.json
+      - outputs/dvc/metrics/simulator.json
       - outputs/dvc/metrics/training.json
       - outputs/dvc/model
+      - outputs/dvc/score_training
+      - outputs/dvc/simulator
       - outputs/dvc/tables/fingerprint.json
     params:
-      - outputs/dvc/config.yaml: [seed, data, model.name]
+      - outputs/dvc/config.yaml: [seed, data, features, model.name]
     outs:
       - outputs/dvc/export: {persist: true}
 
   track:
     cmd: python -m opcost.pipeline track
     deps:
-      - pipeline/tracking/figures.py
-      - pipeline/tracking/model.py
-      - pipeline/tracking/store.py
       - pipeline/stages/track.py
+      - pipeline/tracking
       - outputs/dvc/engines
       - outputs/dvc/evaluation
       - outputs/dvc/export
       - outputs/dvc/metrics/data.json
       - outputs/dvc/model
-      - outputs/dvc/plots/training_sweep.csv
+      - outputs/dvc/score_training
+      - outputs/dvc/simulator
       - outputs/dvc/tables/data_quality.csv
     params:
       - outputs/dvc/config.yaml: [tracking]
@@ -165,12 +217,12 @@ stages:
 
 plots:
   - outputs/dvc/plots/held_out.csv:
-      title: Predicted against measured, on hidden shapes
+      title: Predicted against measured, on the random split
       template: scatter
       x: log10_measured_ms
       y: log10_predicted_ms
   - outputs/dvc/plots/holdout_by_op.csv:
-      title: Mean error on hidden shapes (%)
+      title: Mean error on the random split (%)
       template: bar_horizontal
       x: mean_error_pct
       y: op

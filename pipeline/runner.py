@@ -21,6 +21,7 @@ STAGES = (
     "evaluate",
     "clean_runs",
     "fit_engines",
+    "score_simulator",
     "score_training",
     "export",
     "track",

@@ -1,4 +1,4 @@
-"""The kinds of plot that go to MLflow. Each is narrow enough to be read in the artifact pane, which scales it to fit."""
+"""The kinds of plot that go to MLflow. Each is narrow, since the artifact pane scales it down to fit."""
 
 from __future__ import annotations
 

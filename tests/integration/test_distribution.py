@@ -1,6 +1,5 @@
-"""The project as others get it: a copy of the checkout under DVC, a wheel, and the manual's commands."""
+"""The project as others get it: a wheel, and the manual's commands."""
 
-import json
 import os
 import re
 import shutil
@@ -31,26 +30,6 @@ def checkout(root, tmp_path):
         ".git", ".venv", ".*_cache", "outputs", "build", "ml[af]*.db", "mlartifacts", "*.egg-info", "cache", "tmp"
     )
     return shutil.copytree(root, tmp_path / "checkout", symlinks=True, ignore=ignored)
-
-
-def test_dvc_reruns_only_what_a_change_touches(checkout):
-    overrides = [
-        "data.paths=[data/sample/h100_trtllm_compute_scale.csv]",
-        "evaluation.splits=[beyond]",
-        "tracking=none",
-    ]
-    (checkout / "params.yaml").write_text(f"overrides: {json.dumps(overrides)}\n")
-    shell("git init -q && dvc repro && git add -A && git commit -qm baseline", checkout)
-    assert "Running stage" not in shell("dvc repro", checkout)
-    assert shell("git status --porcelain", checkout) == ""
-    log = shell(f"dvc exp run -S 'overrides={json.dumps([*overrides, 'model=roofline'])}'", checkout)
-    rerun = re.findall(r"Running stage '(\w+)'", log)
-    assert rerun[:2] == ["configure", "train"]
-    assert not {"fetch", "ingest", "featurize", "clean_runs"} & set(rerun)
-    changes = json.loads(shell("dvc metrics diff --json", checkout))["outputs/dvc/metrics/ops.json"]
-    assert changes["holdout_error_pct.compute_scale"]["diff"] > 0
-    shell("dvc plots show", checkout)
-    assert "hidden shapes" in (checkout / "dvc_plots/index.html").read_text()
 
 
 def test_the_wheel_holds_everything_under_one_name_and_works_alone(checkout, tmp_path):

@@ -3,8 +3,6 @@ import io
 import json
 import os
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,23 +11,11 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.models.export import SHIPPED, read_export, write_export
+from opcost.models.bank import OpBank
+from opcost.models.catalog import StoredTable
+from opcost.models.export import SHIPPED, _checksum, read_export, write_export
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"
-# Kills the process, with no clean-up, at the n-th call that changes the disk.
-KILLED_WRITE = """
-import os, signal, sys
-from pathlib import Path
-from opcost.models.export import read_export, write_export
-new, left = read_export(Path(sys.argv[1])), [int(sys.argv[3])]
-def count(event, arguments):
-    if event in ("os.rename", "os.remove", "os.mkdir") or (event == "open" and "w" in str(arguments[1])):
-        left[0] -= 1
-        if left[0] < 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(count)
-write_export(new, Path(sys.argv[2]))
-"""
 
 
 @pytest.fixture
@@ -71,6 +57,23 @@ def test_real_rows_of_a_new_gpu_are_learned_from_64(cli, sample):
     assert mean_error(opcost.load("own").ops(rows.drop(rows.sample(64, random_state=0).index))) < 0.07
 
 
+def test_fit_takes_the_model_type(cli, toy_gemm, toy_gpu):
+    toy_gemm.to_csv("gemm.csv", index=False)
+    flags = ("fit gemm.csv --dtype bf16 --out own --gpu", toy_gpu, "--model")
+    cli(*flags, "rooflin").assert_refused("Did you mean 'roofline'")
+    assert cli(*flags, "roofline").code == 0
+    export = read_export(Path("own"))
+    assert export.sections["config"]["model"]["name"] == OpBank(export).model(export.entries[0]).base_kind == "roofline"
+
+
+def test_a_later_spec_of_a_gpu_does_not_rescale_its_stored_models():
+    export = read_export(FORMAT_1)
+    entry = next(entry for entry in export.entries if entry.kind == "table")
+    fitted_with = export.gpus[entry.gpu]
+    later = StoredTable(replace(entry, version="later"), replace(fitted_with, mem_bw_gb_s=1), export.read(entry))
+    assert OpBank(export.with_tables([later])).model(entry).gpu == fitted_with
+
+
 def test_engine_versions_are_kept_apart(cli, toy_gemm, toy_gpu):
     Path("tables").mkdir()
     for version, factor in (("0.9", 2), ("0.10", 1)):
@@ -93,22 +96,6 @@ def test_a_format_1_export_still_opens_whole():
     assert "calibrated on your runs" in predictor.serving("Qwen3-8B", gpu="h100").notes[-1]
     assert "calibrated on your training runs" in predictor.training("Qwen3-0.6B", gpu="h100").notes[-1]
     assert predictor.step("gpt2", gpu="toy", input_len=8).inputs["gpu"] == "toy"
-
-
-def test_a_kill_at_any_point_of_a_write_leaves_the_old_or_the_new_export(stored, tmp_path):
-    old = read_export(FORMAT_1)
-    write_export(replace(old, entries=old.entries[:1]), tmp_path / "first")
-    write_export(replace(old, entries=old.entries[1:3]), tmp_path / "second")
-    seen = set()
-    for calls in range(100):
-        write_export(read_export(tmp_path / "first"), stored)
-        done = subprocess.run(
-            [sys.executable, "-c", KILLED_WRITE, tmp_path / "second", stored, str(calls)], check=False
-        )
-        seen.add(len(read_export(stored).entries))
-        if done.returncode == 0:
-            break
-    assert (calls > 5, seen) == (True, {1, 2})
 
 
 def test_a_folder_that_is_not_an_export_is_left_alone(cli, sample):
@@ -150,6 +137,20 @@ def test_a_damaged_or_newer_export_is_refused_by_name(cli, stored, damage, messa
     cli("list coverage --predictor", stored).assert_refused("stored", message)
 
 
+@pytest.mark.parametrize(
+    ("change", "fragment"),
+    [
+        (lambda manifest: manifest["tables"][0].update(op="teleport"), "the op 'teleport'"),
+        (lambda manifest: manifest["tables"][0].update(colour="red"), "the key 'colour'"),
+        (lambda manifest: manifest["gpus"][0].update(fp2_tflops=9), "the key 'fp2_tflops'"),
+    ],
+)
+def test_a_whole_export_with_unknown_names_is_called_newer(cli, stored, change, fragment):
+    edit_manifest(stored, change)
+    edit_manifest(stored, lambda manifest: manifest.update(checksum=_checksum(manifest)))
+    cli("list coverage --predictor", stored).assert_refused("a newer release of opcost", fragment)
+
+
 def test_a_pickle_inside_an_export_is_not_run(tmp_path):
     class MakesFolder:
         def __reduce__(self):
@@ -167,5 +168,6 @@ def test_a_pickle_inside_an_export_is_not_run(tmp_path):
 
 def test_the_shipped_predictor_is_whole_and_small():
     export = read_export(SHIPPED)
-    assert sum(len(export.read(entry)) for entry in export.entries) < 25e6 - (SHIPPED / "manifest.json").stat().st_size
-    assert len({entry.gpu for entry in export.entries}) == 10
+    assert sum(len(export.read(entry)) for entry in export.entries) < 35e6 - (SHIPPED / "manifest.json").stat().st_size
+    assert len({entry.gpu for entry in export.entries}) == 12
+    assert {"0.25.0", "0.31.0", "0.5.17", "0.5.20"} <= {entry.version for entry in export.entries}

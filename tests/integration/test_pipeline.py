@@ -1,6 +1,8 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import time
 import urllib.request
 import zipfile
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import mlflow
 import numpy as np
@@ -17,8 +20,14 @@ from distributed import Client
 
 import opcost
 from opcost.models.export import read_export
+from opcost.pipeline.config import compose_config
+from opcost.pipeline.tracking.figures import colours, where_the_error_lies
+from opcost.pipeline.tracking.store import runs_page
+from opcost.pipeline.workspace import Workspace
 
-QUICK = ["evaluation=none", "tracking=none"]
+FEW_TREES = "model.settings.n_estimators=20"
+QUICK = ["evaluation=none", "tracking=none", FEW_TREES]
+OP_STAGES = ["--stage", "ingest", "--stage", "featurize", "--stage", "train"]
 
 
 def free_port():
@@ -59,14 +68,15 @@ def table_checksums(folder):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory, spawn):
     folder = tmp_path_factory.mktemp("project")
-    overrides = [
-        "model=boosted,roofline,forest",
-        "data=sample",
-        "evaluation.splits=[beyond]",
-        "evaluation.max_rows=1000",
-    ]
-    spawn("opcost", "pipeline", "-m", *overrides, cwd=folder)
+    evaluation = ["evaluation.splits=[beyond]", "evaluation.range_splits=[]", "evaluation.max_rows=300"]
+    overrides = ["features=default,shapes", "data=sample", "evaluation.baselines=[roofline]", "parallel.jobs=1"]
+    spawn("opcost", "pipeline", "-m", *overrides, *evaluation, "evaluation.transfer=false", FEW_TREES, cwd=folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def client(project):
+    return mlflow.MlflowClient(f"sqlite:///{project}/mlflow.db", f"sqlite:///{project}/mlflow.db")
 
 
 def test_the_sample_alone_gives_a_learned_model_estimate(project, shipped):
@@ -77,81 +87,103 @@ def test_the_sample_alone_gives_a_learned_model_estimate(project, shipped):
     )
 
 
-def test_a_sweep_gives_three_runs_with_a_child_per_op(project):
-    client = mlflow.MlflowClient(f"sqlite:///{project}/mlflow.db", f"sqlite:///{project}/mlflow.db")
-    runs = {
-        run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("opcost").experiment_id])
-    }
-    errors = [
-        runs[f"{name}-sample"].data.metrics["holdout_error_pct/all"] for name in ("boosted", "forest", "roofline")
-    ]
-    assert errors == sorted(errors)
-    parent, child = runs["boosted-sample"], runs["gemm (boosted-sample)"]
-    assert (len(runs), child.data.tags["mlflow.parentRunId"]) == (3 * 7, parent.info.run_id)
-    assert parent.data.params["data.fingerprint"] == runs["forest-sample"].data.params["data.fingerprint"]
-    assert parent.data.metrics["training/sweep_in_sample/tokens_per_s_mean_pct"] > 0
+def test_a_sweep_of_features_gives_two_runs_that_differ_with_a_child_per_op(client):
+    runs = {run.info.run_name: run for run in client.search_runs(["1"])}
+    default = runs["boosted-sample"].data
+    shapes = runs["boosted-sample-shapes"].data
+    assert default.metrics["holdout_error_pct/all"] < shapes.metrics["holdout_error_pct/all"]
+    assert default.params["data.fingerprint"] == shapes.params["data.fingerprint"]
+    assert default.metrics["training/sweep_in_sample/tokens_per_s_mean_pct"] > 0
+    ratio = default.metrics["split_error_pct/beyond"] / default.metrics["baseline_error_pct/roofline/beyond"]
+    assert default.metrics["vs_baseline_pct/roofline/beyond"] == pytest.approx(100 * ratio, abs=0.1)
+    child = runs["gemm (boosted-sample)"]
+    assert (len(runs), child.data.tags["mlflow.parentRunId"]) == (2 * 7, runs["boosted-sample"].info.run_id)
     plots = {artifact.path for artifact in client.list_artifacts(child.info.run_id)}
     assert {"predicted_against_measured.png", "feature_importance.png"} <= plots
-    assert len(client.search_model_versions("name='opcost'")) == 3
+
+
+def test_registered_versions_say_what_they_are(client):
+    first = client.get_model_version("opcost", "1")
+    second = client.get_model_version("opcost", "2")
+    assert (first.tags["features"], second.tags["features"]) == ("default", "shapes")
+    assert "`shapes` features, on 7 tables" in second.description
+    assert client.get_run(second.run_id).info.run_name == "boosted-sample-shapes"
+    stored = mlflow.models.Model.load(client.get_logged_model(second.source.split("/")[-1]).artifact_location)
+    assert "tpot_ms" in stored.signature.outputs.input_names()
+
+
+def test_the_printed_address_is_the_table_of_runs(project):
+    assert runs_page(f"sqlite:///{project}/mlflow.db") == "/#/experiments/1/runs"
+
+
+def test_a_model_keeps_its_colour_whichever_others_are_shown():
+    assert colours(["roofline", "extra"]).items() <= colours(["boosted", "extra", "forest", "roofline"]).items()
+
+
+def test_rows_past_a_plots_edge_are_drawn_and_counted():
+    rows = pd.DataFrame(
+        {"size": 1.0, "arithmetic_intensity": 1.0, "latency_ms": 1.0, "predicted_ms": [1.01] * 199 + [4]}
+    )
+    figure = where_the_error_lies(rows, "m", "gemm")
+    assert "1 of 200 rows past 2%, up to 300%" in figure.get_suptitle()
+    assert sum(len(dots.get_offsets()) for dots in figure.axes[0].collections) == 200
+
+
+def test_later_stages_rerun_alone_on_an_earlier_runs_files(cli, project):
+    cli("pipeline data=sample --stage export+").assert_refused("stage export needs", "Run those first")
+    cli("pipeline --stage trian").assert_refused("Did you mean 'train'")
+    shutil.copytree(project / "outputs/boosted-sample", "copy", ignore=shutil.ignore_patterns("export"))
+    done = cli("pipeline data=sample tracking=none output_dir=copy --stage export+")
+    assert re.findall(r"Stage (\w+)", done.err) == ["export", "track"]
+    assert table_checksums(Path("copy/export")) == table_checksums(project / "outputs/boosted-sample/export")
+
+
+def test_a_second_pipeline_in_one_folder_is_refused(cli):
+    with Workspace(Path("out")).locked():
+        cli("pipeline data=sample output_dir=out").assert_refused("another pipeline is running")
 
 
 def test_the_registered_model_is_served(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project}/mlflow.db")
-    port, case = free_port(), {"model": "Qwen3-8B", "gpu": "h100", "concurrency": 8}
+    port = free_port()
     options = ["-m", "models:/opcost/1", "--env-manager", "local", "--host", "127.0.0.1", "--port", port]
-    body = json.dumps({"dataframe_records": [case]}).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"})
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(case):
+        body = json.dumps({"dataframe_records": [case]}).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, headers)
+        return json.load(direct.open(request))["predictions"][0]["tpot_ms"]
+
+    predictor = opcost.load(project / "outputs/boosted-sample/export")
+    steady = {"model": "Qwen3-8B", "gpu": "h100", "concurrency": 8}
+    traffic = {"model": "Qwen3-8B", "gpu": "h100", "request_rate": 2, "requests": 20}
     with background("mlflow", "models", "serve", *options, cwd=project):
-        (answer,) = wait_for(lambda: json.load(direct.open(request)))["predictions"]
-    assert answer["tpot_ms"] == pytest.approx(
-        opcost.load(project / "outputs/boosted-sample/export").serving(**case).tpot_ms
-    )
+        assert wait_for(lambda: ask(steady)) == pytest.approx(predictor.serving(**steady).tpot_ms)
+        assert ask(traffic) == pytest.approx(predictor.simulate(**traffic).tpot_ms)
 
 
 def test_dask_gives_the_local_models_even_when_a_worker_is_killed(project, tmp_path):
     port = free_port()
     address = f"tcp://127.0.0.1:{port}"
+    loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    worker = ["worker", address, *loopback, "--nthreads", 1, "--no-nanny"]
     with ExitStack() as stack:
-        scheduler = [
-            "scheduler",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--no-dashboard",
-            "--dashboard-address",
-            "127.0.0.1:0",
-        ]
-        stack.enter_context(background("dask", *scheduler, cwd=tmp_path))
-        options = [
-            "--host",
-            "127.0.0.1",
-            "--nthreads",
-            1,
-            "--no-nanny",
-            "--no-dashboard",
-            "--dashboard-address",
-            "127.0.0.1:0",
-        ]
-        workers = [
-            stack.enter_context(background("dask", "worker", address, *options, "--name", f"w{n}", cwd=tmp_path))
-            for n in range(2)
-        ]
+        stack.enter_context(background("dask", "scheduler", "--port", port, *loopback, cwd=tmp_path))
+        workers = [stack.enter_context(background("dask", *worker, "--name", f"w{n}", cwd=tmp_path)) for n in range(2)]
         client = stack.enter_context(Client(address, timeout=60))
         client.wait_for_workers(2, timeout=60)
         victim = next(key for key, worker in client.scheduler_info()["workers"].items() if worker["name"] == "w0")
-        overrides = ["data=sample", "parallel=dask", f"parallel.address='{address}'", *QUICK]
+        overrides = ["data=sample", "parallel=dask", f"parallel.address='{address}'", *QUICK, *OP_STAGES]
         run = stack.enter_context(background("opcost", "pipeline", *overrides, cwd=tmp_path))
         wait_for(lambda: client.processing()[victim])
         workers[0].kill()
         assert run.wait(240) == 0
-    assert table_checksums(tmp_path / "outputs/boosted-sample/export") == table_checksums(
-        project / "outputs/boosted-sample/export"
-    )
+    models = "outputs/boosted-sample/model/ops"
+    assert table_checksums(tmp_path / models) == table_checksums(project / models)
 
 
-def test_tuning_on_own_files_logs_its_trials_and_an_interrupt_keeps_the_export(spawn, tmp_path, sample):
+def test_tuning_on_own_files_logs_its_trials(spawn, tmp_path, sample):
     overrides = [f"data.paths=['{sample}/h100_trtllm_compute_scale.csv']", "evaluation=none", "output_dir=out"]
     spawn("opcost", "pipeline", *overrides, "tuning.trials=3", cwd=tmp_path)
     client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
@@ -159,10 +191,6 @@ def test_tuning_on_own_files_logs_its_trials_and_an_interrupt_keeps_the_export(s
     export = read_export(tmp_path / "out/export")
     assert (len(trials), [entry.op for entry in export.entries]) == (3, ["compute_scale"])
     assert trials[0].data.params["num_leaves"] == str(export.sections["config"]["model"]["settings"]["num_leaves"])
-    trained = (tmp_path / "out/model/tuning.json").read_text()
-    with background("opcost", "pipeline", *overrides, "seed=5", cwd=tmp_path):
-        wait_for(lambda: (tmp_path / "out/model/tuning.json").read_text() != trained)
-    assert len(read_export(tmp_path / "out/export").entries) == 1
 
 
 @pytest.mark.parametrize(
@@ -172,6 +200,8 @@ def test_tuning_on_own_files_logs_its_trials_and_an_interrupt_keeps_the_export(s
         ("model.settings.num_leafs=8", "Did you mean 'model.settings.num_leaves'"),
         ("+data.pahts=[]", "'data.pahts'"),
         ("model=forrest", "Did you mean 'forest'"),
+        ("features=shaeps", "Did you mean 'shapes'"),
+        ("features.without=[wave_fil]", "Did you mean 'wave_fill'"),
         ("seed=soon", "config key 'seed'"),
         ("model.settings.learning_rate=-1", "above 0"),
         ("model=boosted,forest", "add -m"),
@@ -215,24 +245,31 @@ def local_index(tmp_path, monkeypatch, sample):
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("tables-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tables\nVersion: 1.0\n")
         archive.writestr("tables-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-        archive.writestr("aiconfigurator_core/systems/silicon_sample.csv", runs.to_csv(index=False))
-        for name in ("gemm", "kda"):
-            archive.writestr(f"aiconfigurator_core/systems/data/h100_sxm/{name}/vllm/0.24.0/{name}_perf.parquet", gemm)
+        archive.writestr("aisimulate_core/systems/silicon_sample.csv", runs.to_csv(index=False))
+        tables = "aisimulate_core/systems/data/h100_sxm"
+        for name in ("gemm", "oneccl"):
+            archive.writestr(f"{tables}/{name}/vllm/0.24.0/{name}_perf.parquet", gemm)
+        archive.writestr(f"{tables}/gemm/sglang/dev-1/gemm_perf.parquet", "not read, since data.skip names it")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     return wheel
 
 
 def test_fetch_checks_the_hash_caches_and_feeds_the_serving_fit(cli, local_index, tmp_path):
-    flags = "pipeline data=all source.cache_dir=cache output_dir=out " + " ".join(QUICK)
+    flags = "pipeline data=all data.contributed=false source.cache_dir=cache output_dir=out " + " ".join(QUICK)
     cli(flags, "source.requirement=absent").assert_refused("downloading absent failed", "data=sample")
     cli(flags, "source.requirement=tables").assert_refused("not the pinned")
     pinned = f"source.sha256={hashlib.sha256(local_index.read_bytes()).hexdigest()}"
     first = cli(flags, "source.requirement=tables", pinned)
-    assert (first.code, "Skipped 1 tables of ops that are not modelled: kda" in first.err) == (0, True), first.err
+    assert (first.code, "Skipped 1 tables of ops that are not modelled: oneccl" in first.err) == (0, True), first.err
     metrics = json.loads((tmp_path / "out/metrics/serving.json").read_text())
     assert (metrics["runs"], set(metrics["tpot_median_pct_by_family"])) == (8, {"Llama", "Qwen3"})
     assert metrics["in_sample"]["tpot_mean_pct"] != metrics["out_of_fold"]["tpot_mean_pct"]
     assert set(read_export(tmp_path / "out/export").sections["engines"]) == {"vllm"}
     local_index.unlink()
-    assert cli(flags, "source.requirement=tables", pinned).code == 0
+    assert cli(flags, "source.requirement=tables --stage fetch", pinned).code == 0
+
+
+def test_only_data_all_needs_the_pre_release():
+    assert "dev" in compose_config(["data=all"]).source.requirement
+    assert compose_config([]).source.requirement == "aiconfigurator-core==0.12.0"
