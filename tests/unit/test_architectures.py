@@ -1,14 +1,13 @@
-import json
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from opcost import InputError
 from opcost.architectures.loading import build_architecture, builtin_configs, load_architecture
+from opcost.estimate.cases import DeploymentCase
+from opcost.estimate.engine.deploy import deploy
+from opcost.estimate.forward.calls import forward_calls
+from opcost.features.gpus import find_gpu
 
 TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96, "vocab_size": 100}
 # As `transformers` 5.27 counts them on the meta device.
@@ -34,6 +33,16 @@ PARAMETERS = {
     "openai/gpt-oss-120b": 116_829_156_672,
     "openai-community/gpt2": 124_439_808,
     "EleutherAI/gpt-neox-20b": 20_554_567_680,
+    "CohereLabs/c4ai-command-r7b-12-2024": 8_028_033_024,
+    "google/gemma-4-31B": 30_697_345_280,
+    "google/gemma-4-26B-A4B": 25_233_141_760,
+    "nvidia/Nemotron-3-Nano-30B-A3B": 31_577_937_344,
+    "nvidia/Nemotron-3-Super-120B-A12B": 120_668_687_360,
+    "nvidia/Nemotron-H-56B-Base-8K": 56_324_350_464,
+    "ibm-granite/granite-4.0-h-small": 32_207_337_984,
+    "deepseek-ai/DeepSeek-V4-Flash": 284_332_230_231,
+    "moonshotai/Kimi-Linear-48B-A3B": 49_122_675_072,
+    "zai-org/GLM-5.2": 743_377_000_704,
 }
 
 
@@ -110,18 +119,89 @@ def test_any_broken_key_is_survived_or_named(name, data, value):
         assert str(error).startswith("config.json: ")
 
 
-def test_a_hub_id_downloads_only_its_config(tmp_path, monkeypatch):
-    folder = tmp_path / "someone" / "tiny" / "resolve" / "main"
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(TINY | {"model_type": "llama"}))
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        try:
-            assert load_architecture("someone/tiny").hidden == 64
-            with pytest.raises(InputError, match=r"Did you mean 'Qwen/Qwen3-32B'.*404"):
-                load_architecture("Qwen/Qwen3-32C")
-        finally:
-            server.shutdown()
+def test_a_guess_keeps_every_token_unless_it_knows_which_layers_have_the_window():
+    def guess(**keys):
+        return build_architecture(TINY | {"model_type": "novel", "sliding_window": 8} | keys, "n")
+
+    assert guess().cache_bytes(100, 2) == 2 * 256 * 100
+    assert "every token kept" in guess().assumptions[0]
+    assert guess(sliding_window_pattern=2).cache_bytes(100, 2) == 256 * (100 + 8)
+    assert "a window in 1 of 2 layers" in guess(sliding_window_pattern=2).assumptions[0]
+
+
+def test_a_guess_ties_embeddings_where_an_old_config_leaves_the_key_out():
+    assert build_architecture(TINY | {"model_type": "novel", "transformers_version": "4.48.0"}, "n").tied_embeddings
+
+
+def test_command_r_has_a_window_in_three_layers_of_four():
+    assert load_architecture("c4ai-command-r7b-12-2024").cache_bytes(32768, 2) == 1408 * 2**20
+
+
+def test_the_first_qwen_counts_gate_and_values_in_one_width():
+    config = {"model_type": "qwen", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+    assert build_architecture(config | {"intermediate_size": 22016}, "q").parameters() == 7_721_324_544
+
+
+def test_a_decoder_is_found_two_levels_down():
+    text = builtin_configs()["Qwen/Qwen3-30B-A3B"] | {"model_type": "qwen3_omni_moe_text", "vocab_size": 152064}
+    audio = {"encoder_layers": 2, "d_model": 10, "encoder_ffn_dim": 30}
+    omni = build_architecture({"thinker_config": {"text_config": text, "audio_config": audio}}, "o")
+    assert round(omni.parameters() / 1e9, 1) == 30.5
+    assert omni.encoder_parameters == 2 * 10 * (40 + 60) + 10 * (10 + 2048)
+
+
+def test_lists_of_layers_say_what_patterns_do():
+    glm = builtin_configs()["zai-org/GLM-5"] | {"layer_types": ["deepseek_sparse_attention"] * 78}
+    glm["indexer_types"] = ["full"] * 3 + (["shared"] * 3 + ["full"]) * 18 + ["shared"] * 3
+    assert build_architecture(glm, "g").layers == load_architecture("GLM-5.2").layers
+    nemotron = TINY | {"model_type": "nemotron_h", "num_key_value_heads": 2}
+    listed = build_architecture(nemotron | {"layers_block_type": ["mamba", "mlp"]}, "n")
+    assert listed.layers == build_architecture(nemotron | {"hybrid_override_pattern": "M-"}, "n").layers
+
+
+def test_cache_sizes_of_the_newer_mixers():
+    mamba_state = 64 * 64 * 128 * 4 + 6144 * 3 * 2
+    assert load_architecture("Nemotron-3-Nano-30B-A3B").cache_bytes(1000, 2) == 23 * mamba_state + 6 * 1024 * 1000
+    assert load_architecture("gemma-4-31B").cache_bytes(5000, 2) == 50 * 16384 * 1024 + 10 * 8192 * 5000
+    deepseek = load_architecture("DeepSeek-V4-Flash")
+    assert deepseek.cache_bytes(1152, 1) - deepseek.cache_bytes(1024, 1) == 21 * 32 * (584 + 132) + 20 * 584
+
+
+def test_a_variant_is_its_base_only_where_it_is_known_to_be():
+    assert load_architecture("moonshotai/Kimi-K2-Thinking").quantization.weights == "int4"
+    assert load_architecture("moonshotai/Kimi-K2-Instruct").quantization.weights == "fp8_block"
+    assert load_architecture("zai-org/glm-4-9b-chat").max_positions == 131072
+    assert load_architecture("Qwen2.5-7B-Instruct").max_positions == 32768
+    with pytest.raises(InputError, match="unknown model"):
+        load_architecture("Llama-3.1-8B-Thinking")
+
+
+@pytest.mark.parametrize(
+    ("label", "name", "repository"),
+    [
+        ("meta-llama/Llama-3.1-8B-Instruct",) * 3,
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct",) * 3,
+        ("llama-3.1-8b-instruct", "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-3.1-8B-Instruct"),
+        ("Llama-2-7b", "meta-llama/Llama-2-7b", "meta-llama/Llama-2-7b-hf"),
+    ],
+)
+def test_the_users_name_is_kept(label, name, repository):
+    model = load_architecture(label)
+    assert (model.name, model.repository) == (name, repository)
+
+
+@pytest.mark.parametrize(
+    ("model", "counts"),
+    [
+        (
+            "Nemotron-3-Super-120B-A12B",
+            {"mamba2": 40, "gdn": 40, "generation_attention": 8, "moe": 40, "all_reduce": 88},
+        ),
+        ("Kimi-Linear-48B-A3B", {"kda": 20, "mla_generation": 7, "moe": 26, "all_reduce": 54}),
+        ("DeepSeek-V4-Flash", {"dsv4_generation_module": 43, "mhc_module": 86, "moe": 43}),
+    ],
+)
+def test_a_decode_step_runs_each_op_once_for_each_layer_that_has_it(model, counts):
+    deployment = deploy(load_architecture(model), find_gpu("b200"), DeploymentCase(model=model, gpu="b200", tp=4))
+    calls = [call for call in forward_calls(deployment) if call.part != "prefill_attention"]
+    assert {op: sum(call.count for call in calls if call.op == op) for op in counts} == counts

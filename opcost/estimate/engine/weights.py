@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcost.architectures.attention import Attention, CompressedAttention, LatentAttention
+from opcost.architectures.attention import Attention, LatentAttention
 from opcost.architectures.layers import Architecture, Experts, Layer
 from opcost.architectures.matrices import share
 from opcost.estimate.forward.deployment import Deployment
@@ -52,8 +52,8 @@ def _rotary_table_bytes(architecture: Architecture) -> float:
     for mixer, _ in architecture.mixers:
         if isinstance(mixer, Attention):
             widths.add(mixer.head_dim)
-        elif isinstance(mixer, LatentAttention | CompressedAttention):
-            widths.add(64)
+        elif isinstance(mixer, LatentAttention):
+            widths.add(mixer.rope_dim)
     return 2 * sum(widths) * min(architecture.max_positions, _MAX_ROTARY_POSITIONS)
 
 

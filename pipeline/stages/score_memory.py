@@ -1,0 +1,78 @@
+"""Stage `score_memory`: compare estimated memory with engines' start-up logs.
+
+Nothing is fitted here, but the engines' rules were written with these logs in view, so the scores are in-sample.
+`python -m opcost.pipeline.stages.score_memory [FILE]` prints them, for the project's logs or a file like them.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from opcost.architectures.loading import load_architecture
+from opcost.estimate.cases import DeploymentCase
+from opcost.estimate.engine.deploy import deploy
+from opcost.estimate.engine.interface import Limits
+from opcost.estimate.engine.memory import GB, cache_room
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.features.gpus import find_gpu
+from opcost.pipeline.config import Config
+from opcost.pipeline.runs.scoring import run_errors
+from opcost.pipeline.workspace import Workspace
+
+LOGS_FILE = Path(str(files("opcost.runs"))) / "memory.csv"
+METRICS = ("cache_pool_gb", "weights_gb", "kv_cache_tokens")
+
+
+def _estimate(case: DeploymentCase, memory_fraction: float) -> tuple[float, float, float]:
+    """In the order of METRICS."""
+    deployment = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
+    scheduler = default_scheduler(deployment)
+    limits = Limits(
+        step_tokens=np.array([scheduler.token_budget], dtype=float),
+        max_seqs=np.array([scheduler.max_seqs], dtype=float),
+        memory_fraction=np.array([memory_fraction]),
+    )
+    room = cache_room(deployment, limits, lengths=np.ones(1))
+    return room.footprint.cache_pool[0] / GB, room.footprint.weights / GB, room.tokens[0]
+
+
+def estimated_logs(file: Path = LOGS_FILE) -> pd.DataFrame:
+    """The file's rows, each with an estimate beside every measured column."""
+    logs = pd.read_csv(file, dtype={"engine_version": str}).fillna({"engine_version": ""})
+    estimates = []
+    for log in logs.to_dict("records"):
+        config_file = file.parent / log["model"]
+        case = DeploymentCase(
+            model=config_file if config_file.is_file() else log["model"],
+            gpu=log["gpu"],
+            engine=log["engine"],
+            engine_version=log["engine_version"],
+            weights=log["weights"],
+            kv_cache=log["kv_cache"],
+            tp=log["tp"],
+        )
+        estimates.append(_estimate(case, log["memory_fraction"]))
+    return logs.join(pd.DataFrame(estimates, columns=list(METRICS)))
+
+
+def memory_errors(logs: pd.DataFrame) -> dict[str, float]:
+    """Mean and median errors, and the most by which any row promises more cache than its log shows."""
+    ratios = [logs[metric] / logs[f"measured_{metric}"] for metric in ("cache_pool_gb", "kv_cache_tokens")]
+    worst_excess_pct = 100 * (pd.concat(ratios).max() - 1)
+    return {"logs": len(logs), **run_errors(logs, METRICS), "worst_excess_pct": round(float(worst_excess_pct), 2)}
+
+
+def run(config: Config, workspace: Workspace) -> None:
+    logs = estimated_logs()
+    logs.to_csv(workspace.fresh_folder("score_memory") / "in_sample.csv", index=False)
+    workspace.write_metrics("memory", {"in_sample": memory_errors(logs)})
+
+
+if __name__ == "__main__":
+    for name, value in memory_errors(estimated_logs(*map(Path, sys.argv[1:2]))).items():
+        print(f"{name}: {value:g}")
