@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from opcost.features.ops.declaration import Op, Shape
 from opcost.features.progress import progress
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Source
+from opcost.models.explanation import Explanation, explain_row
 from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis, Latency
 
@@ -36,26 +39,46 @@ def _predict(bank: OpBank, op: Op, source: Source, shape: Shape) -> Latency:
     return bank.predict(op, source, shape)
 
 
-def estimate_ops(bank: OpBank, parsed: ParsedTable) -> pd.DataFrame:
-    """`predicted_ms`, `low_ms`, `high_ms` and `basis` for each row, in order. Rows of unknown ops get an `error`."""
+def _require_known_op(parsed: ParsedTable) -> None:
     if parsed.unknown_ops and not parsed.parts:
         raise InputError(f"{parsed.sheet.origin}: {unknown_name('op', next(iter(parsed.unknown_ops)), OPS)}")
-    tasks = []
+
+
+def _by_source(parsed: ParsedTable) -> Iterator[tuple[Op, Source, pd.DataFrame]]:
     for part in parsed.parts:
         for (gpu, engine, version), rows in part.rows.groupby(SOURCE):
-            source = Source(part.gpus[str(gpu)], str(engine), str(version))
-            tasks += [(part.op, source, rows.iloc[chunk]) for chunk in chunks_of(len(rows), _CHUNK_ROWS)]
-    latency_ms, log_width = np.full((2, len(parsed.sheet.cells)), np.nan)
-    basis, missing_units = np.full(len(latency_ms), None), set()
+            yield part.op, Source(part.gpus[str(gpu)], str(engine), str(version)), rows
+
+
+def _notes(bank: OpBank, op: Op, source: Source, shape: Shape) -> list[str]:
+    notes = bank.notes(op, source, shape)
+    if not source.gpu.supports(pipe := op.work(shape).pipe):
+        notes.append(f"{source.gpu.name} has no {pipe} unit: those rows are estimated weight-only, in bf16 arithmetic.")
+    return notes
+
+
+def estimate_ops(bank: OpBank, parsed: ParsedTable) -> pd.DataFrame:
+    """`predicted_ms`, `low_ms`, `high_ms` and `basis` for each row, in order. Rows of unknown ops get an `error`."""
+    _require_known_op(parsed)
+    tasks = [
+        (op, source, rows.iloc[chunk])
+        for op, source, rows in _by_source(parsed)
+        for chunk in chunks_of(len(rows), _CHUNK_ROWS)
+    ]
+    latency_ms = np.full(len(parsed.sheet.cells), np.nan)
+    log_width = np.full(len(latency_ms), np.nan)
+    basis = np.full(len(latency_ms), None)
+    notes = set()
     for op, source, rows in progress(tasks, len(tasks), "Estimating"):
         for members, shape in label_groups(op, rows):
-            answer, positions = _predict(bank, op, source, shape), rows.position.to_numpy()[members]
-            latency_ms[positions], log_width[positions] = answer.ms, answer.log_width
+            answer = _predict(bank, op, source, shape)
+            positions = rows.position.to_numpy()[members]
+            latency_ms[positions] = answer.ms
+            log_width[positions] = answer.log_width
             basis[positions] = np.array([each.label for each in Basis])[answer.basis]
-            if not source.gpu.supports(pipe := op.work(shape).pipe):
-                missing_units.add((source.gpu.name, pipe))
-    for gpu, pipe in sorted(missing_units):
-        _logger.warning("%s has no %s unit: those rows are estimated weight-only, in bf16 arithmetic.", gpu, pipe)
+            notes.update(_notes(bank, op, source, shape))
+    for note in sorted(notes):
+        _logger.warning("%s", note)
     spread = np.exp(log_width)
     answers = pd.DataFrame(
         {"predicted_ms": latency_ms, "low_ms": latency_ms / spread, "high_ms": latency_ms * spread, "basis": basis}
@@ -63,3 +86,34 @@ def estimate_ops(bank: OpBank, parsed: ParsedTable) -> pd.DataFrame:
     if parsed.unknown_ops:
         answers["error"] = pd.Series("this op is not modelled", index=answers.index).where(np.isnan(latency_ms))
     return answers
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainedRow:
+    row: int  # as messages number the file's rows
+    gpu: str
+    measured_ms: float | None
+    notes: list[str]
+    kernel: Explanation
+
+
+def explain_ops(bank: OpBank, parsed: ParsedTable, positions: Collection[int]) -> list[ExplainedRow]:
+    """Explain the rows at these positions, in order. An op whose tables time its parts gets one item for each."""
+    _require_known_op(parsed)
+    explained = []
+    for op, source, rows in _by_source(parsed):
+        chosen = rows[rows.position.isin(positions)]
+        for number in range(len(chosen)):
+            _, shape = next(label_groups(op, chosen.iloc[[number]]))
+            is_whole = not op.parts or bool(shape["part"])
+            measured_ms = float(chosen.latency_ms.iloc[number])
+            for each in [shape] if is_whole else [shape | {"part": part} for part in op.parts]:
+                item = ExplainedRow(
+                    row=int(chosen.index[number]),
+                    gpu=source.gpu.name,
+                    measured_ms=measured_ms if is_whole and measured_ms > 0 else None,
+                    notes=_notes(bank, op, source, each),
+                    kernel=explain_row(bank, op, source, each),
+                )
+                explained.append(item)
+    return sorted(explained, key=lambda item: item.row)
