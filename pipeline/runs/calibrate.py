@@ -25,7 +25,12 @@ from opcost.pipeline.runs.training_calibration import training_problem, training
 _MAX_FOLDS = 20
 _UNIT_MISTAKE = 100
 # Hosts and kernels differ by tens of percent. A typical run further off than this is of another deployment.
-_ABSURD_FACTOR = 1.75
+# A stack has many ways to be slow, and few to be fast.
+_ABSURDLY_SLOWER = 1.75
+_ABSURDLY_FASTER = 1.5
+# With fewer runs, leaving one out shows little, so less distance is taken on trust.
+_ENOUGH_RUNS = 3
+_UNCHECKED_FACTOR = 1.25
 # The second metric is fitted more loosely, so it may lose this many points of error without alarm.
 _SECOND_METRIC_SLACK_PCT = 10
 
@@ -111,13 +116,23 @@ def _mean_error_pct(predicted: Floats, measured: Floats) -> float | None:
 def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Floats) -> str | None:
     log_ratios = np.log(measured[:, 0] / before[:, 0])
     log_ratios = log_ratios[np.isfinite(log_ratios)]
-    if not len(log_ratios) or np.median(np.abs(log_ratios)) < np.log(_ABSURD_FACTOR):
+    if not len(log_ratios):
         return None
+    metric = CALIBRATED_METRICS[subject.name][0]
     factor = np.exp(np.median(np.abs(log_ratios)))
+    is_above = np.median(log_ratios) > 0
+    is_slower = is_above == metric.endswith("_ms")
+    if len(log_ratios) < _ENOUGH_RUNS:
+        limit = _UNCHECKED_FACTOR
+        cause = "and too few runs stand behind that"
+    else:
+        limit = _ABSURDLY_SLOWER if is_slower else _ABSURDLY_FASTER
+        cause = "more than stacks usually differ"
+    if factor < limit:
+        return None
     return (
-        f"{scope}: the measured {CALIBRATED_METRICS[subject.name][0]} is typically {factor:.1f} times"
-        f" {'above' if np.median(log_ratios) > 0 else 'below'} the estimate, more than stacks differ."
-        f" Check {subject.likely_mistakes}."
+        f"{scope}: the measured {metric} is a factor of {factor:.1f} {'above' if is_above else 'below'} the estimate,"
+        f" {cause}. Check {subject.likely_mistakes}."
     )
 
 
