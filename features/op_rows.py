@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from opcost.errors import InputError, unknown_name
+from opcost.features.collected import PLAIN_PYTORCH, specs_beside
 from opcost.features.columns import KNOWN_HEADERS, SOURCE_COLUMNS, op_columns
 from opcost.features.dtypes import dtype_name
 from opcost.features.engines import ENGINES, NO_ENGINE, engine_key
@@ -64,6 +65,7 @@ class ParsedTable:
 
 
 def read_op_table(path: Path, defaults: TableDefaults) -> ParsedTable:
+    defaults = replace(defaults, known_gpus=(*defaults.known_gpus, *specs_beside(path)))
     return parse_op_table(read_sheet(path, KNOWN_HEADERS), defaults)
 
 
@@ -132,7 +134,7 @@ def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults, measured: M
         raise InputError(f"{sheet.origin}: a {op.name} table needs the column {', '.join(map(repr, missing))}.")
     gpus: dict[str, Gpu] = {}
     engines = sheet.labels(headers.get("framework"), engine_key, engine_key(defaults.engine or NO_ENGINE))
-    for name in set(engines.unique()) - {*ENGINES, NO_ENGINE} if op.depends_on_engine else ():
+    for name in set(engines.unique()) - {*ENGINES, NO_ENGINE, PLAIN_PYTORCH} if op.depends_on_engine else ():
         _logger.warning(
             "%s: '%s' is none of %s, so it counts as an engine of its own.", sheet.origin, name, ", ".join(ENGINES)
         )

@@ -13,7 +13,7 @@ import pandas as pd
 from opcost.errors import InputError
 from opcost.features.files.sheet import Sheet
 
-_HEADER = re.compile(r"\bsize[ \t]+count[ \t]+type\b[^\n]*\balgbw\b[^\n]*", re.IGNORECASE)
+_HEADER = re.compile(r"\bsize[^\S\n]+count[^\S\n]+type\b[^\n]*\balgbw\b[^\n]*", re.IGNORECASE)
 # What launchers and log collectors put before each line: a time, `0:`, `[1,0]<stdout>:`, `[0]`, `node-1 |` or `>`.
 _PREFIX = re.compile(
     r"\s*(?:(?:\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|\[[^\]]*\](?:<\w+>)?:?|\([^)]*\)|[\w.@/-]+(?::(?=\s|#|$)| +\|)|>)\s*)*"
@@ -59,7 +59,7 @@ class _Test:
 def _plain_lines(text: str) -> Iterator[tuple[int, str]]:
     """Without prefixes and NCCL's debug messages. A message that split a row in two is closed up."""
     start = ""
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(text.replace("\u00a0", " ").split("\n"), start=1):
         prefix = _PREFIX.match(line)
         line = line[prefix.end() if prefix else 0 :]
         debug = _DEBUG_LINE.search(line) if "NCCL" in line else None
@@ -126,7 +126,7 @@ def read_nccl_tests(text: str, path: Path) -> Sheet:
             continue
         # A paste may leave out the ranks in the middle.
         ranks = 1 + max(int(rank[:6]) for rank in test.devices)
-        element_bytes = _ELEMENT_BYTES.get(cells["type"], 4)
+        element_bytes = _ELEMENT_BYTES.get(cells.get("type", ""), 4)
         if not test.collective and (guess := _guess_collective(ranks, cells, element_bytes)):
             guesses[guess] += 1
         rows[number] = {

@@ -66,7 +66,7 @@ class Sheet:
         if header is not None:
             place += f", column '{header}'"
             cause = cause.replace("{value}", f"'{str(self.cells[header].iloc[positions[0]])[:60]}'")
-        more = f" {len(positions) - 1:,} more rows have this problem." if len(positions) > 1 else ""
+        more = f" {len(positions):,} rows have this problem." if len(positions) > 1 else ""
         return InputError(f"{place}: {cause.rstrip('.')}{'' if cause.endswith('?') else '.'}{more}")
 
     def labels(self, header: str | None, convert: Callable[[str], str], default: str = "") -> pd.Series:

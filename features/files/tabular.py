@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from opcost.errors import InputError
+from opcost.features.collected import SPEC_FILE
 from opcost.features.files.nccl_tests import is_nccl_tests, read_nccl_tests
 from opcost.features.files.rows import TITLE_ROWS, NumberedRow, cell_text, find_header, split_rows, to_sheet
 from opcost.features.files.sheet import Sheet
@@ -61,7 +62,7 @@ def find_files(paths: Iterable[Path], suffixes: Collection[str] = _TABLE_SUFFIXE
         if not matching:
             raise InputError(f"{path}: the folder holds no {', '.join(filter(None, suffixes))} file.")
         chosen += matching
-        passed_over += sorted(set(files) - set(matching))
+        passed_over += sorted(file for file in set(files) - set(matching) if file.name != SPEC_FILE)
     return list(dict.fromkeys(chosen)), passed_over
 
 

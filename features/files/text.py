@@ -17,6 +17,7 @@ MAX_NESTING = 64
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FENCE = re.compile(r"^ {0,3}```[\w ]*$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\[\s*)?\{")
+_JSON_TITLE = re.compile(r'(?:[^\n]{0,200}\n){1,5}?(?=(?:\[\s*)?\{\s*")')
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -72,11 +73,16 @@ def unfenced(text: str) -> str:
 
 
 def json_text(text: str) -> str | None:
-    """The text, or its fenced part, if that starts like JSON objects."""
+    """The text's JSON objects, if it is of them, apart from a Markdown fence or a few lines of title."""
     if _JSON_START.match(text):
         return text
     inside = unfenced(text)
-    return inside if _JSON_START.match(inside) else None
+    if _JSON_START.match(inside):
+        return inside
+    title = _JSON_TITLE.match(text)
+    if title and text[-100:].rstrip().endswith(("}", "]")):
+        return "\n" * title[0].count("\n") + text[title.end() :]
+    return None
 
 
 def _check_nesting(value: object, path: Path) -> None:
@@ -137,7 +143,7 @@ def parse_yaml(text: str, path: Path) -> list[Any]:
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a small JSON or YAML file that holds one set of keys and values."""
     text = decode(read_bytes(path, MAX_DOCUMENT_BYTES), path)
-    text = json_text(text) or unfenced(text)
+    text = (json_text(text) if path.suffix.lower() == ".json" else None) or unfenced(text)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', "{\n")):
         documents = [value for _, value in parse_json_values(text, path)]
     else:

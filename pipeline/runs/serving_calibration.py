@@ -34,6 +34,8 @@ _SLOPE_STEP = 0.2
 # A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
 _SLOPE_LATENCIES = 12
 _MIN_SLOPE_REQUESTS = 300
+# Slopes are taken anew once a cost has moved this many spreads.
+_SLOPE_REACH = 1.0
 _MAX_ROUNDS = 8
 _MAX_MOVE = 2.5
 _STEP_SHARES = (1.0, 0.4, 0.1)
@@ -145,10 +147,11 @@ class _Fit:
     def _solve(self) -> tuple[_Point, Floats]:
         shifts = np.zeros(len(NAMES))
         point = _Point(shifts, self._errors(shifts))
-        matters = np.ones(len(NAMES), dtype=bool)
+        slopes = self._slopes(shifts, np.ones(len(NAMES), dtype=bool))
         for _ in progress(range(_MAX_ROUNDS), _MAX_ROUNDS, "Fitting the engine's costs"):
-            slopes = self._slopes(point.shifts, matters)
-            matters = np.asarray(np.any(slopes != 0, axis=(0, 1)))
+            if np.abs(point.shifts - shifts).max() > _SLOPE_REACH:
+                shifts = point.shifts
+                slopes = self._slopes(shifts, np.asarray(np.any(slopes != 0, axis=(0, 1))))
             previous_loss = point.loss
             point = self._improved(point, slopes)
             if point.loss >= (1 - _MIN_GAIN) * previous_loss:

@@ -81,7 +81,7 @@ def _load_options(config: Record) -> Record:
     """Each generation of the tools keeps the load in another place."""
     phases = [phase for phase in _objects(config, "phases") if "warmup" not in (phase.text("kind"), phase.text("name"))]
     if len(phases) > 1:
-        raise config.lacks(f"one load: it mixes {len(phases)} phases")
+        raise config.lacks(f"a single load: it mixes {len(phases)} phases")
     for options in (*phases, config.below("loadgen_"), config.below("perf_analyzer_stimulus_"), config):
         if options.values:
             return options

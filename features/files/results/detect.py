@@ -118,7 +118,7 @@ def _readings(text: str, path: Path) -> Iterator[list[NumberedRow]]:
 def _from_text(text: str, path: Path) -> Results | None:
     if (json_part := json_text(text)) is not None:
         return _from_documents(parse_json_values(json_part, path), path)
-    text = _COLOUR_CODE.sub("", text)
+    text = _COLOUR_CODE.sub("", text).replace("\u00a0", " ")
     if re.search(r"(?m)^benchmarks:", text):
         return _from_documents([(1, document) for document in parse_yaml(text, path)], path)
     if len(text) < MAX_DOCUMENT_BYTES and (_TABLE_SIGNS.search(text) or re.search("total_input|results_ttft", text)):

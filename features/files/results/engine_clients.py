@@ -48,7 +48,7 @@ def _length_std(record: Record, side: str) -> float | None:
 
 def _load(record: Record) -> Load:
     if record.text("ramp_up_strategy") is not None or record.text("request_rate") == "trace":
-        raise record.lacks("one request rate: its load ramped up or followed a trace")
+        raise record.lacks("a single request rate: its load ramped up or followed a trace")
     concurrency = record.limit("max_concurrency", whole=True)
     rate = record.limit("request_rate")
     return Load(

@@ -84,6 +84,7 @@ def _as_in_json(cells: Mapping[str, str]) -> dict[str, object]:
 
 def table_records(rows: Sequence[NumberedRow], path: Path) -> list[Record]:
     """One record for each row of a CSV report. Empty for any other table."""
+    rows = [(number, cells) for number, cells in rows if any(cells) and header_key(cells[0]) != "total"]
     for position, (_, row) in enumerate(rows):
         keys = {header_key(cell) for cell in row}
         if {"run_info", "request_counts"} <= keys:
