@@ -16,9 +16,11 @@ import opcost
 from opcost.cli import (
     calibrate,
     catalog,
+    collect,
     estimate,
     estimate_ops,
     estimate_training,
+    explain,
     fit,
     pipeline,
     plan_serving,
@@ -69,9 +71,10 @@ _plan = _group(
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(_estimate, name="estimate")
 app.add_typer(_plan, name="plan")
+app.add_typer(explain.app, name="explain")
 app.add_typer(catalog.app, name="list")
 app.command("inspect")(catalog.inspect_model)
-for command in (simulate.simulate, pipeline.pipeline, fit.fit, calibrate.calibrate, pipeline.ui):
+for command in (simulate.simulate, collect.collect, fit.fit, calibrate.calibrate, pipeline.pipeline, pipeline.ui):
     app.command()(command)
 
 
