@@ -8,6 +8,8 @@ from typing import Annotated, Any
 from opcost.cli import options as o
 from opcost.cli.output import Destination
 from opcost.errors import InputError
+from opcost.estimate.cases import check_count
+from opcost.features.engines import engine_name
 from opcost.predictor import load, open_context
 
 _NAME_LISTS = ("gpu", "engine", "engine_version", "weights", "kv_cache")
@@ -55,6 +57,11 @@ def _choices(flags: dict[str, Any]) -> list[list[dict[str, Any]]]:
         if len(prices) != len(gpus):
             raise InputError(f"--gpu names {len(gpus)} GPUs, so --gpu-price needs as many prices, not {len(prices)}.")
         choices.append([{"gpu": gpu, "gpu_price": price} for gpu, price in zip(gpus, prices, strict=True)])
+    for engine in values.get("engine", []):
+        engine_name(engine)  # a slip in a list should stop the command, not leave a row blank
+    for name in values.keys() & _COUNT_LISTS:
+        for count in values[name]:
+            check_count(name, count)
     return choices + [[{name: value} for value in listed] for name, listed in values.items()]
 
 

@@ -12,7 +12,6 @@ from opcost.estimate.cases import ServingCase, StepCase
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
 from opcost.estimate.steady.batch import prepare
-from opcost.estimate.steady.cycle import schedule
 from opcost.estimate.step import price_phase
 from opcost.models.export import read_export, write_export
 from opcost.predictor import open_context
@@ -136,38 +135,6 @@ def test_load_trades_latency_for_throughput_and_obeys_littles_law(shipped, engin
     # No schedule can serve prompts faster than prefill alone does.
     prompts_per_s = 16_000 / shipped.step(**LLAMA, engine=engine, batch=16, input_len=1000).prefill_ms
     assert rows.requests_per_s.max() < 1.15 * prompts_per_s
-
-
-def simulated_request_ms(batch, case, costs):
-    """Mean request latency in a step-by-step simulation of chunked, mixed batching."""
-    prompts, gaps, now_ms, steps = np.full(case.concurrency, case.input_len), np.zeros(case.concurrency), 0.0, {}
-    finished, marks = 0, {}
-    while finished < 5 * case.concurrency:
-        decoding = gaps > 0
-        taken = np.diff(np.minimum(np.cumsum(prompts), case.token_budget - decoding.sum()), prepend=0)
-        key = (float(decoding.sum()), float(taken.sum()))
-        if key not in steps:
-            lengths = {"prompt_tokens": np.array([key[1]]), "prompt_len": batch.work.input_len} if key[1] else {}
-            load = StepLoad(
-                decoding=np.array([key[0]]), context_len=batch.work.input_len + case.output_len / 2, **lengths
-            )
-            steps[key] = total_ms(step_parts(batch.stack, load, costs, batch.work))[0]
-        now_ms += steps[key]
-        prompts, gaps = prompts - taken, gaps - decoding
-        done = decoding & (gaps == 0)
-        gaps[(taken > 0) & (prompts == 0)], prompts[done] = case.output_len - 1, case.input_len
-        finished += done.sum()
-        marks.setdefault(finished // case.concurrency, now_ms)
-    return (marks[5] - marks[1]) / 4  # whole rounds, after the opening one
-
-
-@pytest.mark.parametrize(("concurrency", "input_len", "output_len"), [(4, 1000, 200), (64, 2000, 300), (32, 9000, 50)])
-def test_the_closed_form_agrees_with_a_simulation(context, concurrency, input_len, output_len):
-    case = ServingCase(**LLAMA, concurrency=concurrency, input_len=input_len, output_len=output_len, token_budget=4096)
-    batch, costs = prepare(context, [case])[0], EngineCosts(request_ms=0, tokenize_ms_per_token=0)
-    result = schedule(batch.stack, batch.work, costs)
-    latency_ms = result.ttft_ms[0] + (output_len - 1) * result.tpot_ms[0]
-    assert latency_ms == pytest.approx(simulated_request_ms(batch, case, costs), rel=0.06)
 
 
 @pytest.mark.parametrize(

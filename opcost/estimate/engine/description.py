@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from opcost.estimate.engine.costs import engine_profile
 from opcost.estimate.forward.calls import forward_calls
 from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.narrow_formats import narrow_format_notes
 from opcost.estimate.forward.substitutions import Lookup, lookup
 from opcost.features.engines import release
 from opcost.features.ops import OPS
@@ -41,15 +44,22 @@ def _version_notes(bank: OpBank, source: Source, lookups: list[Lookup]) -> list[
     return [f"where {source.engine} {source.version} has no table, kernel times come from version {versions}."]
 
 
-def deployment_notes(bank: OpBank, deployment: Deployment) -> list[str]:
-    """The deployment's own notes, then those on borrowed or doubtful tables, and on a calibration."""
+@lru_cache(maxsize=64)
+def _table_notes(bank: OpBank, deployment: Deployment) -> tuple[str, ...]:
     source = deployment.source
-    lookups = [lookup(bank, source, call) for call in forward_calls(deployment)]
-    notes = [*deployment.notes, *_version_notes(bank, source, lookups)]
+    calls = forward_calls(deployment)
+    lookups = [lookup(bank, source, call) for call in calls]
+    notes = _version_notes(bank, source, lookups)
     for each in lookups:
         if each.reason:
             notes.append(each.reason)
         notes += bank.notes(OPS[each.call.op], each.source, dict(each.call.fixed))
-    if engine_profile(bank.export.sections, source).calibrated:
-        notes.append(f"calibrated on your runs of {source.engine} on {deployment.gpu.name}.")
-    return list(dict.fromkeys(notes))
+    return (*dict.fromkeys(notes), *narrow_format_notes(bank, source, calls))
+
+
+def deployment_notes(bank: OpBank, deployment: Deployment) -> list[str]:
+    """The deployment's own notes, then those on borrowed, doubtful or slow kernels, and on a calibration."""
+    notes = [*deployment.notes, *_table_notes(bank, deployment)]
+    if engine_profile(bank.export.sections, deployment.source).calibrated:
+        notes.append(f"calibrated on your runs of {deployment.source.engine} on {deployment.gpu.name}.")
+    return notes

@@ -20,6 +20,7 @@ from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis
 
 _NEGLIGIBLE_MS = 1e-4
+_NOTABLE_SHARE = 0.15
 
 
 def _cost_columns(cost_per_hour: Floats, metrics: dict[str, Floats]) -> dict[str, Floats]:
@@ -90,7 +91,7 @@ def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _load_notes(batch: ServingBatch) -> list[str]:
+def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
     admission = batch.admission
     work = batch.work
     clients = int(admission.loads.active_clients[0])
@@ -106,6 +107,12 @@ def _load_notes(batch: ServingBatch) -> list[str]:
     elif started < clients:
         cause = "the KV cache holds" if started == whole else "the engine's sequence cap allows"
         notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
+    launching_share = cycle.mixed.summed_parts["host"][0] / cycle.ms[0]
+    if started > 1 and launching_share > _NOTABLE_SHARE:
+        notes.append(
+            f"the GPU waits {launching_share:.0%} of the time while the host launches steps with prompts. Requests of"
+            " exactly equal length share those steps and run faster: `opcost simulate` takes the lengths' spread."
+        )
     if not work.chunks_prompts[0] and work.input_len[0] > work.token_budget[0]:
         notes.append(
             f"this engine refuses a prompt longer than its token budget of {work.token_budget[0]:,.0f}."
@@ -147,7 +154,7 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
             "reserve": float(memory.reserve[0]) / GB,
             "free": float(memory.cache_pool[0]) / GB - values["kv_cache_gb"],
         },
-        notes=(*deployment_notes(context.bank, batch.deployments[0]), *_load_notes(batch)),
+        notes=(*deployment_notes(context.bank, batch.deployments[0]), *_load_notes(batch, result.cycle)),
         **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
         total_gpus=int(values["total_gpus"]),
         running_sequences=running,
