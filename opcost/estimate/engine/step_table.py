@@ -9,7 +9,7 @@ from math import exp, log
 
 import numpy as np
 
-from opcost.architectures.layers import Attention
+from opcost.architectures.attention import Attention
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.rules import Scheduler
 from opcost.estimate.engine.step_time import (

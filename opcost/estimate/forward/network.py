@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from opcost.features.gpus import Gpu
 from opcost.features.ops.collectives import sent_share
+from opcost.features.ops.declaration import Floats
 
 # The share of the network cards' line rate that a collective reaches, and the time that a node adds to a ring.
 NETWORK_EFFICIENCY = 0.5
@@ -20,9 +20,10 @@ def members_per_node(gpu: Gpu, members: int, stride: int = 1) -> int:
     return max(1, int(gpu.gpus_per_node) // stride)
 
 
-def across_nodes_ms(gpu: Gpu, collective: str, buffer_bytes: Any, members: int, per_node: int) -> Any:
+def across_nodes_ms(gpu: Gpu, collective: str, buffer_bytes: Floats, members: int, per_node: int) -> Floats:
     """Each member on a node brings its own network card."""
     line_rate = min(gpu.inter_node_gb_s * per_node, gpu.intra_node_gb_s) * 1e6
     nodes = math.ceil(members / per_node)
     hops = (2 if collective == "all_reduce" else 1) * math.log2(2 * nodes)
-    return _NODE_HOP_MS * hops + buffer_bytes * sent_share(collective, members) / (line_rate * NETWORK_EFFICIENCY)
+    sent_bytes: Floats = buffer_bytes * sent_share(collective, members)
+    return _NODE_HOP_MS * hops + sent_bytes / (line_rate * NETWORK_EFFICIENCY)

@@ -31,14 +31,13 @@ def price_collective(bank: OpBank, source: Source, call: Call, size: Floats, str
     fixed = dict(call.fixed)
     members = int(fixed["num_gpus"])
     per_node = members_per_node(source.gpu, members, stride)
-    within = _from_tables(
-        bank, source, replace(call, fixed=tuple((fixed | {"num_gpus": max(per_node, 2)}).items())), size
-    )
+    local_call = replace(call, fixed=tuple((fixed | {"num_gpus": max(per_node, 2)}).items()))
+    within = _from_tables(bank, source, local_call, size)
     if per_node == members:
         return within
     collective = str(fixed.get("collective", "all_reduce"))
     across_ms = across_nodes_ms(source.gpu, collective, 2 * size * call.scale, members, per_node)
-    time_ms = np.maximum(across_ms, within.ms * (per_node > 1))
+    time_ms = np.maximum(across_ms, within.ms) if per_node > 1 else across_ms
     return Latency(time_ms, np.full(len(size), _NETWORK_WIDTH), np.full(len(size), Basis.ANALYTIC))
 
 
@@ -57,9 +56,8 @@ def _with_static_scales(bank: OpBank, source: Source, shape: Shape) -> Latency:
     latency = bank.predict(OPS["gemm"], source, shape)
     if shape["gemm_dtype"] == "nvfp4":  # only its outer scale is stored; those of its blocks are still computed
         return latency
-    scaling_ms = _scaling_floor_ms(bank, source, shape["gemm_dtype"]) + memory_ms(
-        2 * shape["m"] * shape["k"], source.gpu
-    )
+    input_pass_ms = memory_ms(2 * shape["m"] * shape["k"], source.gpu)
+    scaling_ms = _scaling_floor_ms(bank, source, shape["gemm_dtype"]) + input_pass_ms
     return replace(latency, ms=np.maximum(latency.ms - scaling_ms, latency.ms / 3))
 
 
@@ -84,7 +82,8 @@ def _static_gemm(bank: OpBank, source: Source, shape: Shape) -> Latency:
 
 def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
     """A table's row is a few draws of the routing, and a server sees thousands. Neighbouring rows stand in for them."""
-    moe, tokens = OPS["moe"], shape["num_tokens"]
+    moe = OPS["moe"]
+    tokens = shape["num_tokens"]
     reach = np.minimum(tokens, 2)
     spread = {name: np.tile(shape[name], 3) for name in moe.geometry}
     around = bank.predict(
@@ -95,7 +94,8 @@ def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
 
 
 def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape:
-    op, fixed = OPS[call.op], dict(call.fixed)
+    op = OPS[call.op]
+    fixed = dict(call.fixed)
     if second is not None and len(op.sizes) == 1 and call.part == "prefill_attention":
         first = first * second
     sizes = dict(zip(op.sizes, (first * call.scale, second), strict=False))
@@ -109,7 +109,8 @@ def bound_ms(source: Source, call: Call, first: Floats, second: Floats | None = 
     shape = call_shape(call, first, second)
     limit_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False)
     if shape.get("gemm_dtype") == "int4":
-        return np.maximum(limit_ms, _INT4_BYTES * shape["n"] * shape["k"] / source.gpu.bytes_per_ms)
+        weight_bytes: Floats = _INT4_BYTES * shape["n"] * shape["k"]
+        return np.maximum(limit_ms, weight_bytes / source.gpu.bytes_per_ms)
     return limit_ms
 
 

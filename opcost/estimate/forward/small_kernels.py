@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import log2
 
-from opcost.architectures.layers import Experts, Layer, share
+from opcost.architectures.layers import Experts, Layer
+from opcost.architectures.matrices import share
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.forward.mixers import mixer_work
@@ -14,7 +15,15 @@ from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
 
 # Kernels behind one call of an op, and calls that run much Python around theirs. Only host time depends on these.
 _LAUNCHES = {"context_attention": 3}
-_COMPOUND_CALLS = {"moe": 1, "dsa_context_module": 1, "mla_context": 1, "gdn": 0.5}
+_COMPOUND_CALLS = {
+    "moe": 1,
+    "dsa_context_module": 1,
+    "dsv4_context_module": 1,
+    "mla_context": 1,
+    "gdn": 0.5,
+    "kda": 0.5,
+    "mamba2": 0.5,
+}
 _SAMPLER_BYTES_PER_LOGIT = 14
 _TRANSFER_LATENCY_MS = 0.03
 
@@ -57,10 +66,10 @@ def _layer_work(deployment: Deployment, layer: Layer) -> _LayerWork:
         small_kernels += mixer.small_kernels
         glue_kernels += mixer.glue_kernels
         moved_bytes += mixer.elementwise_bytes_per_token
-    mlp = layer.feed_forward
-    if isinstance(mlp, Experts):
-        glue_kernels += 3 if mlp.shared_gate else 1
-        mlp = mlp.shared
+    block = layer.feed_forward
+    mlp = block.shared if isinstance(block, Experts) else block
+    if isinstance(block, Experts):
+        glue_kernels += 3 if block.shared_gate else 1
         if mlp:  # its output is added to the routed experts'
             glue_kernels += 1
             moved_bytes += 6 * hidden
@@ -92,7 +101,7 @@ def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
         rank_waits=sum(call.count * log2(float(dict(call.fixed).get("num_gpus", 1))) for call in calls),
         launches=small_kernels + glue_kernels + table_launches,
         compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
-        graph_pieces=sum(count for layer, count in architecture.layers if layer.mixer),
+        graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),
         tiled_ms_per_cached_token=tiled_ms_per_cached_token(deployment),
         elementwise_ms_per_token=moved_bytes / bytes_per_ms,
         sampling_ms_per_sequence=_SAMPLER_BYTES_PER_LOGIT * architecture.vocabulary / bytes_per_ms,

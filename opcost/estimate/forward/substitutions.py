@@ -120,6 +120,9 @@ def lookup(bank: OpBank, source: Source, call: Call) -> Lookup:
     A user's own rows always stand as measured.
     """
     own = Lookup(_engine_free(source, call), call)
+    if call.stands_in:
+        reason = f"no table times this model's {call.name.replace('_', ' ')}: a like kernel of {call.op} stands in."
+        return replace(own, basis=Basis.TRANSFERRED, reason=reason)
     lanes = bank.lanes(OPS[call.op], own.source, dict(call.fixed))
     if not lanes or lanes[0].entries[0].layer > 0:
         return own

@@ -7,7 +7,8 @@ No table times that, since each holds one phase.
 
 from __future__ import annotations
 
-from opcost.architectures.layers import Attention, share
+from opcost.architectures.attention import Attention
+from opcost.architectures.matrices import share
 from opcost.estimate.forward.deployment import Deployment
 
 _TILE_ROWS = 64

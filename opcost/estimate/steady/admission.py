@@ -146,7 +146,9 @@ def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
         return error
 
     def room_bytes(candidate: Deployment) -> float:
-        memory = admit(candidate, Loads.of(candidate, [case])).memory
-        return float(memory.cache_pool[0] - memory.per_sequence[0])
+        admission = admit(candidate, Loads.of(candidate, [case]))
+        spare_bytes = float(admission.memory.cache_pool[0] - admission.memory.per_sequence[0])
+        # A pool with bytes to spare may still lack a slot for the recurrent state.
+        return spare_bytes if admission.max_sequences[0] else min(spare_bytes, -1)
 
     return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")

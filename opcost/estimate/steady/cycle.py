@@ -90,7 +90,7 @@ def _prompt_room(work: Workload, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
     room = np.maximum(work.token_budget - np.where(work.mixes_steps, decoding, 0), 1)
     whole_prompts = np.maximum(np.floor(room / work.input_len), 1)
-    return np.where(work.chunks_prompts, room, whole_prompts * work.input_len)
+    return np.asarray(np.where(work.chunks_prompts, room, whole_prompts * work.input_len))
 
 
 def _prompt_tokens_per_step(work: Workload, costs: EngineCosts) -> Floats:

@@ -15,6 +15,7 @@ from opcost.features.ops.declaration import Floats, Ints
 
 # Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
 MAX_PREFILL_LOAD = 0.9
+_FULLEST_QUEUE = 0.97
 # Separate workers are predicted less well than the runs that the ranges come from.
 DISAGGREGATED_WIDTH = 0.35
 
@@ -45,7 +46,7 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
         sequences=batch.admission.loads.concurrency,
         gpus=batch.admission.total_gpus,
         delay_ms=delay_ms,
-        wave_share=costs.wave_share,
+        wave_share=np.asarray(costs.wave_share),
         log_width=sure.log_width,
         separate_width=np.array([profile.disaggregated_width for profile in batch.profiles])[batch.index],
         basis=sure.basis,
@@ -84,7 +85,8 @@ def first_token_ms(
     prefill: Workers, prefill_count: Ints | int, decode: Workers, decode_count: Ints | int, output_len: int
 ) -> Floats:
     """TTFT while the decode workers run at their concurrency and the prefill workers keep up with them."""
-    load = np.minimum(prefill_load(prefill, prefill_count, requests_per_ms(decode, decode_count, output_len)), 0.97)
+    rate_per_ms = requests_per_ms(decode, decode_count, output_len)
+    load = np.minimum(prefill_load(prefill, prefill_count, rate_per_ms), _FULLEST_QUEUE)
     queue_steps = load / (2 * prefill_count * (1 - load))  # random arrivals, fixed service time
     wave_steps = np.maximum(decode_count * decode.sequences / (prefill_count * prefill.sequences) - 1, 0) / 2
     steps = 1 + (1 - prefill.wave_share) * queue_steps + prefill.wave_share * wave_steps
