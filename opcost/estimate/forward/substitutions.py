@@ -57,6 +57,18 @@ def _generic_experts(source: Source, call: Call) -> bool:
     return source.engine == "vllm" and call.op == "moe" and is_before(source.version, "0.24")
 
 
+def _per_tensor_experts(source: Source, call: Call) -> bool:
+    """The tables of 0.24 and 0.25 time a kernel four to six times as slow. They answer for those releases alone."""
+    has_slow_table = not is_before(source.version, "0.24") and is_before(source.version, "0.26")
+    is_hopper_fp8 = _generation(source) == 9 and _label(call, "moe_dtype") == "fp8"
+    return source.engine == "vllm" and is_hopper_fp8 and not has_slow_table
+
+
+def _ungated_experts(source: Source, call: Call) -> bool:
+    is_ungated_bf16 = _label(call, "matrices") == 2 and _label(call, "moe_dtype") == "bf16"
+    return source.engine == "sglang" and _generation(source) == 9 and is_ungated_bf16
+
+
 def _widened_experts(source: Source, call: Call) -> bool:
     return source.engine == "sglang" and _label(call, "moe_dtype") == "mxfp4"
 
@@ -77,6 +89,17 @@ SUBSTITUTIONS = (
         applies=_generated_experts,
         engine="sglang",
         reason="the experts are priced from SGLang's table, which times the same trtllm-gen kernels whole.",
+    ),
+    Substitution(
+        applies=_per_tensor_experts,
+        engine="vllm",
+        labels={"moe_dtype": "fp8_block"},
+        reason="the experts are priced from the fp8_block rows, which time the same Triton kernel.",
+    ),
+    Substitution(
+        applies=_ungated_experts,
+        engine="vllm",
+        reason="the experts are priced from vLLM's table: SGLang's has ungated ones five times as slow as any other.",
     ),
     Substitution(
         applies=_generic_experts,
