@@ -1,11 +1,15 @@
 import json
 import random
 
+import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
 from opcost.estimate.cases import StepCase
-from opcost.estimate.forward.tiled_decode import tiled_ms_per_cached_token
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.engine.step_table import build_step_table
+from opcost.estimate.forward.tiled_decode import tile_times
 from opcost.predictor import open_context
 
 # Weights that every token multiplies, in billions: all but the embedding table, and only the chosen experts.
@@ -140,8 +144,19 @@ def test_an_unknown_version_is_told_which_tables_answer(shipped):
 
 def test_only_flash_attention_2_pads_decodes_beside_a_prompt(context):
     def tiled_ms(**flags):
-        return tiled_ms_per_cached_token(context.deployment(StepCase(model="Llama-3.1-8B", **flags)))
+        return tile_times(context.deployment(StepCase(model="Llama-3.1-8B", **flags))).shared_ms
 
-    # 64 rows x 32 layers x 32 heads x 128 wide x 4 FLOPs, at 40% of 312 TFLOP/s.
-    assert tiled_ms(gpu="a100") == pytest.approx(2.689e-4, rel=1e-3)
+    # 64 rows x 32 layers x 32 heads x 128 wide x 4 FLOPs, on 108 SMs at 1.1 TFLOP/s.
+    assert tiled_ms(gpu="a100") == pytest.approx(2.824e-4, rel=1e-3)
     assert tiled_ms(gpu="h100") == tiled_ms(gpu="a100", engine="sglang") == tiled_ms(gpu="a100", kv_cache="fp8") == 0
+
+
+def test_chunks_on_a_cache_match_the_rtx_4090s_measured_attention(context, root):
+    rows = pd.read_csv(root / "data" / "contributed" / "rtx_4090_vllm_context_attention.csv")
+    rows = rows[(rows.step > 0) & (rows.batch_size == 1)]
+    deployment = context.deployment(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
+    table = build_step_table(context.curve_cache, deployment, EngineCosts(), default_scheduler(deployment))
+    predicted_ms = [table.prefill_attention_ms([chunk]) for chunk in zip(rows.isl, rows.step, strict=True)]
+    errors = (predicted_ms / (32 * rows.latency_us / 1000) - 1).abs()
+    assert errors.mean() < 0.15
+    assert errors[(rows.isl <= 64) & (rows.step >= 4096)].max() < 0.3

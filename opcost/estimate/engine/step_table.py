@@ -25,6 +25,7 @@ from opcost.estimate.engine.step_time import (
 from opcost.estimate.forward.calls import Axis
 from opcost.estimate.forward.curves import CurveCache, CurveStack, lattice
 from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.tiled_decode import tile_times
 from opcost.features.ops.declaration import Floats
 
 # A part of a prompt in one step: (new tokens, tokens already in the cache).
@@ -83,6 +84,8 @@ class StepTable:
     piecewise_ms: float
     # Beside prompts or drafts, decode attention takes at least this.
     tiled_ms_per_cached_token: float
+    # A chunk takes at least this for the tokens before it, however few its own.
+    serial_ms_per_cached_token: float
     # The size that a step is padded to, for those that run from a CUDA graph.
     decode_graphs: dict[int, int]
     mixed_graphs: dict[int, int]
@@ -123,14 +126,16 @@ class StepTable:
         tokens = 0
         squares = 0
         cached_ms = 0.0
+        longest = 0
         for new, cached in chunks:
             tokens += new
             squares += new * new
             if cached:
+                longest = max(longest, cached)
                 across_ms = prefill_ms(1, cached + new) - prefill_ms(1, cached) - prefill_ms(1, new)
                 cached_ms += max(across_ms, self.decode.ms(_STREAMING_BATCH, cached) / _STREAMING_BATCH)
         length = squares / tokens
-        return prefill_ms(tokens / length, length) + cached_ms
+        return prefill_ms(tokens / length, length) + max(cached_ms, self.serial_ms_per_cached_token * longest)
 
     def window_ms(self, decoding: int, length: float) -> float:
         """Windowed layers see the mean of min(length, window), which is below min(mean length, window)."""
@@ -197,6 +202,7 @@ def build_step_table(curves: CurveCache, deployment: Deployment, costs: EngineCo
         launching_ms=float(np.ravel(launching_ms(stack.uncovered, costs))[0]),
         piecewise_ms=float(np.ravel(piecewise_ms(stack.uncovered, costs))[0]),
         tiled_ms_per_cached_token=float(np.ravel(stack.uncovered.tiled_ms_per_cached_token)[0]),
+        serial_ms_per_cached_token=tile_times(deployment).serial_ms,
         decode_graphs=_padding(rules.graph_sizes, max(rules.graph_sizes, default=0)),
         mixed_graphs=_padding(rules.graph_sizes, rules.graph_prefill_tokens),
         prefill=_surface(stack, "prefill", costs),

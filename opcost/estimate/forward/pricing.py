@@ -10,6 +10,7 @@ import numpy as np
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.network import across_nodes_ms, members_per_node
 from opcost.estimate.forward.substitutions import lookup
+from opcost.estimate.forward.weight_only import WEIGHT_ONLY_BYTES, weight_only_gemm
 from opcost.features.engines import ENGINES
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Shape, memory_ms
@@ -22,8 +23,6 @@ _DECISIVE_SHARE = 0.15
 _BEST_BANDWIDTH_SHARE = 0.95
 _NETWORK_WIDTH = 0.6
 _BORROWED_WIDTH = 0.1
-# A weight, and its share of the scale and zero point of a group of 128.
-_INT4_BYTES = 0.5 + 2.5 / 128
 
 
 def price_collective(bank: OpBank, source: Source, call: Call, size: Floats, stride: int = 1) -> Latency:
@@ -109,7 +108,7 @@ def bound_ms(source: Source, call: Call, first: Floats, second: Floats | None = 
     shape = call_shape(call, first, second)
     limit_ms = op.hardware_limit_ms(shape, source.gpu, warm_l2=False)
     if shape.get("gemm_dtype") == "int4":
-        weight_bytes: Floats = _INT4_BYTES * shape["n"] * shape["k"]
+        weight_bytes: Floats = WEIGHT_ONLY_BYTES["int4"] * shape["n"] * shape["k"]
         return np.maximum(limit_ms, weight_bytes / source.gpu.bytes_per_ms)
     return limit_ms
 
@@ -119,6 +118,8 @@ def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second
     shape = call_shape(asked.call, first, second)
     if call.op == "moe":
         latency = _over_routings(bank, asked.source, shape)
+    elif asked.weight_bytes:
+        latency = weight_only_gemm(bank, asked.source, shape, asked.weight_bytes)
     elif call.static_scales:
         latency = _static_gemm(bank, asked.source, shape)
     else:

@@ -10,7 +10,7 @@ from opcost.architectures.matrices import share
 from opcost.estimate.forward.calls import Call
 from opcost.estimate.forward.deployment import Deployment
 from opcost.estimate.forward.mixers import mixer_work
-from opcost.estimate.forward.tiled_decode import tiled_ms_per_cached_token
+from opcost.estimate.forward.tiled_decode import tile_times
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
 
 # Kernels behind one call of an op, and calls that run much Python around theirs. Only host time depends on these.
@@ -102,7 +102,7 @@ def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
         launches=small_kernels + glue_kernels + table_launches,
         compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
         graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),
-        tiled_ms_per_cached_token=tiled_ms_per_cached_token(deployment),
+        tiled_ms_per_cached_token=tile_times(deployment).shared_ms,
         elementwise_ms_per_token=moved_bytes / bytes_per_ms,
         sampling_ms_per_sequence=_SAMPLER_BYTES_PER_LOGIT * architecture.vocabulary / bytes_per_ms,
         transfer_ms=hops * _TRANSFER_LATENCY_MS,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from opcost.estimate.forward.calls import Call
+from opcost.estimate.forward.weight_only import WEIGHT_ONLY_BYTES
 from opcost.features.engines import NO_ENGINE, is_before, release
 from opcost.features.ops import OPS
 from opcost.models.bank import OpBank
@@ -37,6 +38,8 @@ class Lookup:
     call: Call
     basis: Basis = Basis.MEASURED
     reason: str = ""
+    # Set where a weight-only GEMM is worked out from the bf16 one that `call` now is.
+    weight_bytes: float | None = None
 
 
 def _label(call: Call, name: str) -> str | float | None:
@@ -67,6 +70,12 @@ def _per_tensor_experts(source: Source, call: Call) -> bool:
 def _ungated_experts(source: Source, call: Call) -> bool:
     is_ungated_bf16 = _label(call, "matrices") == 2 and _label(call, "moe_dtype") == "bf16"
     return source.engine == "sglang" and _generation(source) == 9 and is_ungated_bf16
+
+
+def _few_single_experts(source: Source, call: Call) -> bool:
+    fixed = dict(call.fixed)
+    is_affected = fixed.get("topk") == 1 and float(fixed["num_experts"]) <= 16
+    return source.engine == "trtllm" and _generation(source) == 9 and is_affected
 
 
 def _widened_experts(source: Source, call: Call) -> bool:
@@ -102,6 +111,16 @@ SUBSTITUTIONS = (
         reason="the experts are priced from vLLM's table: SGLang's has ungated ones five times as slow as any other.",
     ),
     Substitution(
+        applies=lambda source, call: _few_single_experts(source, call) and _label(call, "moe_dtype") == "bf16",
+        engine="vllm",
+        reason="the experts are priced from vLLM's table: TensorRT-LLM's has this shape five times as slow.",
+    ),
+    Substitution(
+        applies=lambda source, call: _few_single_experts(source, call) and _label(call, "moe_dtype") == "fp8",
+        labels={"moe_dtype": "fp8_block"},
+        reason="the experts are priced from the fp8_block rows: the fp8 ones have this shape five times as slow.",
+    ),
+    Substitution(
         applies=_generic_experts,
         engine="vllm",
         reason="the experts are priced from a newer table: vLLM's before 0.24 time a kernel that it seldom picks.",
@@ -123,6 +142,13 @@ SUBSTITUTIONS = (
         labels={"nccl_dtype": "bf16", "collective": "all_reduce"},
         reason="the norms' sums are priced from NCCL's table, to which SGLang before 0.5.9 falls back for them.",
     ),
+)
+
+
+_WEIGHT_ONLY = Substitution(
+    applies=lambda source, call: _label(call, "gemm_dtype") in WEIGHT_ONLY_BYTES,
+    labels={"gemm_dtype": "bf16"},
+    reason="no table times these weight-only GEMMs: they are worked out from the bf16 ones.",
 )
 
 
@@ -149,6 +175,9 @@ def lookup(bank: OpBank, source: Source, call: Call) -> Lookup:
     lanes = bank.lanes(OPS[call.op], own.source, dict(call.fixed))
     if not lanes or lanes[0].entries[0].layer > 0:
         return own
+    if _WEIGHT_ONLY.applies(source, call) and lanes[0].is_foreign:
+        weight_bytes = WEIGHT_ONLY_BYTES[str(_label(call, "gemm_dtype"))]
+        return replace(_substituted(source, call, _WEIGHT_ONLY), weight_bytes=weight_bytes)
     for rule in SUBSTITUTIONS:
         if rule.applies(source, call):
             return _substituted(source, call, rule)
