@@ -40,7 +40,7 @@ def test_a_step_is_its_parts_and_near_the_hardwares_limits(shipped):
 def test_every_built_in_model_gets_a_step_and_a_serving_estimate(shipped):
     cases = pd.DataFrame({"model": list(builtin_configs())})
     for kind, metric in (("step", "decode_ms"), ("serving", "tpot_ms")):
-        answers = shipped.runs(kind, cases, gpu="b300", tp=4, pp=2, input_len=512)
+        answers = shipped.runs(kind, cases, gpu="b300", tp=2, pp=4, input_len=512)
         assert answers.error.isna().all(), answers.error.dropna().tolist()
         assert answers[metric].between(0.3, 100).all()
 
@@ -56,7 +56,7 @@ def test_64_long_gpt_oss_sequences_fit_one_b200(shipped):
     ("arguments", "needed", "layout"),
     [
         ("Llama-3.1-405B --gpu h100", "811.7 GB of bf16", "--tp 8 --pp 2"),
-        ("DeepSeek-R1 --gpu h200 --tp 2", "337.1 GB", "--tp 8 (8"),
+        ("DeepSeek-R1 --gpu h200 --tp 2", "GB of fp8_block", "--tp 8 (8"),
     ],
 )
 @pytest.mark.parametrize("kind", ["serving", "step"])

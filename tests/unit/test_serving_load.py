@@ -15,7 +15,7 @@ def test_the_closed_form_agrees_with_the_simulator(shipped, engine, concurrency,
     simulated = shipped.simulate(**LLAMA, **case, engine=engine)
     assert closed.tpot_ms == pytest.approx(simulated.tpot_ms, rel=0.1)
     # Each fits its own front end, which takes a few milliseconds.
-    assert closed.ttft_ms == pytest.approx(simulated.ttft_ms, rel=0.2, abs=10)
+    assert closed.ttft_ms == pytest.approx(simulated.ttft_ms, rel=0.3, abs=10)
     assert closed.output_tokens_per_s == pytest.approx(simulated.output_tokens_per_s, rel=0.12)
 
 

@@ -13,6 +13,7 @@ from opcost.estimate.forward.substitutions import lookup
 from opcost.estimate.forward.weight_only import WEIGHT_ONLY_BYTES, weight_only_gemm
 from opcost.features.engines import ENGINES
 from opcost.features.ops import OPS
+from opcost.features.ops.attention import FULL_WINDOW
 from opcost.features.ops.declaration import Floats, Shape, memory_ms
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Source
@@ -23,6 +24,7 @@ _DECISIVE_SHARE = 0.15
 _BEST_BANDWIDTH_SHARE = 0.95
 _NETWORK_WIDTH = 0.6
 _BORROWED_WIDTH = 0.1
+_WINDOW_ALLOWANCE = 2.0
 
 
 def price_collective(bank: OpBank, source: Source, call: Call, size: Floats, stride: int = 1) -> Latency:
@@ -92,6 +94,22 @@ def _over_routings(bank: OpBank, source: Source, shape: Shape) -> Latency:
     return Latency(smoothed_ms, around.log_width[: len(tokens)], around.basis[: len(tokens)])
 
 
+def _within_window(bank: OpBank, source: Source, shape: Shape) -> Latency:
+    """Windowed prefill has about the pairs of unwindowed prompts twice the window long, which cap its time.
+
+    Few windows are measured, and some only with a fallback kernel, which the op model then passes on to others.
+    """
+    attention = OPS["context_attention"]
+    own = bank.predict(attention, source, shape)
+    length = np.minimum(shape["isl"], 2 * shape["window"])
+    pieces = shape["batch_size"] * shape["isl"] / length
+    unwindowed = {**shape, "batch_size": pieces, "isl": length, "window": np.full_like(length, FULL_WINDOW)}
+    plain_ms = bank.predict(attention, source, unwindowed).ms
+    cap_ms = _WINDOW_ALLOWANCE * plain_ms
+    basis = np.where(own.ms > cap_ms, np.maximum(own.basis, Basis.EXTRAPOLATED), own.basis)
+    return Latency(np.minimum(own.ms, cap_ms), own.log_width, basis)
+
+
 def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape:
     op = OPS[call.op]
     fixed = dict(call.fixed)
@@ -118,6 +136,8 @@ def _from_tables(bank: OpBank, source: Source, call: Call, first: Floats, second
     shape = call_shape(asked.call, first, second)
     if call.op == "moe":
         latency = _over_routings(bank, asked.source, shape)
+    elif call.op == "context_attention" and shape["window"][0] < FULL_WINDOW:
+        latency = _within_window(bank, asked.source, shape)
     elif asked.weight_bytes:
         latency = weight_only_gemm(bank, asked.source, shape, asked.weight_bytes)
     elif call.static_scales:
