@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from opcost.cli import options as o
+from opcost.cli.explain import Explain, show_explained
 from opcost.cli.output import Destination
 from opcost.errors import InputError
 from opcost.estimate.cases import check_count
@@ -30,7 +31,12 @@ AttentionDps = Annotated[str | None, _listed("Attention-data-parallel groups, ea
 InputLens = Annotated[str | None, _listed("Prompt tokens.", 1024)]
 
 
-def answer(kind: str, flags: dict[str, Any], predictor: str | None, runs: Path | None, to: Destination) -> None:
+def answer(
+    kind: str, flags: dict[str, Any], predictor: str | None, runs: Path | None, to: Destination, explain: bool = False
+) -> None:
+    if explain:
+        show_explained(kind, flags, predictor, to)
+        return
     if runs is not None:
         from opcost.cli.many import estimate_runs
 
@@ -65,14 +71,18 @@ def _choices(flags: dict[str, Any]) -> list[list[dict[str, Any]]]:
     return choices + [[{name: value} for value in listed] for name, listed in values.items()]
 
 
-def _answer_lists(kind: str, flags: dict[str, Any], predictor: str | None, runs: Path | None, to: Destination) -> None:
+def _answer_lists(
+    kind: str, flags: dict[str, Any], predictor: str | None, runs: Path | None, to: Destination, explain: bool
+) -> None:
     """One estimate, or where flags list several values, a table with every pairing of them."""
     choices = _choices(flags)
     shared = {name: value for choice in choices if len(choice) == 1 for name, value in choice[0].items()}
     varied = [choice for choice in choices if len(choice) > 1]
     if not varied:
-        answer(kind, shared, predictor, runs, to)
+        answer(kind, shared, predictor, runs, to, explain)
         return
+    if explain:
+        raise InputError("--explain shows one estimate, so give each flag one value.")
     if runs is not None:
         flag = next(iter(varied[0][0])).replace("_", "-")
         raise InputError(f"--{flag} lists several values, but with --runs a flag gives one for every row.")
@@ -106,9 +116,10 @@ def step(
     out: o.Out = None,
     report: o.Report = None,
     as_json: o.Json = False,
+    explain: Explain = False,
 ) -> None:
     """A static batch: prefill_ms for all its prompts, and decode_ms for the next token."""
-    _answer_lists("step", o.given(locals()), predictor, runs, Destination(as_json, out, report, runs))
+    _answer_lists("step", o.given(locals()), predictor, runs, Destination(as_json, out, report, runs), explain)
 
 
 def serving(
@@ -137,6 +148,7 @@ def serving(
     out: o.Out = None,
     report: o.Report = None,
     as_json: o.Json = False,
+    explain: Explain = False,
 ) -> None:
     """Steady load: mean TTFT and TPOT, throughput, memory and cost."""
-    _answer_lists("serving", o.given(locals()), predictor, runs, Destination(as_json, out, report, runs))
+    _answer_lists("serving", o.given(locals()), predictor, runs, Destination(as_json, out, report, runs), explain)
