@@ -1,4 +1,4 @@
-"""Calibrate on three request rates of each deployment, and score the simulator on the deployment's other rates.
+"""Calibrate on one run at each of three request rates of each deployment, and simulate its other rates.
 
 python benchmarks/calibration_rates.py [RUNS.csv] [--draws N]
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -65,7 +66,8 @@ def main() -> None:
         for draw in range(arguments.draws):
             rates = chosen_rates(runs, draw)
             is_other = np.array([run.case.request_rate not in rates for run in runs])
-            calibration = calibrate(context, {"serving": [run for run in runs if run.case.request_rate in rates]})
+            chosen = [next(run for run in runs if run.case.request_rate == rate) for rate in rates]
+            calibration = calibrate(context, {"serving": chosen})
             after = errors_pct(Context(calibration.export), [run for run in runs if run.case.request_rate not in rates])
             scores.append(
                 {
@@ -77,6 +79,7 @@ def main() -> None:
                     **after.mean().add_suffix("_after_pct"),
                 }
             )
+            print(f"Done: {scores[-1]}", file=sys.stderr)
     table = pd.DataFrame(scores)
     print(table.round(1).to_string(index=False))
     print("\nMean over deployments and draws:")

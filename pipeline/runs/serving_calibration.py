@@ -32,8 +32,8 @@ _WEIGHTS = np.array([1.0, 0.1])
 # Slopes are taken over this many spreads: far enough that a simulation's chance events do not drown them.
 _SLOPE_STEP = 0.2
 # A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
-_SLOPE_LATENCIES = 12
-_MIN_SLOPE_REQUESTS = 300
+_SLOPE_LATENCIES = 8
+_MIN_SLOPE_REQUESTS = 200
 # Slopes are taken anew once a cost has moved this many spreads.
 _SLOPE_REACH = 1.0
 _MAX_ROUNDS = 8
