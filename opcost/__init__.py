@@ -1,12 +1,16 @@
 """opcost: a learned cost model for LLM serving and training. The names here are its whole Python interface."""
 
-from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.results import Part, Range, ServingEstimate, StepEstimate
-from opcost.estimate.training.result import TrainingEstimate
-from opcost.plan.result import Plan
-from opcost.predictor import Predictor, load
-from opcost.simulate.result import Simulation
-from opcost.simulate.step_timer import StepTimer
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opcost.errors import DoesNotFitError, InputError
+    from opcost.estimate.results import Part, Range, ServingEstimate, StepEstimate
+    from opcost.estimate.training.result import TrainingEstimate
+    from opcost.plan.result import Plan
+    from opcost.predictor import Predictor, load
+    from opcost.simulate.result import Simulation
+    from opcost.simulate.step_timer import StepTimer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,3 +27,28 @@ __all__ = [
     "TrainingEstimate",
     "load",
 ]
+# Each name is imported on first use, so that a command loads only what it needs.
+_HOMES = {
+    "DoesNotFitError": "opcost.errors",
+    "InputError": "opcost.errors",
+    "Part": "opcost.estimate.results",
+    "Plan": "opcost.plan.result",
+    "Predictor": "opcost.predictor",
+    "Range": "opcost.estimate.results",
+    "ServingEstimate": "opcost.estimate.results",
+    "Simulation": "opcost.simulate.result",
+    "StepEstimate": "opcost.estimate.results",
+    "StepTimer": "opcost.simulate.step_timer",
+    "TrainingEstimate": "opcost.estimate.training.result",
+    "load": "opcost.predictor",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opcost' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_HOMES]

@@ -12,17 +12,17 @@ from opcost.estimate.results import ServingEstimate, StepEstimate
 from opcost.estimate.steady.estimate import estimate_serving
 from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.result import TrainingEstimate
 from opcost.models.export import SHIPPED, read_export
 from opcost.simulate.case import SimulationCase
-from opcost.simulate.result import Simulation
 from opcost.simulate.slo import slo_texts
-from opcost.simulate.step_timer import StepTimer, make_step_timer
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from opcost.estimate.training.result import TrainingEstimate
     from opcost.plan.result import Plan
+    from opcost.simulate.result import Simulation
+    from opcost.simulate.step_timer import StepTimer
 
 _DEPLOYMENT = DeploymentCase(model="", gpu="")
 _STEP = StepCase(model="", gpu="")
@@ -303,7 +303,10 @@ class Predictor:
             >>> 10 < timer(prompts=[(512, 2048)], decoding=[900, 1200]) < 50
             True
         """
-        return make_step_timer(self._context, DeploymentCase(**_flags(locals())))
+        case = DeploymentCase(**_flags(locals()))
+        from opcost.simulate.step_timer import make_step_timer
+
+        return make_step_timer(self._context, case)
 
     def training(
         self,

@@ -2,35 +2,46 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
+import importlib
 import logging
 import os
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 import opcost
-from opcost.cli import (
-    calibrate,
-    catalog,
-    collect,
-    estimate,
-    estimate_ops,
-    estimate_training,
-    explain,
-    fit,
-    pipeline,
-    plan_serving,
-    plan_training,
-    simulate,
-)
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.files.reads import recording_reads
 
 EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
+# Each command's words, and the module under `opcost.cli` and the name that implement it.
+_COMMANDS: dict[tuple[str, ...], tuple[str, str]] = {
+    ("simulate",): ("simulate", "simulate"),
+    ("inspect",): ("catalog", "inspect_model"),
+    ("collect",): ("collect", "collect"),
+    ("fit",): ("fit", "fit"),
+    ("calibrate",): ("calibrate", "calibrate"),
+    ("pipeline",): ("pipeline", "pipeline"),
+    ("ui",): ("pipeline", "ui"),
+    ("estimate", "ops"): ("estimate_ops", "ops"),
+    ("estimate", "step"): ("estimate", "step"),
+    ("estimate", "serving"): ("estimate", "serving"),
+    ("estimate", "training"): ("estimate_training", "training"),
+    ("plan", "serving"): ("plan_serving", "serving"),
+    ("plan", "training"): ("plan_training", "training"),
+    ("explain",): ("explain", "app"),
+    ("list",): ("catalog", "app"),
+}
+_GROUP_HELP = {
+    "estimate": "Estimate ops, a static batch, a serving load or a training step.",
+    "plan": "Search for the best configuration. Any estimate flag pins that choice.",
+}
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EFBIG)
 _TRAIN_PACKAGES = (
     "distributed",
@@ -48,34 +59,24 @@ _TRAIN_PACKAGES = (
 )
 
 
-def _group(text: str, *commands: Callable[..., None]) -> typer.Typer:
-    group = typer.Typer(no_args_is_help=True, help=text)
-    for command in commands:
-        group.command()(command)
-    return group
-
-
-_estimate = _group(
-    "Estimate ops, a static batch, a serving load or a training step.",
-    estimate_ops.ops,
-    estimate.step,
-    estimate.serving,
-    estimate_training.training,
-)
-_plan = _group(
-    "Search for the best configuration. Any estimate flag pins that choice.",
-    plan_serving.serving,
-    plan_training.training,
-)
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.add_typer(_estimate, name="estimate")
-app.add_typer(_plan, name="plan")
-app.add_typer(explain.app, name="explain")
-app.add_typer(catalog.app, name="list")
-app.command("inspect")(catalog.inspect_model)
-for command in (simulate.simulate, collect.collect, fit.fit, calibrate.calibrate, pipeline.pipeline, pipeline.ui):
-    app.command()(command)
+def _build_app(arguments: list[str]) -> typer.Typer:
+    """With only the command that the arguments name, if any: loading them all takes longer than an estimate."""
+    named = {words: place for words, place in _COMMANDS.items() if list(words) == arguments[: len(words)]}
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    groups: dict[str, typer.Typer] = {}
+    for (first, *rest), (module, name) in (named or _COMMANDS).items():
+        command = getattr(importlib.import_module(f"opcost.cli.{module}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=first)
+        elif rest:
+            if first not in groups:
+                groups[first] = typer.Typer(no_args_is_help=True, help=_GROUP_HELP[first])
+                app.add_typer(groups[first], name=first)
+            groups[first].command(rest[0])(command)
+        else:
+            app.command(first)(command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -84,7 +85,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
@@ -100,10 +100,10 @@ class _StderrHandler(logging.Handler):
         )
 
 
-def _run(arguments: list[str] | None) -> None:
+def _run(arguments: list[str]) -> None:
     try:
         with recording_reads():
-            app(arguments, prog_name="opcost")
+            _build_app(arguments)(arguments, prog_name="opcost")
     finally:
         sys.stdout.flush()  # so that a full disk is reported here, and not while Python exits
 
@@ -121,11 +121,15 @@ def _file_error(error: OSError) -> str:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # As a process of its own, a command makes little garbage, and looking for it takes a tenth of an estimate.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     logger = logging.getLogger("opcost")
     logger.handlers, logger.propagate = [_StderrHandler()], False
     logger.setLevel(logging.INFO)
     try:
-        _run(arguments)
+        _run(sys.argv[1:] if arguments is None else arguments)
     except (InputError, DoesNotFitError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_DOES_NOT_FIT if isinstance(error, DoesNotFitError) else EXIT_BAD_INPUT)

@@ -13,6 +13,7 @@ from opcost.estimate.engine.description import deployment_notes
 from opcost.estimate.engine.memory import cache_layout
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.engine.step_table import StepTable, build_step_table
+from opcost.simulate.engines import too_small
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +60,6 @@ def make_step_timer(context: Context, case: DeploymentCase) -> StepTimer:
     deployment = context.deployment(case)
     cache = cache_layout(deployment)
     if cache.pool_bytes < cache.sequence_bytes(1):
-        from opcost.simulate.engines import too_small
-
         raise too_small(deployment, 1)
     costs = engine_profile(context.export.sections, deployment.source).costs
     table = build_step_table(context.curve_cache, deployment, costs, default_scheduler(deployment))
