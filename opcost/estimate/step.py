@@ -14,7 +14,7 @@ from opcost.estimate.engine.costs import EngineCosts, EngineProfile, engine_prof
 from opcost.estimate.engine.description import deployment_inputs, deployment_notes
 from opcost.estimate.engine.memory import GB, does_not_fit, footprint, sequence_bytes
 from opcost.estimate.engine.rules import default_scheduler
-from opcost.estimate.engine.step_time import StepLoad, part_scale, untabled_ms
+from opcost.estimate.engine.step_time import StepLoad, part_scale, routed_tokens, untabled_ms
 from opcost.estimate.engine.sureness import range_factors
 from opcost.estimate.forward.calls import PARTS, Call, forward_calls
 from opcost.estimate.forward.deployment import Deployment, check_length
@@ -81,7 +81,8 @@ def price_phase(context: Context, deployment: Deployment, load: StepLoad, costs:
         if PARTS[call.part] not in ("tokens", "sequences", phase):
             continue
         sizes = _sizes(call, load)
-        latency = price(context.bank, deployment.source, call, sizes.first, sizes.second)
+        first = routed_tokens(sizes.first, costs) if call.part == "experts" else sizes.first
+        latency = price(context.bank, deployment.source, call, first, sizes.second)
         runs = call.count * sizes.share
         count = runs * float(np.ravel(part_scale(call.part, load.tokens, costs))[0])
         latencies.append(latency)

@@ -10,7 +10,7 @@ from opcost import DoesNotFitError
 from opcost.architectures.loading import builtin_configs
 from opcost.estimate.cases import ServingCase, StepCase
 from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
+from opcost.estimate.engine.step_time import StepLoad, routed_tokens, step_parts, total_ms
 from opcost.estimate.steady.batch import prepare
 from opcost.estimate.step import price_phase
 from opcost.models.export import read_export, write_export
@@ -181,3 +181,8 @@ def test_a_wide_range_stops_at_the_time_to_read_the_weights(tmp_path):
     step = opcost.load(tmp_path / "unsure").step("Llama-3.1-8B", gpu="h100")
     # 7.505e9 weights in GEMMs, at two bytes each and 3,350 GB/s.
     assert step.ranges["decode_ms"].low == pytest.approx(4.48, rel=0.01)
+
+
+def test_agreeing_tokens_read_fewer_experts_but_one_token_and_a_long_prompt_do_not():
+    tokens = routed_tokens(np.array([1.0, 11, 16384]), EngineCosts(routing_share=0.5))
+    assert tokens.tolist() == pytest.approx([1, 6, 16384], rel=1e-3)

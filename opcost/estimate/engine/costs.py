@@ -35,13 +35,16 @@ class EngineCosts:
     graph_piece_ms: Cost = 0.2
     # The sampler's time over that of a greedy one. Top-p sorts the logits.
     sampling_factor: Cost = 4.0
-    # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, real routing, rank skew.
+    # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, rank skew.
     prefill_scale: Cost = 1.0
     decode_scale: Cost = 1.0
     experts_scale: Cost = 1.0
     communication_scale: Cost = 1.0
     # The same for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
     attention_scale: Cost = 1.0
+    # Real tokens agree on their experts more than the benchmark's do.
+    # A batch reads as many as this share of it would there.
+    routing_share: Cost = 0.7
     # The front end: HTTP and scheduling per request, and tokenizing.
     request_ms: Cost = 8.0
     tokenize_ms_per_token: Cost = 0.002
@@ -66,6 +69,7 @@ _NEUTRAL_COSTS = {
     "graph_piece_ms": 0.0,
     "sampling_factor": 1.0,
     "attention_scale": 1.0,
+    "routing_share": 1.0,
     "paused_wave_persistence": 1.0,
     "convoy_share": 0.0,
 }

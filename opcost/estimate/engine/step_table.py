@@ -16,6 +16,7 @@ from opcost.estimate.engine.step_time import (
     launching_ms,
     part_scale,
     piecewise_ms,
+    routed_tokens,
     scheduling_ms,
     total_ms,
     untabled_by_sequences,
@@ -151,7 +152,10 @@ def _stack(curves: CurveCache, deployment: Deployment) -> CurveStack:
 
 
 def _scaled_parts(stack: CurveStack, axis: Axis, sizes: Floats, costs: EngineCosts) -> dict[str, Floats]:
-    return {part: ms * part_scale(part, sizes, costs) for part, ms in stack.read(axis, sizes).items()}
+    parts = stack.read(axis, sizes)
+    if "experts" in parts:
+        parts["experts"] = stack.read(axis, routed_tokens(sizes, costs))["experts"]
+    return {part: ms * part_scale(part, sizes, costs) for part, ms in parts.items()}
 
 
 def _surface(stack: CurveStack, axis: Axis, costs: EngineCosts) -> Surface:

@@ -80,6 +80,16 @@ def read_tables(stack: CurveStack, load: StepLoad, field: int = MS) -> dict[str,
     return parts
 
 
+def _compute_bound_share(tokens: Floats) -> Floats:
+    return tokens**2 / (tokens**2 + _COMPUTE_BOUND_TOKENS**2)
+
+
+def routed_tokens(tokens: Floats, costs: EngineCosts) -> Floats:
+    """The size at which the experts' table is read. Tokens that agree save reading weights, but no arithmetic."""
+    as_if = np.minimum(tokens, 1 + (tokens - 1) * costs.routing_share)
+    return np.asarray(as_if + (tokens - as_if) * _compute_bound_share(tokens))
+
+
 def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
     """A part's time in a model over its time in the benchmark. Only parts along tokens may depend on `tokens`."""
     if part == "prefill_attention":
@@ -88,7 +98,7 @@ def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
         return costs.decode_scale * costs.attention_scale
     if part == "output_head":
         return costs.decode_scale
-    compute_bound = tokens**2 / (tokens**2 + _COMPUTE_BOUND_TOKENS**2)
+    compute_bound = _compute_bound_share(tokens)
     if part == "communication":
         return costs.communication_scale ** (1 - compute_bound) * costs.prefill_scale**compute_bound
     light = costs.decode_scale * (costs.experts_scale if part == "experts" else 1)
@@ -148,7 +158,9 @@ def untabled_ms(
 
 def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: HostRules) -> dict[str, Floats]:
     tokens = load.tokens
-    parts = {part: ms * part_scale(part, tokens, costs) for part, ms in read_tables(stack, load).items()}
+    parts = read_tables(stack, load)
+    parts["experts"] = stack.read("tokens", routed_tokens(tokens, costs))["experts"]
+    parts = {part: ms * part_scale(part, tokens, costs) for part, ms in parts.items()}
     if load.prompt_tokens is not None:
         tiled_ms = stack.uncovered.tiled_ms_per_cached_token * load.decoding * load.context_len
         parts["decode_attention"] = np.maximum(parts["decode_attention"], tiled_ms)
