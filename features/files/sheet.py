@@ -59,6 +59,10 @@ class Sheet:
     def select(self, rows: object) -> Sheet:
         return Sheet(self.origin, self.cells.iloc[np.flatnonzero(np.asarray(rows))], self.skipped, self.title)
 
+    def without(self, key: str) -> Sheet:
+        kept = [header for header in self.cells.columns if header_key(header) != key]
+        return Sheet(self.origin, self.cells[kept], self.skipped, self.title)
+
     def error(self, bad_rows: object, header: str | None, cause: str) -> InputError:
         """Name the first bad row. `{value}` in `cause` stands for its cell."""
         positions = np.flatnonzero(np.asarray(bad_rows))
@@ -127,7 +131,7 @@ class Sheet:
     def _parse(self, header: str, whole: bool) -> Floats:
         text = self.cells[header].astype("str").fillna("")
         if text.str.fullmatch("[0-9]{1,15}").all():
-            return text.astype("int64[pyarrow]").to_numpy(dtype=float)
+            return np.asarray(text.astype("int64[pyarrow]"), dtype=float)
         text = self._text(header)
         mark = self._decimal_mark(header, text, whole)
         group = "," if mark == "." else "."

@@ -14,7 +14,7 @@ import pandas as pd
 
 from opcost.cli.output import Destination, for_json, write_rows
 from opcost.cli.page import Page, Table, number
-from opcost.cli.terminal import print_json, print_page
+from opcost.cli.terminal import print_page
 from opcost.estimate.context import Context
 from opcost.estimate.op_queries import estimate_ops
 from opcost.estimate.runs import (
@@ -202,7 +202,8 @@ def _answer_sheet(
     measured_columns(kind, sheet)  # a bad cell should stop the command before the long work
     answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, folder))
     comparisons = {}
-    for name, measured in measured_columns(kind, sheet, list(answers.select_dtypes("number"))).items():
+    results = answers.select_dtypes("number").columns.tolist()
+    for name, measured in measured_columns(kind, sheet, results).items():
         predicted, low, high = answers.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(dtype=float).T
         comparisons[name] = Comparison(measured, predicted, low, high)
     shown = [*kind.metrics[:4], *answers.columns.intersection(_COST_COLUMNS), "basis"]

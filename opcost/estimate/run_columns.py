@@ -37,7 +37,12 @@ _logger.addHandler(logging.NullHandler())
 def setting_headers(sheet: Sheet, settings: Collection[str]) -> dict[str, str]:
     """The header of each setting that has a column, under its own name or an engine's."""
     aliases = {option: flag for option, flag in FLAG_BY_OPTION.items() if flag in settings and option not in settings}
-    return sheet.headers({name: name for name in settings} | aliases)
+    names = {name: name for name in settings} | aliases
+    if "kv_cache_tokens" in settings and "basis" in map(header_key, sheet.cells.columns):
+        # In an earlier output it is a result, which is stale once another cell is edited.
+        names["given_kv_cache_tokens"] = names.pop("kv_cache_tokens")
+        return sheet.without("kv_cache_tokens").headers(names)
+    return sheet.headers(names)
 
 
 def _remark(key: str, settings: Collection[str], absent: Collection[str], headers: Mapping[str, str]) -> str | None:
@@ -65,6 +70,7 @@ def _unused_column_warnings(
     if "basis" in keys:
         first_result = next((place for place, key in enumerate(keys) if f"{key}_low" in unused), 0)
         keys = keys[:first_result] + keys[keys.index("basis") :]
+        keys = [key for key in keys if key != "kv_cache_tokens"]
     absent = [name for name in settings if name not in headers and name not in flags]
     messages = []
     for key in keys:

@@ -123,7 +123,7 @@ def _hashes(cell: object) -> list[str] | None:
     if isinstance(cell, list | tuple | np.ndarray):
         return [str(each) for each in cell]
     if not isinstance(cell, str):
-        return [] if pd.isna(cell) else [str(cell).removesuffix(".0")]  # type: ignore[call-overload]
+        return [] if pd.isna(cell) else [str(cell).removesuffix(".0")]
     cell = re.sub(r"\.0\b", "", cell)
     return re.findall(r"-?\w+", cell) if re.fullmatch(r"[\w\s,;|\[\]()'\"-]*", cell) else None
 

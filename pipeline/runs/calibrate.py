@@ -153,6 +153,7 @@ def _calibrate_scope(
     measured = np.array([run.measured for run in runs])
     before = problem.predict(problem.start)
     _refuse_unit_mistakes(runs, metrics[0], before)
+    fitted = problem.fit(np.ones(len(runs), dtype=bool))
     after = _left_out_predictions(problem, len(runs))
     doubts = [_absurd_start(scope, subject, before, measured)]
     for column, metric in enumerate(metrics):
@@ -163,7 +164,7 @@ def _calibrate_scope(
             calibration.outcomes.append(outcome)
             doubts.append(_grown_error(outcome, _SECOND_METRIC_SLACK_PCT if column else 0))
     calibration.doubts += filter(None, doubts)
-    stored = problem.store(problem.fit(np.ones(len(runs), dtype=bool)), np.log(after / measured))
+    stored = problem.store(fitted, np.log(after / measured))
     section = {**calibration.export.sections.get(subject.section, {}), scope: stored}
     calibration.export = calibration.export.with_sections(**{subject.section: section})
 

@@ -51,7 +51,7 @@ class _Estimators:
         self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
         self._batch, failures = steady.prepare(context, [runs[row].case for row in self._steady_rows])
         for position, failure in failures.items():
-            raise _impossible(runs[self._steady_rows[position]], failure)
+            raise _impossible(runs[int(self._steady_rows[position])], failure)
 
     def _simulate(self, run: Run, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
         try:

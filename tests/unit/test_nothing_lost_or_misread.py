@@ -152,3 +152,12 @@ def test_a_sweep_may_list_its_gpus(cli):
 def test_only_a_plausible_name_is_suggested(given, suggested):
     known = ["b300", "gb300", "rtx_4090", "a100_sxm", "Qwen3-32B", "Qwen3-235B-A22B"]
     assert plausible_names(given, known) == suggested
+
+
+def test_an_earlier_outputs_cache_size_is_not_taken_for_a_setting(cli):
+    Path("runs.csv").write_text("model,gpu,tp,requests\nQwen3-8B,h100,1,2\n")
+    cli("simulate --runs runs.csv --out earlier.csv")
+    earlier = pd.read_csv("earlier.csv")
+    earlier.assign(tp=2).to_csv("edited.csv", index=False)
+    (row,) = cli("simulate --runs edited.csv --json").json["rows"]
+    assert row["kv_cache_tokens"] > 2 * earlier.kv_cache_tokens[0]

@@ -104,6 +104,12 @@ def test_flags_or_the_folder_give_a_load_that_the_file_omits(read, tmp_path):
     assert read_runs(path, FLAGS).cells.concurrency.tolist() == [9]
 
 
+def test_aiperfs_printed_table_reads_as_its_csv(read):
+    rows = [line.split(",") for line in text_of("aiperf.csv").splitlines()[:10] if line and line != "Metric,Value"]
+    printed = "".join("\u2502 " + " \u2502 ".join(row) + " \u2502\n" for row in rows)
+    assert read(f"NVIDIA AIPerf | LLM Metrics\n{printed}") == read(text_of("aiperf.csv"))
+
+
 def test_json_reads_inside_a_markdown_fence(read):
     assert read(f"Results:\n```json\n{text_of('aiperf_0_2.json')}```\n") == read(text_of("aiperf_0_2.json"))
 
@@ -139,6 +145,32 @@ def test_a_start_up_log_gives_the_settings_and_the_cache(name):
     row = read_runs(RESULTS / name, {"gpu": "h100"}).cells.iloc[0]
     assert (row.model, row.engine, row.tp, row.memory_fraction) == ("Qwen/Qwen3-8B", name.split("_")[0], 2, 0.85)
     assert row.measured_kv_cache_tokens == 750_000
+
+
+@pytest.mark.parametrize(
+    ("log", "engine", "tokens"),
+    [
+        ("INFO gpu_executor.py:122] # GPU blocks: 27000, # CPU blocks: 2048\n", "vllm", 432_000),
+        (
+            "[MemUsageChange] Allocated 1.13 GiB for max tokens in paged KV cache (8256).\n"
+            "[MemUsageChange] Allocated 55.00 GiB for max tokens in paged KV cache (400480).\n",
+            "trtllm",
+            400_480,
+        ),
+        (text_of("vllm_startup.log") + text_of("vllm_startup.log").replace("750,000", "700,000"), "vllm", 700_000),
+    ],
+    ids=["blocks", "after profiling", "restarted"],
+)
+def test_the_cache_that_was_allocated_last_counts(tmp_path, log, engine, tokens):
+    (tmp_path / "server.log").write_text(log)
+    row = read_runs(tmp_path / "server.log", FLAGS).cells.iloc[0]
+    assert (row.engine, row.measured_kv_cache_tokens) == (engine, tokens)
+
+
+def test_results_collected_into_a_table_keep_their_added_columns(read):
+    header = "model_id;gpu;tp_size;max_concurrency;completed;total_input_tokens;total_output_tokens;mean_tpot_ms"
+    (case,), measured = read(f"{header}\nQwen3-8B;h200;2;8;10;12000;2010;12,25\n", flags={})
+    assert (case.gpu, case.tp, case.concurrency, case.input_len, measured["tpot_ms"]) == ("h200", 2, 8, 1200, [12.25])
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def is_console(text: str) -> bool:
 def _arguments(namespace: str) -> dict[str, object]:
     """What the client's echo of its own arguments adds to the table."""
     arguments = dict(re.findall(r"\b(\w+)='?([^,']*)", namespace))
-    return {"model_id": arguments.get("model"), "num_prompts": arguments.get("num_prompts")}
+    # Other datasets may send another number of requests than was asked for.
+    sends_all = arguments.get("dataset_name") in ("random", "sharegpt")
+    return {"model_id": arguments.get("model"), "num_prompts": arguments.get("num_prompts") if sends_all else None}
 
 
 def _with_default_rate(values: dict[str, object]) -> dict[str, object]:

@@ -96,7 +96,8 @@ def _from_collected_rows(rows: list[NumberedRow], path: Path) -> Results | None:
     """JSON results that someone collected into a table, with a column per key."""
     for position, (_, header) in enumerate(rows[:50]):
         keys = [header_key(cell) for cell in header]
-        if "results_ttft_s_mean" in keys or ({"completed", "total_input_tokens"} <= set(keys) and "gpu" not in keys):
+        has_totals = {"completed", "total_input_tokens"} <= set(keys) and not {"input_len", "isl"} & set(keys)
+        if has_totals or "results_ttft_s_mean" in keys:
             body = [(number, cells) for number, cells in rows[position + 1 :] if any(cells) and cells != header]
             records = [Record("", path, number, dict(zip(keys, cells, strict=False))) for number, cells in body]
             return _from_records(records) if records else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Collection
+from dataclasses import replace
 
 from opcost.features.files.results.load_test import PERCENTILES, Load, LoadTest, measurements
 from opcost.features.files.results.record import Record
@@ -61,7 +62,12 @@ def _load(record: Record) -> Load:
 def _server(record: Record) -> Server:
     """Only SGLang reports its own settings. `backend` names the client's protocol, so it never gives the engine."""
     reported = record.below("server_info_")
-    return read_server(reported, "sglang") if reported.values else read_server(record, None)
+    if reported.values:
+        return read_server(reported, "sglang")
+    # What a user added with `--metadata`, or as columns beside collected results.
+    server = read_server(record, None)
+    added = {name: record.text(name) for name in ("gpu", "engine", "engine_version") if record.text(name)}
+    return replace(server, flags={**server.flags, **added})
 
 
 def read_result(record: Record) -> LoadTest:
@@ -70,18 +76,20 @@ def read_result(record: Record) -> LoadTest:
     completed = record.require("the number of completed requests", "completed", whole=True)
     input_tokens = record.require("the total of input tokens", "total_input_tokens", whole=True)
     output_tokens = record.require("the total of generated tokens", "total_output_tokens", whole=True)
-    sent = record.number("num_prompts", whole=True) or completed
+    failed = record.number("failed", whole=True)
+    if failed is None:
+        failed = max((record.number("num_prompts", whole=True) or 0) - completed, 0)
     duration_s = record.number("duration")
     drafts = record.number("spec_decode_num_drafts", whole=True)
     drafted_tokens = record.number("spec_decode_draft_tokens", whole=True)
     found = _latencies(record) | {"output_tokens_per_s": record.number("output_throughput")}
     return LoadTest(
         record=record,
-        model=record.text("model_id"),
+        model=record.text("model_id", "model"),
         server=_server(record),
         load=_load(record),
         completed=completed,
-        failed=record.number("failed", whole=True) or max(sent - completed, 0),
+        failed=failed,
         requests_per_s=completed / duration_s if duration_s else record.number("request_throughput"),
         input_len=input_tokens / completed,
         output_len=output_tokens / completed,

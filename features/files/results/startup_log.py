@@ -10,6 +10,7 @@ from opcost.features.files.results.record import Record
 from opcost.features.files.results.server import Server, read_server
 
 _GB_PER_GIB = 2**30 / 1e9
+_DEFAULT_BLOCK_TOKENS = 16
 # `name=value` and `'name': value`. A nested setting is read as its first characters, which is enough to see it.
 _OPTION = re.compile(r"""\b(\w+)(?:=|['"]: )['"]?([^,'"()\s}]*)""")
 _COUNT = r"(\d(?:[\d,.]*\d)?)"
@@ -23,6 +24,7 @@ class _LogFormat:
     options: str
     tokens: str
     pool_gib: str | None = None
+    blocks: str | None = None
     version: str | None = None
 
 
@@ -33,6 +35,7 @@ _FORMATS = (
         options=r"(?:non-default args: |LLM engine \(v[^)]*\) with config: |Chunked prefill is enabled with )(.*)",
         tokens=rf"KV cache size: {_COUNT} tokens",
         pool_gib=rf"(?:Available KV cache memory:|memory reserved for KV Cache is) {_COUNT} ?GiB",
+        blocks=rf"# (?:GPU|cuda) blocks: {_COUNT}",
         version=r"(?:LLM engine \(v|vLLM API server version )(\d[\w.+]*)",
     ),
     _LogFormat(
@@ -68,11 +71,15 @@ def _read(text: str, path: Path, form: _LogFormat) -> Server:
     values["model_path"] = values.get("model_path") or values.get("model") or values.get("model_tag")
     values["version"] = _last(form.version, text)
     values["max_total_num_tokens"] = _last(form.tokens, text)
+    values["blocks"] = _last(form.blocks, text)
     values["pool_gib"] = _last(form.pool_gib, text)
     options = Record(form.engine, path, 1, values)
     server = read_server(options, form.engine)
     if "tp_size" not in values and form.engine == "sglang":  # an excerpt without the settings
         server = replace(server, flags={"engine": form.engine})
+    blocks = options.number("blocks", whole=True)
+    if blocks and server.kv_cache_tokens is None:  # vLLM before its V1 engine
+        server = replace(server, kv_cache_tokens=blocks * (options.number("block_size") or _DEFAULT_BLOCK_TOKENS))
     pool_gib = options.number("pool_gib")
     return replace(server, cache_pool_gb=pool_gib * _GB_PER_GIB if pool_gib else None)
 
@@ -80,7 +87,7 @@ def _read(text: str, path: Path, form: _LogFormat) -> Server:
 def read_startup_log(text: str, path: Path) -> Server | None:
     """The last start in a log, or None for any other text."""
     for form in _FORMATS:
-        signs = filter(None, (form.options, form.tokens, form.pool_gib, form.version))
+        signs = filter(None, (form.options, form.tokens, form.pool_gib, form.blocks, form.version))
         if re.search("|".join(signs), text, re.IGNORECASE):
             return _read(text, path, form)
     return None
