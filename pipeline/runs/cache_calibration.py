@@ -17,6 +17,7 @@ from opcost.pipeline.runs.calibration_runs import Run
 
 # Drivers and graphs move the pool by a few GB. Beyond this share of the GPU, a flag is likelier to be wrong.
 _PLAUSIBLE_CORRECTION = 0.15
+_ADVICE = "Check the GPU, tp, weights, kv_cache and memory fraction."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,6 @@ class CacheOutcome:
     estimated_tokens: int
     logged_tokens: int
     correction_gb: float
-    plausible: bool
 
 
 def _layout(deployment: Deployment, run: Run, correction_bytes: float) -> CacheLayout:
@@ -47,8 +47,8 @@ def _least_bytes(is_enough: Callable[[int], bool], limit: int) -> int:
     return high
 
 
-def _correction_bytes(deployment: Deployment, run: Run) -> int:
-    """NaN compares as false, so a figure that was not logged takes no part."""
+def _correction_bytes(deployment: Deployment, run: Run) -> int | None:
+    """None if no GPU of this kind could hold the cache. A figure that was not logged is NaN, and compares as false."""
     tokens, pool_gb = run.measured
     memory_bytes = round(deployment.gpu.memory_bytes)
     own = _layout(deployment, run, 0)
@@ -62,15 +62,15 @@ def _correction_bytes(deployment: Deployment, run: Run) -> int:
     correction = _least_bytes(is_enough, memory_bytes)
     pool_bytes = _layout(deployment, run, correction).pool_bytes
     if not is_enough(correction) or pool_bytes + weight_bytes(deployment) > memory_bytes:
-        raise InputError(
-            f"{run.place}: so large a cache does not fit beside the weights on {deployment.gpu.name}."
-            " Check --gpu, --tp, --weights and --kv-cache."
-        )
+        return None
     return correction
 
 
-def calibrate_caches(context: Context, runs: Sequence[Run]) -> tuple[Export, list[CacheOutcome]]:
-    """Store, for each deployment, the bytes that bring opcost's cache to the logged size."""
+def calibrate_caches(context: Context, runs: Sequence[Run]) -> tuple[Export, list[CacheOutcome], list[str]]:
+    """Store, for each deployment, the bytes that bring opcost's cache to the logged size.
+
+    The last value returned is the reasons to doubt the result.
+    """
     groups: dict[str, list[tuple[Deployment, Run]]] = defaultdict(list)
     for run in runs:
         try:
@@ -80,17 +80,24 @@ def calibrate_caches(context: Context, runs: Sequence[Run]) -> tuple[Export, lis
         groups[cache_key(deployment)].append((deployment, run))
     stored = dict(context.export.sections.get(SECTION, {}))
     outcomes = []
+    doubts = []
     for key, members in groups.items():
-        correction = statistics.median_low(_correction_bytes(*member) for member in members)
-        stored[key] = {"pool_correction_bytes": correction}
         deployment, run = members[0]
+        corrections = [size for member in members if (size := _correction_bytes(*member)) is not None]
+        if not corrections:
+            doubts.append(f"{run.place}: so large a cache cannot fit beside the weights, so it is not used. {_ADVICE}")
+            continue
+        correction = statistics.median_low(corrections)
+        if abs(correction) > _PLAUSIBLE_CORRECTION * deployment.gpu.memory_bytes:
+            gap_gb = abs(correction) / GB
+            doubts.append(f"{run.place}: the logged cache is {gap_gb:.0f} GB a GPU from the estimate. {_ADVICE}")
+        stored[key] = {"pool_correction_bytes": correction}
         outcomes.append(
             CacheOutcome(
                 scope=f"{deployment.architecture.name} on {deployment.layout.gpus} x {deployment.gpu.name}",
                 estimated_tokens=_layout(deployment, run, deployment.pool_correction_bytes).tokens,
                 logged_tokens=_layout(deployment, run, correction).tokens,
                 correction_gb=round(correction / GB, 3),
-                plausible=abs(correction) < _PLAUSIBLE_CORRECTION * deployment.gpu.memory_bytes,
             )
         )
-    return context.export.with_sections(**{SECTION: stored}), outcomes
+    return context.export.with_sections(**{SECTION: stored}), outcomes, doubts

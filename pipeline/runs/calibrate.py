@@ -186,17 +186,13 @@ def calibrate(context: Context, runs: Mapping[str, list[Run]]) -> Calibration:
     """
     calibration = Calibration(context.export)
     if runs.get("cache"):
-        calibration.export, calibration.caches = calibrate_caches(context, runs["cache"])
+        calibration.export, calibration.caches, calibration.doubts = calibrate_caches(context, runs["cache"])
         context = Context(calibration.export)
-    for cache in calibration.caches:
-        if not cache.plausible:
-            calibration.doubts.append(
-                f"{cache.scope}: the logged cache is {abs(cache.correction_gb):.0f} GB a GPU from the estimate."
-                " Check the GPU, tp, weights, kv_cache and memory fraction."
-            )
     for subject in _SUBJECTS:
         for scope, members in _by_scope(context, subject, runs.get(subject.name, [])).items():
             _calibrate_scope(calibration, context, subject, scope, members)
+    if calibration.doubts and not (calibration.caches or calibration.outcomes):
+        raise InputError(calibration.doubts[0])
     gpus = {gpu.name: gpu for gpu in (context.gpu(run.case.gpu) for members in runs.values() for run in members)}
     calibration.export = replace(calibration.export, gpus=gpus | dict(calibration.export.gpus))
     return calibration

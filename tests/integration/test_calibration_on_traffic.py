@@ -71,6 +71,14 @@ def test_a_start_up_log_sets_the_cache_of_both_estimators(context, tmp_path, eng
     assert own.serving(**elsewhere) == opcost.Predictor(context).serving(**elsewhere)
 
 
+def test_a_log_of_another_gpu_is_doubted_or_refused(context, tmp_path):
+    shutil.copy(FIXTURES / "results" / "vllm_startup.log", tmp_path)
+    (doubt,) = calibrated(context, tmp_path, {"gpu": "h200"}).doubts
+    assert "GB a GPU from the estimate" in doubt
+    with pytest.raises(opcost.InputError, match="cannot fit beside the weights"):
+        calibrated(context, tmp_path, {"gpu": "l40s"})
+
+
 def test_a_folder_counts_each_run_once_and_takes_its_settings_from_the_log(tmp_path):
     for name in ("aiperf_0_2.json", "aiperf.csv", "vllm_startup.log"):
         shutil.copy(FIXTURES / "results" / name, tmp_path)

@@ -36,7 +36,7 @@ LOADS = {
 }
 TRACES = {
     "own.csv": "arrival_s,input_len,output_len\n0,100,10\n0.5,200,20\n",
-    "azure.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,100,10\n2023-11-16 18:15:47.18,200,20\n",
+    "azure.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6,90,9\n2023-11-16 18:15:47,80,8\n",
     "mooncake.jsonl": '{"timestamp": 0, "input_length": 600, "output_length": 10, "hash_ids": [0, 1]}\n' * 2,
 }
 
