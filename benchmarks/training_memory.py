@@ -9,6 +9,7 @@ import argparse
 import json
 import sys
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def build(config: dict, precision: str, targets: str | None) -> torch.nn.Module:
 
 
 def tracked_peak_gb(config: dict, step: Step) -> float:
-    """Of the second step, when the optimizer's state exists."""
+    """Of a step after the first, when the optimizer's state exists."""
     with torch.device("meta"):
         model = build(config, step.precision, step.targets)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -80,21 +81,23 @@ def tracked_peak_gb(config: dict, step: Step) -> float:
         model.tie_weights()
         model.train()
         if step.recompute == "full":
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
+        trained = [each for each in model.parameters() if each.requires_grad]
         # On a GPU, `foreach` is the default.
-        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], foreach=True)
+        optimizer = torch.optim.AdamW(trained, foreach=True)
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter)
+        optimizer.step()
+        optimizer.zero_grad()
         tokens = torch.zeros(step.micro_batch, step.seq_len, dtype=torch.long)
         tracker = MemTracker()
         tracker.track_external(model, optimizer)
         with tracker:
-            for _ in range(2):
-                with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
-                    output = model(input_ids=tokens, labels=tokens, use_cache=False)
-                output.loss.backward()
-                del output
-                optimizer.step()
-                optimizer.zero_grad()
-                tracker.reset_mod_stats()
+            with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
+                output = model(input_ids=tokens, labels=tokens, use_cache=False)
+            output.loss.backward()
+            del output
+            optimizer.step()
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / 1e9
 
 
@@ -114,13 +117,14 @@ def estimate(folder: Path, config: dict, step: Step) -> opcost.TrainingEstimate:
     )
 
 
-def compare_memory(folder: Path, names: list[str]) -> bool:
+def compare_memory(folder: Path, names: list[str], layers: int) -> bool:
     errors_pct = []
     print("model         precision adapters  recompute  tracked GB  ours GB   error")
     for name in names:
+        config = MODELS[name] | {"num_hidden_layers": min(layers, MODELS[name]["num_hidden_layers"])}
         for step in STEPS:
-            tracked_gb = tracked_peak_gb(MODELS[name], step)
-            our_gb = estimate(folder, MODELS[name], step).peak_memory_gb
+            tracked_gb = tracked_peak_gb(config, step)
+            our_gb = estimate(folder, config, step).peak_memory_gb
             errors_pct.append(100 * (our_gb / tracked_gb - 1))
             flags = f"{name:14}{step.precision:10}{step.targets or '-':10}{step.recompute:10}"
             print(f"{flags}{tracked_gb:11.2f}{our_gb:9.2f}{errors_pct[-1]:+7.1f}%", flush=True)
@@ -146,10 +150,12 @@ def compare_counts(folder: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", action="append", choices=MODELS, help="Track only this one. Repeatable.")
-    names = parser.parse_args().model or list(MODELS)
+    parser.add_argument("--layers", type=int, default=6, help="Cut the models to this many; each takes half a second.")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "The module hierarchy tracking")
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
-        passed = [compare_memory(Path(folder), names), compare_counts(Path(folder))]
+        passed = [compare_memory(Path(folder), arguments.model or list(MODELS), arguments.layers), compare_counts(Path(folder))]
     sys.exit(0 if all(passed) else 1)
 
 
