@@ -61,6 +61,15 @@ STEPS = [
 ]
 
 
+class FrozenAwareTracker(MemTracker):
+    """The tracker's gradient hooks only label memory, and cannot be put on frozen weights."""
+
+    def _track_module_params_and_buffers(
+        self, module: torch.nn.Module, install_grad_hooks: bool = True
+    ) -> tuple[int, int]:
+        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
+
+
 def build(config: dict, precision: str, targets: str | None) -> torch.nn.Module:
     dtype = torch.float32 if precision == "amp" else torch.bfloat16
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), dtype=dtype)
@@ -90,7 +99,7 @@ def tracked_peak_gb(config: dict, step: Step) -> float:
         optimizer.step()
         optimizer.zero_grad()
         tokens = torch.zeros(step.micro_batch, step.seq_len, dtype=torch.long)
-        tracker = MemTracker()
+        tracker = FrozenAwareTracker()
         tracker.track_external(model, optimizer)
         with tracker:
             with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
@@ -155,7 +164,10 @@ def main() -> None:
     warnings.filterwarnings("ignore", "The module hierarchy tracking")
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
-        passed = [compare_memory(Path(folder), arguments.model or list(MODELS), arguments.layers), compare_counts(Path(folder))]
+        passed = [
+            compare_memory(Path(folder), arguments.model or list(MODELS), arguments.layers),
+            compare_counts(Path(folder)),
+        ]
     sys.exit(0 if all(passed) else 1)
 
 

@@ -18,11 +18,11 @@ from opcost.estimate.training.case import CHOICES, TrainingCase
 from opcost.estimate.training.costs import training_costs
 from opcost.estimate.training.estimate import estimate_training, resolve
 from opcost.estimate.training.fit import Placed, Remedies, advice, as_flags, place
+from opcost.estimate.training.kernels import training_pricer
 from opcost.estimate.training.memory import usable_bytes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import set_up, stack_name
 from opcost.estimate.training.step_time import StepTimes
-from opcost.estimate.training.work import training_pricer
 from opcost.features.progress import progress
 from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Plan

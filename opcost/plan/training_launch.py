@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import fields
-from pathlib import Path
 
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.fit import as_flags
@@ -36,9 +35,7 @@ def _transformers(setup: Setup) -> Iterator[str]:
     yield f"# transformers 5, with a world size of {case.gpus} and sequences packed to {case.seq_len} tokens"
     dtype = "float32" if setup.fp32_weights and not setup.frozen else "bfloat16"
     split = ", tp_plan='auto'" if case.tp > 1 else ""
-    local = Path(case.model)
-    checkpoint = str(local.parent if local.is_file() else local) if local.exists() else setup.architecture.name
-    yield f"AutoModelForCausalLM.from_pretrained({checkpoint!r}, dtype=torch.{dtype}{split})"
+    yield f"AutoModelForCausalLM.from_pretrained({setup.architecture.repository!r}, dtype=torch.{dtype}{split})"
     if setup.frozen:
         yield from _peft(setup)
     arguments: dict[str, object] = {

@@ -16,10 +16,10 @@ from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts
 from opcost.estimate.training.estimate import resolve
 from opcost.estimate.training.fit import place
+from opcost.estimate.training.kernels import training_pricer
 from opcost.estimate.training.memory import footprints, peak_memory
 from opcost.estimate.training.setup import Setup
 from opcost.estimate.training.step_time import StepTimes
-from opcost.estimate.training.work import training_pricer
 from opcost.features.ops.declaration import Floats
 
 Mask = NDArray[np.bool_]
@@ -82,7 +82,7 @@ class TrainingRuns:
             setup, _ = resolve(context, case)
             self._setups.append(place(setup, TrainingCosts(), grad_dtype_given=case.grad_dtype is not None).setup)
         self.times = StepTimes(training_pricer(context.bank), self._setups)
-        self.table_widths = np.array([training_pricer(context.bank).kernels(setup).log_width for setup in self._setups])
+        self.expert_parallel = np.array([case.ep > 1 for case in cases])
         self._footprints = [footprints(setup) for setup in self._setups]
 
     def time_errors(self, costs: TrainingCosts, rows: Mask) -> Floats:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import COVERAGE
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, origin_weights
 
-WIDTHS = ("time_width", "communication_width", "memory_width", "unmeasured_memory_width")
+WIDTHS = ("time_width", "communication_width", "expert_parallel_width", "memory_width", "unmeasured_memory_width")
 # Candidates for `communication_width` over `time_width`.
 _COMMUNICATION_RATIOS = (0, 1, 2, 3, 4, 6)
 
@@ -26,7 +27,7 @@ class UnseenErrors:
     time: Floats
     memory: Floats
     unsure_share: Floats
-    table_width: Floats
+    expert_parallel: Mask
 
 
 def unseen_errors(runs: TrainingRuns, origins: NDArray[np.str_], without: dict[str, TrainingCosts]) -> UnseenErrors:
@@ -36,7 +37,9 @@ def unseen_errors(runs: TrainingRuns, origins: NDArray[np.str_], without: dict[s
         time[rows] = np.abs(runs.time_errors(costs, rows))
         memory[rows] = np.abs(runs.memory_errors(costs, rows))
         unsure[rows] = unsure_share(runs.times.parts(costs))[rows]
-    return UnseenErrors(origins=origins, time=time, memory=memory, unsure_share=unsure, table_width=runs.table_widths)
+    return UnseenErrors(
+        origins=origins, time=time, memory=memory, unsure_share=unsure, expert_parallel=runs.expert_parallel
+    )
 
 
 def _covering(scores: Floats, origins: NDArray[np.str_]) -> float:
@@ -44,15 +47,18 @@ def _covering(scores: Floats, origins: NDArray[np.str_]) -> float:
 
 
 def with_ranges(costs: TrainingCosts, errors: UnseenErrors, used: Mask) -> TrainingCosts:
-    """The narrowest ranges that cover nine in ten of the `used` runs."""
-    timed = used & np.isfinite(errors.time)
-    beyond_tables = np.sqrt(np.maximum(errors.time[timed] ** 2 - errors.table_width[timed] ** 2, 0))
+    """The narrowest ranges that cover nine in ten of the `used` runs. An estimate adds its op tables' own width."""
+    timed = used & np.isfinite(errors.time) & ~errors.expert_parallel
     candidates = []
     for ratio in _COMMUNICATION_RATIOS:
         growth = np.hypot(1, ratio * errors.unsure_share[timed])
-        width = _covering(beyond_tables / growth, errors.origins[timed])
+        width = _covering(errors.time[timed] / growth, errors.origins[timed])
         candidates.append((float(np.mean(width * growth)), width, ratio * width))
     _, time_width, communication_width = min(candidates)
+    routed = used & np.isfinite(errors.time) & errors.expert_parallel
+    if routed.any():
+        needed = _covering(errors.time[routed], errors.origins[routed])
+        costs = replace(costs, expert_parallel_width=math.sqrt(max(needed**2 - time_width**2, 0)))
 
     sized = used & np.isfinite(errors.memory)
     # The memory model's structure was written with each measured stack in view. Another gets the worst of them.

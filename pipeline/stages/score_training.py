@@ -32,6 +32,8 @@ RUNS_FOLDER = Path(str(files("opcost.runs")))
 RUN_FILES = ("training.csv", "training_recipes.csv")
 SWEEP_FILE = SAMPLE_FOLDER / "h100_training_sweep.json"
 SWEEP_FLAGS = {"model": str(SAMPLE_FOLDER / "sweep_model.json"), "precision": "amp"}
+_MAIN_GPU = "h100_sxm"
+_NEEDED_OPS = {"gemm", "context_attention", "nccl"}
 _METRICS = ("tokens_per_s", "peak_memory_gb")
 _MEASURED = [f"measured_{metric}" for metric in _METRICS]
 
@@ -99,8 +101,8 @@ def run(config: Config, workspace: Workspace) -> None:
     folder = workspace.fresh_folder("score_training")
     sections: dict[str, Any] = {}
     metrics: dict[str, Any] = {}
-    # The sample tables lack most of these runs' GPUs, so a fit to them would only absorb the tables' errors.
-    if config.data.public:
+    # Without these tables, a fit would only absorb the errors of what stands in for them.
+    if {entry.op for entry in export.entries if entry.gpu == _MAIN_GPU} >= _NEEDED_OPS:
         fitted, splits = fit_and_score(Context(export), read_training_runs())
         sections[FITTED_SECTION] = _stored(fitted)
         for split, rows in splits.items():

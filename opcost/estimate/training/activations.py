@@ -8,8 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opcost.architectures.layers import Attention, Experts, Layer, Mlp, share
-from opcost.estimate.training.adapters import layer_adapters, routed_width
+from opcost.architectures.attention import Attention, CompressedAttention
+from opcost.architectures.layers import Experts, Layer, Mlp
+from opcost.architectures.matrices import share
+from opcost.estimate.training.adapters import layer_adapters
 from opcost.estimate.training.setup import Setup
 
 
@@ -53,6 +55,9 @@ def layer_widths(layer: Layer, hidden: int, tp: int) -> LayerWidths:
     normed_heads = 0
     if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm != "none":
         normed_heads = (share(layer.mixer.heads, tp) + share(layer.mixer.kv_heads, tp)) * layer.mixer.head_dim
+    mixer_outputs = sum(linear.inputs for linear in linears if linear.role == "output")
+    if isinstance(layer.mixer, CompressedAttention):
+        mixer_outputs = share(layer.mixer.heads, tp) * layer.mixer.head_dim
     block = layer.feed_forward
     mlp = routed_rows = 0
     gated = False
@@ -62,11 +67,11 @@ def layer_widths(layer: Layer, hidden: int, tp: int) -> LayerWidths:
     elif isinstance(block, Experts):
         mlp = block.topk * block.expert.width + (block.shared.width if block.shared else 0)
         gated = block.expert.gated
-        routed_rows = block.topk * routed_width(block, hidden)
+        routed_rows = block.topk * block.routed_width(hidden)
     return LayerWidths(
         residual=hidden / tp,
         mixer_inputs=sum(linear.outputs for linear in linears if linear.role != "output"),
-        mixer_outputs=sum(linear.inputs for linear in linears if linear.role == "output"),
+        mixer_outputs=mixer_outputs,
         normed_heads=normed_heads,
         mlp=mlp / tp,
         gated=gated,
@@ -100,6 +105,8 @@ def _product_input_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> flo
 
 def _saved_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
     norms = layer.norms * widths.residual * _norm_bytes(setup, setup.residual_bytes)
+    if layer.residual_streams > 1:
+        norms += len(layer.blocks) * layer.residual_streams * widths.residual * setup.residual_bytes
     if not setup.stack.cautious:
         norms += widths.normed_heads * _norm_bytes(setup, 2)
     # The activation saves its inputs, and the sum over experts saves their outputs for the router's gradient.
@@ -115,7 +122,7 @@ def _saved_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
 def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:
     widths = layer_widths(layer, setup.architecture.hidden, setup.layout.tp)
     saved = _saved_bytes(setup, layer, widths)
-    layer_input = widths.residual * setup.residual_bytes
+    layer_input = widths.residual * layer.residual_streams * setup.residual_bytes
     product_outputs = widths.mixer_inputs + widths.mlp_inputs + len(layer.blocks) * widths.residual + widths.routed_rows
     kept = {
         "none": saved,

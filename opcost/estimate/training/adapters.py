@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opcost.architectures.layers import Architecture, Attention, Experts, LatentAttention, Layer, Linear, Mixer, Mlp
+from opcost.architectures.attention import Attention, LatentAttention
+from opcost.architectures.layers import Architecture, Experts, Layer, Mixer, Mlp
+from opcost.architectures.matrices import Linear
 
 # Families whose checkpoints store these projections as one matrix, which then takes one adapter.
 _JOINT_QKV = ("phi3", "gpt2", "gpt_neox", "chatglm", "qwen")
@@ -91,15 +93,10 @@ def layer_adapters(architecture: Architecture, layer: Layer, targets: str | None
     if targets == "all" and isinstance(block, Mlp):
         unrouted += _mlp_targets(block, architecture, architecture.hidden)
     elif targets == "all" and isinstance(block, Experts):
-        routed = _mlp_targets(block.expert, architecture, routed_width(block, architecture.hidden))
+        routed = _mlp_targets(block.expert, architecture, block.routed_width(architecture.hidden))
         if block.shared:
             unrouted += _mlp_targets(block.shared, architecture, architecture.hidden)
     return LayerAdapters(_summed(unrouted), _summed(routed))
-
-
-def routed_width(experts: Experts, hidden: int) -> int:
-    """The width of the rows that routed experts take and give."""
-    return getattr(experts, "latent", 0) or hidden
 
 
 def trainable_parameters(architecture: Architecture, rank: int, targets: str | None) -> int:

@@ -84,9 +84,11 @@ class TrainingCosts:
     held_input_copies: float = 2.0
     update_copies: float = 1.0
 
-    # Log half-widths of the 90% ranges. Time's grows with the share of communication, host time and bubbles.
+    # Log half-widths of the 90% ranges. Time's grows with the share of communication, host time and bubbles,
+    # and with expert parallelism.
     time_width: float = 0.15
     communication_width: float = 0.8
+    expert_parallel_width: float = 0.3
     memory_width: float = 0.2
     # The least for memory under a stack whose memory no run has measured.
     unmeasured_memory_width: float = 0.2

@@ -17,12 +17,12 @@ from opcost.estimate.training.adapters import trainable_parameters
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts, training_costs
 from opcost.estimate.training.fit import Placed, Remedies, advice, place
+from opcost.estimate.training.kernels import Kernels, training_pricer
 from opcost.estimate.training.memory import device_bytes, usable_bytes
 from opcost.estimate.training.notes import training_notes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import Setup, set_up
 from opcost.estimate.training.step_time import Parts, StepTimes, total_ms, unsure_share
-from opcost.estimate.training.work import Kernels, training_pricer
 from opcost.models.ranges import Basis
 
 _PRODUCTS = ("linear", "experts", "output_head")
@@ -118,7 +118,12 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
     parts = StepTimes(training_pricer(context.bank), [setup]).parts(costs)
     breakdown = _breakdown(parts, kernels)
     timed = _timed_figures(setup, float(total_ms(parts)[0]))
-    log_width = math.hypot(costs.time_width, costs.communication_width * unsure_share(parts)[0], kernels.log_width)
+    log_width = math.hypot(
+        costs.time_width,
+        costs.communication_width * unsure_share(parts)[0],
+        costs.expert_parallel_width if case.ep > 1 else 0,
+        kernels.log_width,
+    )
     allocated = _around(placed.peak.total, costs.memory_log_width(setup.stack))
     ranges = {name: _around(value, log_width) for name, value in timed.items()}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)

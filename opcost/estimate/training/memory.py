@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from opcost.architectures.layers import share
+from opcost.architectures.matrices import share
 from opcost.estimate.engine.memory import GB
 from opcost.estimate.training.activations import layer_bytes
 from opcost.estimate.training.costs import TrainingCosts

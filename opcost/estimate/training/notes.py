@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opcost.architectures.layers import Attention, LatentAttention
+from opcost.architectures.attention import Attention, LatentAttention
 from opcost.estimate.engine.memory import GB
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import calibration_key, calibration_keys

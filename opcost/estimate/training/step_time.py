@@ -10,9 +10,10 @@ import numpy as np
 
 from opcost.estimate.forward.network import NETWORK_EFFICIENCY, members_per_node
 from opcost.estimate.training.costs import TrainingCosts
+from opcost.estimate.training.kernels import TrainingPricer
 from opcost.estimate.training.setup import Setup
 from opcost.estimate.training.stacks import Stack
-from opcost.estimate.training.work import Figure, TrainingPricer, Work
+from opcost.estimate.training.work import Figure, Work, step_work
 from opcost.features.ops.declaration import Floats
 
 # Times in ms by (phase, name).
@@ -148,7 +149,7 @@ class StepTimes:
     """Many setups, priced once, so that each new set of constants costs only arithmetic."""
 
     def __init__(self, pricer: TrainingPricer, setups: Sequence[Setup]) -> None:
-        self._work: Work[Floats] = Work(**_columns([pricer.work(setup) for setup in setups]))
+        self._work: Work[Floats] = Work(**_columns([step_work(pricer, setup) for setup in setups]))
         softwares = [_software(setup) for setup in setups]
         self._softwares = list(dict.fromkeys(softwares))
         self._software_of_setup = np.array([self._softwares.index(software) for software in softwares])

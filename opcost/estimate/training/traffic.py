@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opcost.architectures.layers import Attention, Experts, LatentAttention, Layer, share
+from opcost.architectures.attention import Attention, CompressedAttention, LatentAttention
+from opcost.architectures.layers import Experts, Layer
+from opcost.architectures.matrices import share
 from opcost.estimate.training.activations import layer_widths
 from opcost.estimate.training.parameters import ParameterGroup
 from opcost.estimate.training.setup import Setup
@@ -49,6 +51,8 @@ def context_exchange(setup: Setup, layer: Layer) -> Exchange:
         elements = 2 * share(mixer.kv_heads, layout.tp) * mixer.head_dim
     elif isinstance(mixer, LatentAttention):
         elements = share(mixer.heads, layout.tp) * (mixer.nope_dim + mixer.rope_dim + mixer.value_dim)
+    elif isinstance(mixer, CompressedAttention):
+        elements = mixer.head_dim
     else:
         traded = layer_widths(layer, setup.architecture.hidden, layout.tp).mixer
         return Exchange("alltoall", layout.cp, layout.tp, 2 * setup.pass_tokens * traded)
