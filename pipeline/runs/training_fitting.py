@@ -51,6 +51,7 @@ TIME_SPREADS = {
     "engine_overlap": 0.2,
     "tensor_overlap": 0.2,
     "optimizer_passes": 0.3,
+    "accumulation_passes": 0.3,
 }
 MEMORY_SPREADS = {
     "backward_copies": 0.4,

@@ -23,6 +23,7 @@ _BEFORE_STACKS = {
     "fp8_product_scale": 1.0,
     "flash2_attention": 1.0,
     "unknown_attention": 1.0,
+    "accumulation_passes": 0.0,
     "update_copies": 0.0,
     "backward_copies": 0.0,
     "unmeasured_memory_width": 0.0,
@@ -74,6 +75,8 @@ class TrainingCosts:
     tensor_overlap: float = 0.65
     # Passes over the optimizer's state: one for a fused update, the rest for clipping, zeroing and casts.
     optimizer_passes: float = 2.0
+    # Passes that add a further micro-batch's gradients to the sum, and repeat autocast's casts.
+    accumulation_passes: float = 1.0
 
     # MLP-wide tensors that a layer's backward holds at once.
     backward_copies: float = 3.0

@@ -191,6 +191,7 @@ class StepTimes:
         bubble_ms = (all_stages_ms - slowest_ms) / work.virtual_stages
         parts["step", "pipeline_bubble"] = np.where(work.stages > 1, bubble_ms, 0)
         parts["step", "data_parallel"] = self._data_parallel_ms(rates, slowest_ms)
+        parts["step", "accumulation"] = work.accumulation * costs.accumulation_passes * (work.micro_batches - 1)
         parts["step", "optimizer"] = work.optimizer * costs.optimizer_passes * costs.optimizer_scale
         return {key: ms * costs.time_scale for key, ms in parts.items()}
 

@@ -59,6 +59,7 @@ class Work(Generic[Figure]):
     gradient_reduction: Figure
     weight_gather: Figure
     optimizer: Figure
+    accumulation: Figure
 
     # The schedule: layers in all, in the largest stage before the last, and in the last.
     layers: Figure
@@ -114,6 +115,7 @@ def step_work(pricer: TrainingPricer, setup: Setup) -> Work[float]:
         gradient_reduction=sum(pricer.exchange_ms(gpu, traffic.gradient_exchange(setup, each)) for each in groups),
         weight_gather=sum(pricer.exchange_ms(gpu, traffic.weight_exchange(setup, each)) for each in groups),
         optimizer=sum(_updated_bytes(setup, group) for group in groups) / bytes_per_ms,
+        accumulation=sum(_accumulated_bytes(setup, group) for group in groups) / bytes_per_ms,
         layers=architecture.layer_count,
         earlier_stage_layers=max(sizes[:-1], default=0),
         last_stage_layers=sizes[-1],
@@ -150,6 +152,16 @@ def _dequantized_bytes(setup: Setup, groups: list[ParameterGroup]) -> float:
     if setup.case.base_weights == "bf16":
         return 0
     return (FROZEN_BYTES[setup.case.base_weights] + 2) * sum(group.count for group in groups if not group.trainable)
+
+
+def _accumulated_bytes(setup: Setup, group: ParameterGroup) -> float:
+    """A sum reads two gradients and writes one. Transformer Engine adds inside the matrix product."""
+    if setup.stack.transformer_engine or not group.trainable:
+        return 0
+    summed = group.count / group.replicas if setup.case.sharding in ("zero2", "full") else group.count
+    # Weights go from fp32 to bf16, and their gradients back.
+    cast_bytes = 2 * (4 + 2) * group.count if setup.autocast else 0
+    return 3 * group.state.gradients * summed + cast_bytes
 
 
 def _updated_bytes(setup: Setup, group: ParameterGroup) -> float:
