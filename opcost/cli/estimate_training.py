@@ -7,6 +7,7 @@ from typing import Annotated
 from opcost.cli import options as o
 from opcost.cli import training_options as t
 from opcost.cli.estimate import answer
+from opcost.cli.explain import Explain
 from opcost.cli.output import Destination
 from opcost.errors import InputError
 from opcost.estimate.training.case import CHOICES, COUNTS
@@ -42,6 +43,7 @@ def training(
     compile: t.Compile = None,
     tokens: t.Tokens = None,
     gpu_price: o.GpuPrice = None,
+    explain: Explain = False,
     predictor: o.PredictorFolder = None,
     runs: o.Runs = None,
     out: o.Out = None,
@@ -55,8 +57,10 @@ def training(
     flags |= {name: values[0] for name, values in lists.items()}
     swept = {name: values for name, values in lists.items() if len(values) > 1}
     if not swept:
-        answer("training", flags, predictor, runs, to)
+        answer("training", flags, predictor, runs, to, explain)
         return
+    if explain:
+        raise InputError("--explain shows one estimate, so it cannot be combined with lists of values.")
     if runs is not None:
         raise InputError("lists of values cannot be combined with --runs; put them in the file's rows.")
     o.require_model_and_gpu(flags)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -32,6 +33,8 @@ from opcost.plan.training_space import TrainingSpace
 
 # Scores this close are a tie, which the safer memory wins.
 _TIE = 0.01
+# Between micro-batches of one layout the estimates' errors cancel, so a smaller gain is real.
+_BATCH_TIE = 0.0025
 # Peaks this close are equally safe, and then the simpler configuration wins.
 _MEMORY_TIE = 0.02
 
@@ -40,6 +43,8 @@ _MEMORY_TIE = 0.02
 class _Candidate:
     case: TrainingCase
     placed: Placed
+    # The same for all that differ only in their batch.
+    layout: TrainingCase
     tokens_per_s: float = math.nan
 
     @property
@@ -83,11 +88,11 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
         for case in ladder:
             placed = place(set_up(architecture, gpu, case), costs, grad_dtype_given=case.grad_dtype is not None)
             if placed.fits:
-                fitting.append(_Candidate(case, placed))
-            elif case.grad_accum > 1 or case is ladder[-1] or request.global_batch is None:
-                found.too_large.append(_Candidate(case, placed))
-                # Without accumulation no gradient waits in memory, so a last, larger micro-batch may still fit.
-                if ladder[-1].grad_accum > 1 or request.global_batch is None:
+                fitting.append(_Candidate(case, placed, ladder[0]))
+            else:
+                found.too_large.append(_Candidate(case, placed, ladder[0]))
+                # A larger micro-batch can fit only by ending accumulation, which holds gradients in memory.
+                if case.grad_accum == 1 or ladder[-1].grad_accum > 1:
                     break
     if fitting:
         speeds = StepTimes(training_pricer(context.bank), [each.placed.setup for each in fitting]).tokens_per_s(costs)
@@ -110,10 +115,15 @@ def _ranked(candidates: list[_Candidate]) -> list[_Candidate]:
     safe = [each for each in candidates if each.placed.fits_safely]
     best_score = max(each.score for each in safe or candidates)
 
+    fastest_batch: defaultdict[TrainingCase, float] = defaultdict(float)
+    for each in safe:
+        fastest_batch[each.layout] = max(fastest_batch[each.layout], each.score)
+
     def rank(candidate: _Candidate) -> tuple[object, ...]:
         tier = math.floor(math.log(best_score / candidate.score) / math.log1p(_TIE))
         memory_tier = math.floor(candidate.memory_share / _MEMORY_TIE)
-        return not candidate.placed.fits_safely, tier, memory_tier, candidate.complexity
+        outrun = candidate.score * (1 + _BATCH_TIE) < fastest_batch[candidate.layout]
+        return not candidate.placed.fits_safely, tier, outrun, memory_tier, candidate.complexity
 
     return sorted(candidates, key=rank)
 

@@ -1,8 +1,9 @@
-"""Fit the training ranges to errors on laboratories that the constants never saw, as a user's own will be."""
+"""Fit the training ranges to errors on models and laboratories that the constants never saw, as a user's will be."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,13 +16,13 @@ from opcost.models.ranges import COVERAGE
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, origin_weights
 
 WIDTHS = ("time_width", "communication_width", "expert_parallel_width", "memory_width", "unmeasured_memory_width")
-# Candidates for `communication_width` over `time_width`.
-_COMMUNICATION_RATIOS = (0, 1, 2, 3, 4, 6)
+# Candidates for `communication_width` over `time_width`. None is small: runs that communication ruined go unpublished.
+_COMMUNICATION_RATIOS = (2, 3, 4, 6)
 
 
 @dataclass(frozen=True, kw_only=True)
 class UnseenErrors:
-    """For each run, under the constants fitted without its origin. Errors are absolute, in logs."""
+    """For each run, the larger of its absolute log errors with its model and with its origin left out."""
 
     origins: NDArray[np.str_]
     time: Floats
@@ -30,13 +31,22 @@ class UnseenErrors:
     expert_parallel: Mask
 
 
-def unseen_errors(runs: TrainingRuns, origins: NDArray[np.str_], without: dict[str, TrainingCosts]) -> UnseenErrors:
+@dataclass(frozen=True)
+class Split:
+    """Each run's group, and for each group the constants fitted without it."""
+
+    groups: NDArray[np.str_]
+    without: dict[str, TrainingCosts]
+
+
+def unseen_errors(runs: TrainingRuns, origins: NDArray[np.str_], splits: Iterable[Split]) -> UnseenErrors:
     time, memory, unsure = np.zeros((3, len(origins)))
-    for origin, costs in without.items():
-        rows = origins == origin
-        time[rows] = np.abs(runs.time_errors(costs, rows))
-        memory[rows] = np.abs(runs.memory_errors(costs, rows))
-        unsure[rows] = unsure_share(runs.times.parts(costs))[rows]
+    for split in splits:
+        for group, costs in split.without.items():
+            rows = split.groups == group
+            time[rows] = np.maximum(time[rows], np.abs(runs.time_errors(costs, rows)))
+            memory[rows] = np.maximum(memory[rows], np.abs(runs.memory_errors(costs, rows)))
+            unsure[rows] = unsure_share(runs.times.parts(costs))[rows]
     return UnseenErrors(
         origins=origins, time=time, memory=memory, unsure_share=unsure, expert_parallel=runs.expert_parallel
     )

@@ -24,7 +24,7 @@ from opcost.models.export import read_export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.runs.training_fitting import MEMORY_SPREADS, TIME_SPREADS, TrainingRuns, fit_constants
-from opcost.pipeline.runs.training_ranges import WIDTHS, unseen_errors, with_ranges
+from opcost.pipeline.runs.training_ranges import WIDTHS, Split, unseen_errors, with_ranges
 from opcost.pipeline.stages.ingest import SAMPLE_FOLDER
 from opcost.pipeline.workspace import Workspace, write_json
 
@@ -67,21 +67,22 @@ def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[TrainingCosts, 
     origins = runs.origin.to_numpy(dtype=str)
     models = np.array([_model_group(context, case) for case in cases])
 
-    def without_each(groups: NDArray[np.str_], label: str) -> dict[str, TrainingCosts]:
+    def leaving_out(groups: NDArray[np.str_], label: str) -> Split:
         names = np.unique(groups).tolist()
-        return {name: fit_constants(measured, origins, groups != name) for name in progress(names, len(names), label)}
+        fits = {name: fit_constants(measured, origins, groups != name) for name in progress(names, len(names), label)}
+        return Split(groups, fits)
 
-    without_origin = without_each(origins, "Leaving origins out")
-    errors = unseen_errors(measured, origins, without_origin)
+    splits = {
+        "model_left_out": leaving_out(models, "Leaving models out"),
+        "origin_left_out": leaving_out(origins, "Leaving origins out"),
+    }
+    errors = unseen_errors(measured, origins, splits.values())
     every_run = np.ones(len(runs), dtype=bool)
     fitted = with_ranges(fit_constants(measured, origins, every_run), errors, every_run)
     costs_by_split = {"in_sample": [fitted] * len(runs)}
-    for split, groups, folds in (
-        ("model_left_out", models, without_each(models, "Leaving models out")),
-        ("origin_left_out", origins, without_origin),
-    ):
-        ranged = {name: with_ranges(costs, errors, groups != name) for name, costs in folds.items()}
-        costs_by_split[split] = [ranged[name] for name in groups]
+    for name, split in splits.items():
+        ranged = {group: with_ranges(costs, errors, split.groups != group) for group, costs in split.without.items()}
+        costs_by_split[name] = [ranged[group] for group in split.groups]
     known = runs[["model", "origin", *_MEASURED]].reset_index(drop=True)
     return fitted, {split: known.join(_answers(context, cases, costs)) for split, costs in costs_by_split.items()}
 

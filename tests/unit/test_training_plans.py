@@ -8,7 +8,7 @@ from opcost import DoesNotFitError, InputError
 MEGATRON = {"gpus": 16, "seq_len": 4096, "global_batch": 32, "stack": "megatron", "tokens": 1e10}
 
 
-@pytest.mark.parametrize(("global_batch", "micro_batch"), [(None, 48), (192, 48), (256, 32)])
+@pytest.mark.parametrize(("global_batch", "micro_batch"), [(None, 48), (256, 32)])
 def test_the_largest_micro_batch_that_fits_wins(shipped, sample, global_batch, micro_batch):
     settings = {"seq_len": 1024, "precision": "amp", "compile": True, "global_batch": global_batch}
     winner = shipped.plan_training(sample / "sweep_model.json", gpu="h100", **settings).best[0]

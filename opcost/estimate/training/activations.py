@@ -116,7 +116,10 @@ def _saved_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
         feed_forward += 2 * widths.routed_rows
     if setup.eager and widths.gated:
         feed_forward += 2 * widths.mlp
-    return norms + 2 * widths.mixer + feed_forward + _product_input_bytes(setup, layer, widths)
+    mixer = 2 * widths.mixer
+    if setup.stack.repeats_kv and isinstance(layer.mixer, Attention):
+        mixer += 2 * 2 * (layer.mixer.heads - layer.mixer.kv_heads) * layer.mixer.head_dim / setup.layout.tp
+    return norms + mixer + feed_forward + _product_input_bytes(setup, layer, widths)
 
 
 def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +18,16 @@ from opcost.estimate.training.adapters import trainable_parameters
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts, training_costs
 from opcost.estimate.training.fit import Placed, Remedies, advice, place
-from opcost.estimate.training.kernels import Kernels, training_pricer
+from opcost.estimate.training.kernels import Kernels, sized_calls, table_source, training_pricer
 from opcost.estimate.training.memory import device_bytes, usable_bytes
 from opcost.estimate.training.notes import training_notes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import Setup, set_up
 from opcost.estimate.training.step_time import Parts, StepTimes, total_ms, unsure_share
 from opcost.models.ranges import Basis
+
+if TYPE_CHECKING:
+    from opcost.estimate.explanation import Use
 
 _PRODUCTS = ("linear", "experts", "output_head")
 _COLLECTIVES = ("tensor_parallel", "context_parallel", "expert_parallel", "data_parallel")
@@ -44,6 +48,18 @@ def model_flops_per_token(architecture: Architecture, seq_len: int, *, frozen: b
         lookups -= architecture.vocabulary * architecture.hidden
     flops = (4.0 if frozen else 6.0) * (architecture.parameters(active=True) - lookups)
     return flops + 3 * sum(count * mixer.mixing_flops(seq_len) for mixer, count in architecture.mixers)
+
+
+def training_uses(context: Context, case: TrainingCase) -> list[Use]:
+    """The table-priced calls of one micro-batch, for `--explain`."""
+    from opcost.estimate.explanation import Use
+
+    setup, _ = resolve(context, case)
+    source = table_source(setup.gpu)
+    return [
+        Use(phase=each.phase, source=source, call=each.call, first=each.first, second=each.second)
+        for each in sized_calls(setup)
+    ]
 
 
 def _refusal(asked: TrainingCase, placed: Placed, costs: TrainingCosts) -> DoesNotFitError:

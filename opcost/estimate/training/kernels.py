@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
@@ -60,23 +62,43 @@ class _Pass:
     frozen: bool
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self.latencies: list[Latency] = []
-        self.counts: list[float] = []
+@dataclass(frozen=True)
+class SizedCall:
+    """A call that runs `call.count` times in one micro-batch, over all layers. Its sizes are as `price` takes them."""
 
-    def add(self, latencies: list[Latency], count: float) -> None:
-        self.latencies += latencies
-        self.counts += [count] * len(latencies)
-
-    @property
-    def ms(self) -> float:
-        return sum(float(each.ms[0]) * count for each, count in zip(self.latencies, self.counts, strict=True))
+    kind: Literal["linear", "experts", "attention", "recurrence", "output_head"]
+    phase: Literal["forward", "backward"]
+    call: Call
+    first: float
+    second: float | None = None
 
 
-def _combined(*tallies: _Tally) -> Latency:
-    latencies = [latency for tally in tallies for latency in tally.latencies]
-    return total(latencies, [count for tally in tallies for count in tally.counts])
+def _pass_of(setup: Setup) -> _Pass:
+    return _Pass(
+        architecture=setup.architecture,
+        gpu=setup.gpu,
+        layout=replace(setup.layout, dp=1, pp=1),
+        dtype="fp8" if setup.case.precision == "fp8" else "bf16",
+        sequences=setup.case.micro_batch,
+        seq_len=setup.case.seq_len,
+        frozen=setup.frozen,
+    )
+
+
+def _products(
+    shape: _Pass, kind: Literal["linear", "experts", "output_head"], linear: Linear, rows: int, count: int
+) -> Iterator[SizedCall]:
+    """Forward's product, then backward's: the gradient of the input and, unless it is frozen, of the weight."""
+    dtype = "bf16" if linear.role in _BF16_ROLES else shape.dtype
+
+    def product(suffix: str, n: int, k: int) -> Call:
+        # Scales come from earlier steps, or from the cast that the element-wise work pays for.
+        return replace(gemm_call(linear.role + suffix, "mlp", n, k, dtype, count), static_scales=dtype == "fp8")
+
+    yield SizedCall(kind, "forward", product("", linear.outputs, linear.inputs), rows)
+    yield SizedCall(kind, "backward", product("_input_gradient", linear.inputs, linear.outputs), rows)
+    if not shape.frozen:
+        yield SizedCall(kind, "backward", product("_weight_gradient", linear.inputs, rows), linear.outputs)
 
 
 def _stand_in(mixer: Mixer, seq_len: int) -> tuple[Mixer, float]:
@@ -99,6 +121,48 @@ def _stand_in(mixer: Mixer, seq_len: int) -> tuple[Mixer, float]:
     return causal, 2 * window - window**2 / seq_len
 
 
+def _mixing(shape: _Pass, mixer: Mixer, count: int) -> Iterator[SizedCall]:
+    """The kernels between a mixer's projections. Context parallelism shares the whole sequences' work evenly."""
+    stand_in, length = _stand_in(mixer, shape.seq_len)
+    deployment = Deployment(shape.architecture, table_source(shape.gpu), Layout(tp=shape.layout.tp), Formats())
+    sequences = shape.sequences * shape.seq_len / length
+    for call in mixer_calls(deployment, stand_in):
+        if call.part == "prefill_attention" and call.op != "gemm":
+            shared = replace(call, count=call.count * count / shape.layout.cp)
+            yield SizedCall(
+                "recurrence" if isinstance(mixer, Recurrent) else "attention", "forward", shared, sequences, length
+            )
+
+
+def _calls(shape: _Pass) -> Iterator[SizedCall]:
+    hidden = shape.architecture.hidden
+    layout = shape.layout
+    tokens = shape.sequences * shape.seq_len // layout.cp
+    for layer, count in shape.architecture.layers:
+        for linear in layer.linears(hidden, layout.tp):
+            yield from _products(shape, "linear", linear, tokens, count)
+        if isinstance(experts := layer.feed_forward, Experts):
+            # Training balances its router, so every expert on this GPU gets the same number of rows.
+            local_experts = experts.count // layout.ep
+            rows = share(tokens * experts.topk * layout.expert_tp, layout.tp * local_experts)
+            for linear in experts.expert.linears(experts.routed_width(hidden), layout.expert_tp):
+                named = replace(linear, role=f"expert_{linear.role}")
+                yield from _products(shape, "experts", named, rows, count * local_experts)
+        if layer.mixer:
+            yield from _mixing(shape, layer.mixer, count)
+    head = Linear("output_head", share(shape.architecture.vocabulary, layout.tp), hidden)
+    yield from _products(shape, "output_head", head, tokens, 1)
+
+
+def sized_calls(setup: Setup) -> list[SizedCall]:
+    """Every call of one micro-batch that a table prices, but for collectives."""
+    return list(_calls(_pass_of(setup)))
+
+
+def table_source(gpu: Gpu) -> Source:
+    return Source(gpu, _TABLE_ENGINE)
+
+
 class TrainingPricer:
     def __init__(self, bank: OpBank) -> None:
         self._bank = bank
@@ -107,86 +171,42 @@ class TrainingPricer:
         self.exchange_ms = lru_cache(2**14)(self._exchange_ms_once)
 
     def _price_once(self, gpu: Gpu, call: Call, first: float, second: float | None = None, stride: int = 0) -> Latency:
-        source = Source(gpu, _TABLE_ENGINE)
+        source = table_source(gpu)
         size = np.array([float(first)])
         if stride:
             return price_collective(self._bank, source, call, size, stride)
         return price(self._bank, source, call, size, None if second is None else np.array([float(second)]))
 
-    def _products(self, shape: _Pass, linear: Linear, rows: int) -> list[Latency]:
-        """Forward's product, then backward's: the gradient of the input and, unless it is frozen, of the weight."""
-        dtype = "bf16" if linear.role in _BF16_ROLES else shape.dtype
-        sizes = [(rows, linear.outputs, linear.inputs), (rows, linear.inputs, linear.outputs)]
-        if not shape.frozen:
-            sizes.append((linear.outputs, linear.inputs, rows))
-        latencies = []
-        for m, n, k in sizes:
-            # Scales come from earlier steps, or from the cast that the element-wise work pays for.
-            call = replace(gemm_call("", "mlp", n, k, dtype), static_scales=dtype == "fp8")
-            latencies.append(self._price(shape.gpu, call, m))
-        return latencies
-
-    def _mixing(self, shape: _Pass, mixer: Mixer) -> Iterator[tuple[Latency, float]]:
-        """The kernels between a mixer's projections, over whole sequences, each with its number of runs."""
-        stand_in, length = _stand_in(mixer, shape.seq_len)
-        source = Source(shape.gpu, _TABLE_ENGINE)
-        deployment = Deployment(shape.architecture, source, Layout(tp=shape.layout.tp), Formats())
-        sequences = shape.sequences * shape.seq_len / length
-        for call in mixer_calls(deployment, stand_in):
-            if call.part == "prefill_attention" and call.op != "gemm":
-                yield self._price(shape.gpu, replace(call, name="", count=1), sequences, length), call.count
-
     def _kernels_once(self, shape: _Pass) -> Kernels:
-        architecture = shape.architecture
-        layout = shape.layout
-        tokens = shape.sequences * shape.seq_len // layout.cp
-        forward, backward, experts_forward, experts_backward, attention, recurrence, head = (_Tally() for _ in range(7))
-        for layer, count in architecture.layers:
-            weight = count / architecture.layer_count
-            for linear in layer.linears(architecture.hidden, layout.tp):
-                products = self._products(shape, linear, tokens)
-                forward.add(products[:1], weight)
-                backward.add(products[1:], weight)
-            if isinstance(experts := layer.feed_forward, Experts):
-                # Training balances its router, so every expert on this GPU gets the same number of rows.
-                local_experts = experts.count // layout.ep
-                rows = share(tokens * experts.topk * layout.expert_tp, layout.tp * local_experts)
-                for linear in experts.expert.linears(experts.routed_width(architecture.hidden), layout.expert_tp):
-                    products = self._products(shape, linear, rows)
-                    experts_forward.add(products[:1], weight * local_experts)
-                    experts_backward.add(products[1:], weight * local_experts)
-            if layer.mixer:
-                tally = recurrence if isinstance(layer.mixer, Recurrent) else attention
-                for latency, runs in self._mixing(shape, layer.mixer):
-                    tally.add([latency], weight * runs / layout.cp)
-        logits = Linear("output_head", share(architecture.vocabulary, layout.tp), architecture.hidden)
-        head.add(self._products(shape, logits, tokens), 1)
-        in_products = (forward, backward, experts_forward, experts_backward)
+        priced = [
+            (each, self._price(shape.gpu, replace(each.call, name="", count=1), each.first, each.second))
+            for each in _calls(shape)
+        ]
+        layer_ms: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for each, latency in priced:
+            layers = 1 if each.kind == "output_head" else shape.architecture.layer_count
+            layer_ms[each.kind, each.phase] += float(latency.ms[0]) * each.call.count / layers
+
+        def together(*kinds: str) -> Latency:
+            chosen = [(each, latency) for each, latency in priced if each.kind in kinds]
+            return total([latency for _, latency in chosen], [each.call.count for each, _ in chosen])
+
         return Kernels(
-            linear_forward=forward.ms,
-            linear_backward=backward.ms,
-            experts_forward=experts_forward.ms,
-            experts_backward=experts_backward.ms,
-            attention=attention.ms,
-            recurrence=recurrence.ms,
-            output_head=head.ms,
-            product_basis=Basis(_combined(*in_products).basis[0]),
+            linear_forward=layer_ms["linear", "forward"],
+            linear_backward=layer_ms["linear", "backward"],
+            experts_forward=layer_ms["experts", "forward"],
+            experts_backward=layer_ms["experts", "backward"],
+            attention=layer_ms["attention", "forward"],
+            recurrence=layer_ms["recurrence", "forward"],
+            output_head=layer_ms["output_head", "forward"] + layer_ms["output_head", "backward"],
+            product_basis=Basis(together("linear", "experts").basis[0]),
             # No table times a training kernel or a backward pass: a serving kernel's time is scaled.
-            mixer_basis=max(Basis.TRANSFERRED, Basis(_combined(attention, recurrence).basis[0])),
-            log_width=float(_combined(*in_products, attention, recurrence).log_width[0]),
+            mixer_basis=max(Basis.TRANSFERRED, Basis(together("attention", "recurrence").basis[0])),
+            log_width=float(together("linear", "experts", "attention", "recurrence").log_width[0]),
         )
 
     def kernels(self, setup: Setup) -> Kernels:
-        shape = _Pass(
-            architecture=setup.architecture,
-            gpu=setup.gpu,
-            layout=replace(setup.layout, dp=1, pp=1),
-            dtype="fp8" if setup.case.precision == "fp8" else "bf16",
-            sequences=setup.case.micro_batch,
-            seq_len=setup.case.seq_len,
-            frozen=setup.frozen,
-        )
-        return self._kernels(shape)
+        return self._kernels(_pass_of(setup))
 
     def _exchange_ms_once(self, gpu: Gpu, exchange: traffic.Exchange) -> float:
         if not exchange.sent_bytes:

@@ -68,8 +68,11 @@ class Footprint:
     # Those of the gradients that exist before backward has left the output head, and buffers that always do.
     early_gradients: float
     gradient_buffers: float
-    # Autocast's bf16 copies of the weights.
+    # Those that appear only once backward has left the first layer: its own, and an untied embedding's.
+    late_gradients: float
+    # Autocast's bf16 copies of the weights, and of the output head's alone.
     casts: float
+    head_cast: float
     # Under full sharding: the embedding and head, which stay whole, and one layer.
     gathered_outer: float
     gathered_layer: float
@@ -106,6 +109,16 @@ def _early_gradients(setup: Setup, stage: int, gradients: float) -> float:
     return min(gradients, head_parameters(setup) * trained_state(setup).gradients)
 
 
+def _late_gradients(setup: Setup, stage: int, gradients: float) -> float:
+    if setup.frozen or setup.stack.cautious or _early_gradients(setup, stage, gradients) == gradients:
+        return 0
+    architecture = setup.architecture
+    late = min(unrouted_parameters(architecture, layer, setup.layout.tp) for layer, _ in architecture.layers)
+    if stage == 0 and not architecture.tied_embeddings:
+        late += head_parameters(setup)
+    return gradients * late / sum(group.count for group in stage_groups(setup, stage))
+
+
 def _gradient_buffers(setup: Setup, stage: int, gradients: float) -> float:
     if setup.stack.wraps_modules and setup.case.sharding == "none" and setup.layout.replicas > 1:
         return gradients
@@ -139,7 +152,9 @@ def _footprint(setup: Setup, stage: int) -> Footprint:
         update=update,
         early_gradients=_early_gradients(setup, stage, owned.gradients),
         gradient_buffers=_gradient_buffers(setup, stage, owned.gradients),
+        late_gradients=_late_gradients(setup, stage, owned.gradients),
         casts=owned.weights / 2 if setup.autocast else 0,
+        head_cast=2 * head_parameters(setup) if setup.autocast and is_last and not setup.stack.cautious else 0,
         gathered_outer=gathered_outer,
         gathered_layer=gathered_layer,
         kept=tokens * kept_per_token * micro_batches_in_flight(setup.case, stage),
@@ -176,7 +191,7 @@ def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[M
     recomputes = setup.case.recompute in ("per-op", "full")
     weights = sizes.weights + sizes.gathered_outer + sizes.gathered_layer
     # Backward needs autocast's copies, unless it makes them again.
-    saved_casts = 0 if recomputes else sizes.casts
+    saved_casts = sizes.head_cast if recomputes else sizes.casts
     loss = Memory(
         weights=weights + saved_casts,
         gradients=sizes.early_gradients + sizes.gradient_buffers,
@@ -213,15 +228,16 @@ def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[M
     first_layer = replace(
         last_layer,
         weights=weights + unscattered,
-        gradients=sizes.gradients + sizes.gradient_buffers + unscattered,
+        gradients=sizes.gradients - sizes.late_gradients + sizes.gradient_buffers + unscattered,
         activations=sizes.layer_saved + temporaries + held,
     )
     yield first_layer
 
+    last_gradients = first_layer.gradients + sizes.late_gradients
     if setup.architecture.tied_embeddings and not (setup.frozen or stack.cautious):
         # The embedding's gradient is built whole, and then added to the head's.
-        lookup_gradient = head_parameters(setup) * trained_state(setup).weights
-        yield replace(first_layer, gradients=first_layer.gradients + lookup_gradient, activations=0)
+        last_gradients += head_parameters(setup) * trained_state(setup).weights
+    yield replace(first_layer, gradients=last_gradients, activations=0)
 
     yield Memory(
         weights=sizes.weights,

@@ -35,6 +35,8 @@ class Stack:
     returns_logits: bool = False
     # A chunked loss has this many chunks, or with None chunks as large as the hidden states.
     loss_chunks: int | None = None
+    # Whether keys and values are repeated for each query head, as scaled_dot_product_attention needs under a mask.
+    repeats_kv: bool = False
     # PEFT keeps adapters in fp32, and each saves its own fp32 copy of its input.
     fp32_adapters: bool = False
     # DDP copies gradients into buckets, and FSDP 1 holds a frozen layer's input gradient until backward ends.
@@ -54,6 +56,7 @@ STACKS = {
         fused_optimizer=False,
         compiles_loss=False,
         returns_logits=True,
+        repeats_kv=True,
         fp32_adapters=True,
         wraps_modules=True,
     ),
@@ -73,6 +76,7 @@ STACKS = {
         fp32_weights_under=("none", "full"),
         compiles_loss=False,
         loss_chunks=8,
+        repeats_kv=True,
     ),
     "torchtitan": Stack(
         offers={
