@@ -156,6 +156,20 @@ stages:
     metrics:
       - outputs/dvc/metrics/simulator.json: {cache: false}
 
+  score_memory:
+    cmd: python -m opcost.pipeline score_memory
+    deps:
+      - data/runs
+      - features
+      - opcost/architectures
+      - opcost/estimate
+      - pipeline/stages/score_memory.py
+      - pipeline/workspace.py
+    outs:
+      - outputs/dvc/score_memory
+    metrics:
+      - outputs/dvc/metrics/memory.json: {cache: false}
+
   score_training:
     cmd: python -m opcost.pipeline score_training
     deps:
@@ -184,6 +198,7 @@ stages:
       - models/export.py
       - pipeline/stages/export.py
       - outputs/dvc/engines
+      - outputs/dvc/metrics/memory.json
       - outputs/dvc/metrics/ops.json
       - outputs/dvc/metrics/serving.json
       - outputs/dvc/metrics/simulator.json
@@ -207,6 +222,7 @@ stages:
       - outputs/dvc/export
       - outputs/dvc/metrics/data.json
       - outputs/dvc/model
+      - outputs/dvc/score_memory
       - outputs/dvc/score_training
       - outputs/dvc/simulator
       - outputs/dvc/tables/data_quality.csv

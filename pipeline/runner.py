@@ -22,6 +22,7 @@ STAGES = (
     "clean_runs",
     "fit_engines",
     "score_simulator",
+    "score_memory",
     "score_training",
     "export",
     "track",
