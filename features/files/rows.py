@@ -18,7 +18,7 @@ from opcost.features.files.sheet import Sheet, header_key
 
 TITLE_ROWS = 50
 # A cell takes about 60 bytes as a Python string and 12 in a column, so only this many rows are strings at a time.
-_CHUNK_ROWS = 20_000
+CHUNK_ROWS = 20_000
 _NUMBER = re.compile(r"[\d.,]+")
 _RULE = re.compile(r"[-=: ]+")
 # The number that an editor shows, and the cells.
@@ -78,7 +78,7 @@ class _Layout:
 
     def _first_key(self, row: list[str]) -> str:
         if row[0] not in self._first_keys:
-            if len(self._first_keys) > _CHUNK_ROWS:
+            if len(self._first_keys) > CHUNK_ROWS:
                 self._first_keys.clear()
             self._first_keys[row[0]] = header_key(row[0])
         return self._first_keys[row[0]]
@@ -154,7 +154,7 @@ def to_sheet(rows: Iterable[NumberedRow], origin: str, known_headers: Collection
     names = _unique_names(header, known_headers, origin)
     body = layout.data_rows(chain(top[position + 1 :], remaining))
     chunks = []
-    while chunk := list(islice(body, _CHUNK_ROWS)):
+    while chunk := list(islice(body, CHUNK_ROWS)):
         numbers, cells = zip(*chunk, strict=True)
         columns = [pd.array(column, dtype="str") for column in zip(*cells, strict=True)]
         chunks.append(pd.DataFrame(dict(zip(names, columns, strict=True)), index=list(numbers)))

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from opcost.errors import InputError
 from opcost.features.collected import SPEC_FILE
 from opcost.features.files.nccl_tests import is_nccl_tests, read_nccl_tests
-from opcost.features.files.rows import TITLE_ROWS, NumberedRow, cell_text, find_header, split_rows, to_sheet
+from opcost.features.files.rows import CHUNK_ROWS, TITLE_ROWS, NumberedRow, cell_text, find_header, split_rows, to_sheet
 from opcost.features.files.sheet import Sheet
-from opcost.features.files.text import MAX_TABLE_BYTES, decode, json_text, parse_json_values, read_bytes
+from opcost.features.files.text import MAX_TABLE_BYTES, decode, json_text, json_values, read_bytes
 
 MAX_ROWS = 20_000_000
 PARQUET_MARK = b"PAR1"
@@ -121,15 +120,21 @@ def _read_xlsx(content: bytes, path: Path, known_headers: Collection[str]) -> Sh
     return sheet
 
 
+def _json_records(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    for line, value in json_values(text, path):
+        for row, record in enumerate(value, start=1) if isinstance(value, list) else [(line, value)]:
+            if not isinstance(record, dict):
+                raise InputError(f"{path}, row {row}: expected an object of columns and values.")
+            yield row, {key: cell_text(cell) for key, cell in record.items()}
+
+
 def _read_json_lines(text: str, path: Path) -> Sheet:
-    values: list[tuple[int, Any]] = parse_json_values(text, path)
-    if len(values) == 1 and isinstance(values[0][1], list):
-        values = list(enumerate(values[0][1], start=1))
-    for line, record in values:
-        if not isinstance(record, dict):
-            raise InputError(f"{path}, row {line}: expected an object of columns and values.")
-    records = [{key: cell_text(value) for key, value in record.items()} for _, record in values]
-    return Sheet(str(path), pd.DataFrame(records, index=[line for line, _ in values], dtype="str").fillna(""))
+    records = _json_records(text, path)
+    chunks = []
+    while chunk := list(islice(records, CHUNK_ROWS)):
+        numbers, cells = zip(*chunk, strict=True)
+        chunks.append(pd.DataFrame(list(cells), index=list(numbers), dtype="str"))
+    return Sheet(str(path), pd.concat(chunks).fillna("").astype("str"))
 
 
 def _separator_score(head: str, separator: str, path: Path, known_headers: Collection[str]) -> tuple[bool, int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -100,10 +101,12 @@ def _too_deep(path: Path) -> InputError:
     return InputError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels.")
 
 
-def parse_json_values(text: str, path: Path) -> list[tuple[int, Any]]:
-    """Return (line, value) for each JSON value in the text. Bare `Infinity` and `NaN` are accepted."""
-    decoder, separators = json.JSONDecoder(), re.compile(r"[\s,]*")
-    values, position, line = [], 0, 1
+def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield (line, value) for each JSON value in the text. Bare `Infinity` and `NaN` are accepted."""
+    decoder = json.JSONDecoder()
+    separators = re.compile(r"[\s,]*")
+    position = 0
+    line = 1
     while gap := separators.match(text, position):
         start = gap.end()
         if start == len(text):
@@ -120,9 +123,8 @@ def parse_json_values(text: str, path: Path) -> list[tuple[int, Any]]:
         except ValueError as error:
             raise InputError(f"{path}, line {line}: a number has too many digits.") from error
         _check_nesting(value, path)
-        values.append((line, value))
+        yield line, value
         line += text.count("\n", start, position)
-    return values
 
 
 def parse_yaml(text: str, path: Path) -> list[Any]:
@@ -145,7 +147,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
     text = decode(read_bytes(path, MAX_DOCUMENT_BYTES), path)
     text = (json_text(text) if path.suffix.lower() == ".json" else None) or unfenced(text)
     if path.suffix.lower() == ".json" or text.lstrip().startswith(('{"', "{\n")):
-        documents = [value for _, value in parse_json_values(text, path)]
+        documents = [value for _, value in json_values(text, path)]
     else:
         documents = parse_yaml(text, path)
     if len(documents) != 1 or not isinstance(documents[0], dict):

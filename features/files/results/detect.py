@@ -17,7 +17,7 @@ from opcost.features.files.results.startup_log import read_startup_log
 from opcost.features.files.rows import NumberedRow, cell_text, split_rows
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import PARQUET_MARK, XLSX_MARK, workbook_tabs
-from opcost.features.files.text import MAX_DOCUMENT_BYTES, decode, json_text, parse_json_values, parse_yaml
+from opcost.features.files.text import MAX_DOCUMENT_BYTES, decode, json_text, json_values, parse_yaml
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TABLE_SIGNS = re.compile(r"request.latency|time.to.first.token|error.request.count", re.IGNORECASE)
@@ -118,7 +118,7 @@ def _readings(text: str, path: Path) -> Iterator[list[NumberedRow]]:
 
 def _from_text(text: str, path: Path) -> Results | None:
     if (json_part := json_text(text)) is not None:
-        return _from_documents(parse_json_values(json_part, path), path)
+        return _from_documents(list(json_values(json_part, path)), path)
     text = _COLOUR_CODE.sub("", text).replace("\u00a0", " ")
     if re.search(r"(?m)^benchmarks:", text):
         return _from_documents([(1, document) for document in parse_yaml(text, path)], path)
