@@ -20,7 +20,7 @@ class Kda(Gdn):
     name = "kda"
     aliases = ("kimi_delta_attention",)
     columns = {"batch_size": None, "seq_len": 1, "num_v_heads": None}
-    geometry = ("num_v_heads",)
+    geometry = ("num_v_heads",)  # type: ignore[assignment]
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         named = [rows.kernel.str.contains("conv1d"), rows.kernel.str.contains(_FUSED_KERNELS), rows.kernel != ""]

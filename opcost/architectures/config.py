@@ -11,9 +11,9 @@ from opcost.errors import InputError
 MAX_LAYERS = 4096
 _MAX_SIZE = 2**31
 _ALIASES = {
-    "hidden_size": ("n_embd", "d_model"),
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "num_layers", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv"),
     "intermediate_size": ("ffn_hidden_size", "n_inner", "ffn_dim"),
     "max_position_embeddings": ("n_positions", "seq_length", "max_seq_len", "model_max_length"),

@@ -109,6 +109,7 @@ DENSE_FAMILIES = {
     "stablelm": Family(_stablelm, defaults(50304, 4096), norm_bias=True),
     "nemotron": Family(_nemotron, defaults(256000, 4096), norm_bias=True),
     "starcoder2": Family(_gpt, defaults(49152, 4096, 2, **_TIED_GPT), norm_bias=True),
+    "bloom": Family(_gpt, defaults(250880, 2048, **_TIED_GPT), norm_bias=True),
     "gpt_neox": Family(_gpt, defaults(50432, 2048, attention_bias=True), norm_bias=True),
     "gpt2": Family(_gpt, defaults(50257, 1024, **_TIED_GPT), norm_bias=True, learned_positions=True),
     "opt": Family(_gpt, defaults(50272, 2048, **_TIED_GPT), norm_bias=True, learned_positions=True),

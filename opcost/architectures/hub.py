@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers, get_session
+from huggingface_hub import get_session
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from opcost.features.files.text import MAX_DOCUMENT_BYTES, read_mapping
 

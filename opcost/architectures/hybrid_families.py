@@ -27,7 +27,7 @@ _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
 def _asks_for_fp32_state(config: Config) -> bool:
-    return (config.get("mamba_ssm_dtype") or config.get("mamba_ssm_cache_dtype")) == "float32"
+    return "float32" in (config.get("mamba_ssm_dtype"), config.get("mamba_ssm_cache_dtype"))
 
 
 def _qwen3_next(config: Config, index: int) -> Layer:

@@ -35,6 +35,8 @@ def _default_format(block: Mapping[str, Any], config: Config, rules: Rules, modu
         return usual_format("mxfp4")
     if module != "experts" and block.get("quant_method") == "mxfp4" and config.size("num_experts", 0):
         return BF16  # this method converts routed experts alone
+    if module != "experts" and block.get("quant_method") == "w4afp8":
+        return usual_format("fp8_block")
     return rules.default
 
 

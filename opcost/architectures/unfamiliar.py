@@ -57,8 +57,8 @@ def _refuse_unmodelled_keys(config: Config, model_type: str) -> None:
 
 def _is_gated(config: Config) -> bool:
     activation = str(config.get("hidden_act") or config.get("activation_function") or config.get("activation") or "")
-    # MPT names no activation, only the ratio of its plain MLP.
-    return not (activation.startswith(_UNGATED_ACTIVATIONS) or config.get("expansion_ratio"))
+    # A config with no width of its own has the classic plain MLP.
+    return bool(config.get("intermediate_size")) and not activation.startswith(_UNGATED_ACTIVATIONS)
 
 
 def _ordinary_mixer(config: Config, index: int) -> Mixer:

@@ -129,7 +129,7 @@ def test_sglangs_defaults_follow_the_gpu_the_version_and_the_attention_groups():
     assert defaults("DeepSeek-R1", "h200", attention_dp=8, ep=8).token_budget == 1024
     assert (defaults("Qwen3-0.6B", "h200").max_seqs, defaults("Qwen3-32B", "h100").max_seqs) == (4096, 2048)
     text_only, with_vision = (defaults(model, "h200").memory_fraction for model in ("gemma-3-27b", "Qwen3.5-27B"))
-    assert with_vision / text_only == pytest.approx(0.91, abs=0.01)
+    assert with_vision / text_only == pytest.approx(0.925, abs=0.002)
 
 
 @pytest.mark.parametrize("gpu", ["b60", "mi300x"])

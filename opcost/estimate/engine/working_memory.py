@@ -53,4 +53,4 @@ def activation_bytes(deployment: Deployment, step_tokens: Floats, sequences: Flo
     if architecture.experts:
         token_bytes += expert_bytes_per_token(deployment, architecture.experts)
     logits = np.minimum(sequences, _MAX_SAMPLED_SEQUENCES) * architecture.vocabulary
-    return step_tokens * token_bytes + 8 * logits
+    return np.asarray(step_tokens * token_bytes + 8 * logits)

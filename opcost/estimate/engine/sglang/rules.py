@@ -13,7 +13,6 @@ import numpy as np
 
 from opcost.architectures.attention import CompressedAttention, LatentAttention
 from opcost.architectures.cache_use import CacheFormat, CacheUse
-from opcost.architectures.encoders import Encoder
 from opcost.architectures.layers import Architecture
 from opcost.architectures.recurrent import DeltaAttention, GatedDeltaNet
 from opcost.estimate.engine.interface import (
@@ -51,15 +50,21 @@ _PREFILL_GRAPHS_BY_CHUNK = {2048: 42, 4096: 50, 8192: 58, 16384: 74}
 _FAMILIES_WITH_WINDOW_POOL = ("gpt_oss", "llama4", "gemma4", "gemma4_unified")
 _TEXT_ONLY_BY_DEFAULT = ("gemma3", "llama4")
 _STATE_SHARE = 0.9 / 1.9
-_VIT_L_SIZE = 24 * 1024**2
+_VIT_L_LAYERS = 24
+_VIT_L_WIDTH = 1024
 
 
 def _serves_images(architecture: Architecture) -> bool:
     return architecture.vision is not None and architecture.family not in _TEXT_ONLY_BY_DEFAULT
 
 
-def _vision_factor(encoder: Encoder) -> float:
-    relative_size = encoder.layers * encoder.width**2 / _VIT_L_SIZE
+def _vision_factor(architecture: Architecture) -> float:
+    """By how much the default fraction shrinks to leave room for images."""
+    if architecture.vision is None or not _serves_images(architecture):
+        return 1
+    # Qwen's configs call the layer count `depth`, where SGLang does not look for it.
+    layers = _VIT_L_LAYERS if architecture.family.startswith("qwen") else architecture.vision.layers
+    relative_size = layers / _VIT_L_LAYERS * (architecture.vision.width / _VIT_L_WIDTH) ** 2
     return 0.95 * min(max(1 - 0.1 * (relative_size - 1), 0.8), 1.05)
 
 
@@ -124,9 +129,7 @@ class Sglang(Engine):
         if gpu.memory_gib > 60:
             reserve_mib = max(reserve_mib, 10 * 1024)
         fraction = max(0.5, 1 - reserve_mib * MIB / gpu.memory_bytes)
-        if deployment.architecture.vision and _serves_images(deployment.architecture):
-            fraction *= _vision_factor(deployment.architecture.vision)
-        return round(fraction, 3)
+        return round(fraction * _vision_factor(deployment.architecture), 3)
 
     def _default_max_seqs(self, deployment: Deployment, fraction: float) -> int:
         pool_bytes = fraction * deployment.gpu.memory_bytes - self.weight_bytes(deployment)

@@ -106,7 +106,7 @@ class Vllm(Engine):
             logit_bytes = _SORTING_SAMPLER_BYTES_PER_LOGIT
         sampler = np.minimum(max_seqs, step_tokens) * architecture.vocabulary * logit_bytes
         encoder = _IMAGE_TOKENS * _IMAGE_BYTES_PER_CHANNEL * architecture.vision.width if architecture.vision else 0
-        return np.maximum(np.maximum(layers, sampler), encoder)
+        return np.asarray(np.maximum(np.maximum(layers, sampler), encoder))
 
     def activation_bytes(self, deployment: Deployment, limits: Limits) -> Floats:
         architecture = deployment.architecture
