@@ -84,8 +84,9 @@ def test_the_fuller_of_sglangs_two_pools_decides():
 def test_sglang_gives_recurrent_states_a_fixed_share(version, slots):
     qwen = deployed("Qwen3.5-35B-A3B", "h200", engine="sglang", engine_version=version)
     state_bytes = 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
-    for_states = cache_layout(qwen).pool_bytes * 0.9
-    assert sequences(qwen, 1280) == pytest.approx(for_states / state_bytes / slots, abs=1)
+    limits = Limits(step_tokens=np.array([8192.0]), max_seqs=np.array([2048.0]), memory_fraction=np.array([0.85]))
+    room = cache_room(qwen, limits, np.array([1280.0]))
+    assert room.sequences == room.footprint.cache_pool * 0.9 / 1.9 // state_bytes // slots
 
 
 def test_vllm_pads_window_layers_to_whole_groups_and_logs_tokens_by_version():
@@ -128,8 +129,9 @@ def test_sglangs_defaults_follow_the_gpu_the_version_and_the_attention_groups():
     assert (old.token_budget, old.graph_sizes[-1], new.token_budget, new.graph_sizes[-1]) == (2048, 24, 4096, 128)
     assert defaults("DeepSeek-R1", "h200", attention_dp=8, ep=8).token_budget == 1024
     assert (defaults("Qwen3-0.6B", "h200").max_seqs, defaults("Qwen3-32B", "h100").max_seqs) == (4096, 2048)
-    text_only, with_vision = (defaults(model, "h200").memory_fraction for model in ("gemma-3-27b", "Qwen3.5-27B"))
-    assert with_vision / text_only == pytest.approx(0.925, abs=0.002)
+    text_only = 1 - (512 + 1.5 * 8192 + 2 * 256 + 128) / (139.8 * 1024)
+    vision_factor = 0.95 * (1.1 - 0.1 * (1152 / 1024) ** 2)
+    assert defaults("Qwen3.5-27B", "h200").memory_fraction == round(text_only * vision_factor, 3)
 
 
 @pytest.mark.parametrize("gpu", ["b60", "mi300x"])
