@@ -60,7 +60,7 @@ def read_quantization(
     try:
         block = block.get("quantization", block)
         rules = read_rules(block, notes)
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise InputError(f"{config.origin}: 'quantization_config' is not laid out as any known format.") from error
     hidden = config.size("hidden_size")
     paths = {**USUAL_PATHS, **family.module_paths}

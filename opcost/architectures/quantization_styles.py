@@ -44,17 +44,22 @@ class Rules:
     default: WeightFormat
 
 
-def _integer_format(bits: object, group_size: object, has_zero_points: bool, notes: list[str]) -> WeightFormat:
+def _whole(value: object) -> int:
+    """Absent counts as 0. Anything but a whole number, or one written as text, is a ValueError."""
+    return 0 if value is None else int(str(value).removesuffix(".0"))
+
+
+def _integer_format(bits: int, group_size: int, has_zero_points: bool, notes: list[str]) -> WeightFormat:
     """Weight-only. A group has a 16-bit scale; without groups, the scales of whole rows weigh next to nothing."""
-    if type(bits) not in (int, float) or not isinstance(bits, int | float) or not 1 <= bits <= 32:
-        raise TypeError(f"bits is {bits!r}")
+    if bits < 1:
+        raise ValueError(f"bits is {bits}")
     if bits >= 16:
         return BF16
     dtype = "int8" if bits > 4 else "int4"
     if bits not in (4, 8):
         notes.append(f"{bits}-bit weights have no benchmark: sized as they are, and timed as {dtype}.")
     weight_bytes = bits / 8
-    if isinstance(group_size, int) and group_size > 0:
+    if group_size > 0:
         weight_bytes += (2 + (bits / 8 if has_zero_points else 0)) / group_size
     return WeightFormat(dtype, weight_bytes, weight_only=dtype == "int8")
 
@@ -70,10 +75,11 @@ def _algorithm_format(algorithm: object) -> WeightFormat | None:
 def _group_format(group: Block, notes: list[str]) -> WeightFormat:
     """An entry of `config_groups`, as compressed-tensors and ModelOpt write them."""
     weights = group["weights"]
-    group_size = weights.get("group_size")
-    if weights.get("type") != "float":
-        stored = _integer_format(weights.get("num_bits"), group_size, weights.get("symmetric") is False, notes)
-    elif weights.get("num_bits") == 4:
+    bits = _whole(weights.get("num_bits"))
+    group_size = _whole(weights.get("group_size"))
+    if weights.get("type") != "float" or bits not in (4, 8):
+        stored = _integer_format(bits, group_size, weights.get("symmetric") is False, notes)
+    elif bits == 4:
         stored = usual_format("mxfp4" if group_size == 32 else "nvfp4")
     elif group_size == 32:
         stored = _MXFP8
@@ -81,7 +87,6 @@ def _group_format(group: Block, notes: list[str]) -> WeightFormat:
         stored = usual_format("fp8_block" if weights.get("strategy") == "block" else "fp8")
     if stored.dtype in ("int4", "mxfp4", "bf16"):
         return stored
-    # An explicit null says that activations stay as they are. ModelOpt leaves the key out instead.
     return replace(stored, weight_only=not group.get("input_activations"))
 
 
@@ -103,7 +108,8 @@ def _method_format(block: Block, notes: list[str]) -> WeightFormat | None:
         # An fp32 scale for every 64 weights, unless the scales are quantized too.
         return WeightFormat("int4", 0.5 + (1 if block.get("bnb_4bit_use_double_quant") else 4) / 64)
     if bits := block.get("bits") or block.get("w_bit"):
-        return _integer_format(bits, block.get("group_size", block.get("q_group_size", _USUAL_GROUP)), True, notes)
+        group_size = block.get("group_size", block.get("q_group_size", _USUAL_GROUP))
+        return _integer_format(_whole(bits), _whole(group_size), True, notes)
     return _algorithm_format(method)
 
 

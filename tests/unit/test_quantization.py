@@ -43,6 +43,7 @@ def dtypes(architecture):
         (one_group(INT8, None), "int8", 1, "int8_wo"),
         (one_group(FP8, None), "fp8", 1, "int8_wo"),
         (one_group(FP4, FP4), "nvfp4", 0.5625, "nvfp4"),
+        (one_group(FP4 | {"num_bits": "4", "group_size": "16"}, FP4), "nvfp4", 0.5625, "nvfp4"),
         (one_group(FP4, None), "nvfp4", 0.5625, "int4"),
         ({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}, "nvfp4", 0.5625, "nvfp4"),
         ({"quant_algo": "W4A16_NVFP4"}, "nvfp4", 0.5625, "int4"),
