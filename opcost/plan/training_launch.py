@@ -42,7 +42,7 @@ def _transformers(setup: Setup) -> Iterator[str]:
         "per_device_train_batch_size": case.micro_batch,
         "gradient_accumulation_steps": case.grad_accum,
         "bf16": True,
-        "optim": "adamw_bnb_8bit" if case.optimizer == "adamw8bit" else "adamw_torch",
+        "optim": "adamw_bnb_8bit" if case.optimizer == "adamw8bit" else "adamw_torch_fused",
         "gradient_checkpointing": case.recompute != "none",
     }
     if case.compile:
@@ -92,6 +92,7 @@ def _torchtune(setup: Setup) -> Iterator[str]:
         overrides["optimizer"] = "bitsandbytes.optim.AdamW8bit"
     if case.tp > 1:
         overrides["tensor_parallel_dim"] = case.tp
+        overrides["tensor_parallel_plan._component_"] = "torchtune.models.llama3.base_llama_tp_plan"
     if setup.frozen:
         modules = ",".join(_PROJECTIONS.get(str(case.lora_targets), _PROJECTIONS["attention"]))
         overrides |= {

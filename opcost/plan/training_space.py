@@ -37,7 +37,9 @@ class TrainingSpace:
         self._gpu = gpu
         # Naming the stack that adapters imply keeps the search from wandering into another.
         self._base = replace(base, stack=stack_name(base))
-        self._offers = stack_of(base).offers
+        self._offers = dict(stack_of(base).offers)
+        if base.lora_rank and not stack_of(base).splits_adapters:
+            self._offers |= {"tp": (1,), "cp": (1,)}
 
     def _options(self, name: str, values: Iterable[Any]) -> list[Any]:
         if name in self._request.given:
@@ -94,7 +96,7 @@ class TrainingSpace:
 
     def _shardings(self, layout: TrainingCase) -> list[str]:
         if layout.gpus == layout.tp * layout.pp:
-            return self._options("sharding", ["none"])
+            return [self._request.pinned("sharding") or "none"]
         # Scattering a stage's gradients again for each micro-batch defeats a pipeline.
         # Megatron's overlap was fitted to runs with whole gradients, and would flatter its own full sharding.
         whole_gradients = layout.pp > 1 or stack_of(layout).transformer_engine

@@ -73,7 +73,8 @@ def _changes_on_these_gpus(setup: Setup) -> list[Change]:
     if setup.layout.replicas > 1:
         changes += _later(case, "sharding")
     changes += _later(case, "recompute")
-    for name in ("ep", "tp", "cp"):
+    can_split = setup.stack.splits_adapters or not setup.frozen
+    for name in ("ep", "tp", "cp") if can_split else ():
         for factor in (2, 4, 8):
             accumulation = {} if name == "ep" else {"grad_accum": case.grad_accum * factor}
             changes.append({name: getattr(case, name) * factor, **accumulation})

@@ -28,6 +28,8 @@ from opcost.models.ranges import Basis, Latency
 
 # SGLang's bf16 GEMMs are plain PyTorch on initialised weights, as a trainer's are.
 _TABLE_ENGINE = "sglang"
+# The widest that the tables measure well.
+_WIDEST_PRODUCT = 65536
 _WIDEST_HEAD = 256
 _BUCKET_ELEMENTS = 2**27
 _BF16_ROLES = ("router", "decay_gates", "output_head")
@@ -86,14 +88,23 @@ def _pass_of(setup: Setup) -> _Pass:
 
 
 def _products(
-    shape: _Pass, kind: Literal["linear", "experts", "output_head"], linear: Linear, rows: int, count: int
+    shape: _Pass,
+    kind: Literal["linear", "experts", "output_head"],
+    linear: Linear,
+    rows: int,
+    count: int,
+    group: int = 1,
 ) -> Iterator[SizedCall]:
-    """Forward's product, then backward's: the gradient of the input and, unless it is frozen, of the weight."""
+    """Forward's product, then backward's: the gradient of the input and, unless it is frozen, of the weight.
+
+    One kernel multiplies a `group` of matrices, as one wide product would.
+    """
     dtype = "bf16" if linear.role in _BF16_ROLES else shape.dtype
 
     def product(suffix: str, n: int, k: int) -> Call:
+        call = gemm_call(linear.role + suffix, "mlp", n * group, k, dtype, count / group)
         # Scales come from earlier steps, or from the cast that the element-wise work pays for.
-        return replace(gemm_call(linear.role + suffix, "mlp", n, k, dtype, count), static_scales=dtype == "fp8")
+        return replace(call, static_scales=dtype == "fp8")
 
     yield SizedCall(kind, "forward", product("", linear.outputs, linear.inputs), rows)
     yield SizedCall(kind, "backward", product("_input_gradient", linear.inputs, linear.outputs), rows)
@@ -147,7 +158,8 @@ def _calls(shape: _Pass) -> Iterator[SizedCall]:
             rows = share(tokens * experts.topk * layout.expert_tp, layout.tp * local_experts)
             for linear in experts.expert.linears(experts.routed_width(hidden), layout.expert_tp):
                 named = replace(linear, role=f"expert_{linear.role}")
-                yield from _products(shape, "experts", named, rows, count * local_experts)
+                group = max(1, min(local_experts, _WIDEST_PRODUCT // max(linear.outputs, linear.inputs)))
+                yield from _products(shape, "experts", named, rows, count * local_experts, group)
         if layer.mixer:
             yield from _mixing(shape, layer.mixer, count)
     head = Linear("output_head", share(shape.architecture.vocabulary, layout.tp), hidden)

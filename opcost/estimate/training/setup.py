@@ -85,7 +85,9 @@ def stack_of(case: TrainingCase) -> Stack:
 
 def unoffered(case: TrainingCase, stack: Stack) -> list[str]:
     """The flags whose values the stack has no setting for."""
-    return [name for name, offered in stack.offers.items() if getattr(case, name) not in (None, *offered)]
+    names = [name for name, offered in stack.offers.items() if getattr(case, name) not in (None, *offered)]
+    has_replicas = case.gpus > case.tp * case.pp
+    return [name for name in names if name != "sharding" or has_replicas]
 
 
 def _with_defaults(case: TrainingCase, stack: Stack) -> TrainingCase:

@@ -18,6 +18,8 @@ class Stack:
     loss: str = "plain"
     # Flags whose other values the stack has no setting for, with the values that it has.
     offers: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    # Whether tensor and context parallelism can be relied on with adapters. If not, they are never proposed.
+    splits_adapters: bool = True
 
     # The shardings under which `mixed` keeps its fp32 master copy as the model's own weights.
     fp32_weights_under: tuple[str, ...] = ()
@@ -51,7 +53,8 @@ class Stack:
 
 STACKS = {
     "transformers": Stack(
-        offers={"pp": (1,), "recompute": ("none", "full")},
+        offers={"pp": (1,), "ep": (1,), "recompute": ("none", "full")},
+        splits_adapters=False,
         fp32_weights_under=("none", "full"),
         fused_optimizer=False,
         compiles_loss=False,
@@ -62,12 +65,13 @@ STACKS = {
     ),
     "torchtune": Stack(
         loss="chunked",
+        splits_adapters=False,
         offers={
             "pp": (1,),
             "precision": ("pure",),
             "cp": (1,),
             "ep": (1,),
-            "sharding": ("none", "full"),
+            "sharding": ("full",),
             "recompute": ("none", "full"),
             "loss": ("plain", "chunked"),
             "fused_kernels": (False,),
