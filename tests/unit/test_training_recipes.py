@@ -141,6 +141,10 @@ def test_an_impossible_combination_is_named(cli, flags, message):
     [
         ("Llama-3.1-8B --gpu h100 --gpus 8 --sharding full --seq-len 32768", "--recompute full"),
         ("Llama-3.1-8B --gpu h100 --gpus 8 --sharding full --micro-batch 16", "--micro-batch 4 --grad-accum 4"),
+        (
+            "Llama-3.1-8B --gpu h100 --gpus 8 --sharding full --recompute full --loss chunked --seq-len 262144",
+            "--tp 4 --grad-accum 4",
+        ),
         ("Llama-3.1-8B --gpu h100 --gpus 8", "--sharding zero1"),
         ("Qwen3-32B --gpu l40s --lora-rank 16 --recompute full", "--base-weights nf4"),
         ("Llama-3.1-8B --gpu a100_40gb --precision pure --recompute full", "--gpus 4 --sharding full"),

@@ -63,9 +63,7 @@ def _changes_on_these_gpus(setup: Setup) -> list[Change]:
     """Those that leave the trained model as it is, the cheapest in time first."""
     case = setup.case
     changes: list[Change] = [
-        {"micro_batch": size, "grad_accum": case.grad_accum * case.micro_batch // size}
-        for size in range(min(case.micro_batch - 1, 1024), 0, -1)
-        if case.micro_batch % size == 0
+        {"micro_batch": size} for size in range(min(case.micro_batch - 1, 1024), 0, -1) if case.micro_batch % size == 0
     ]
     changes += _later(case, "loss")
     if setup.eager:
@@ -75,9 +73,7 @@ def _changes_on_these_gpus(setup: Setup) -> list[Change]:
     changes += _later(case, "recompute")
     can_split = setup.stack.splits_adapters or not setup.frozen
     for name in ("ep", "tp", "cp") if can_split else ():
-        for factor in (2, 4, 8):
-            accumulation = {} if name == "ep" else {"grad_accum": case.grad_accum * factor}
-            changes.append({name: getattr(case, name) * factor, **accumulation})
+        changes += [{name: getattr(case, name) * factor} for factor in (2, 4, 8)]
     return changes
 
 
@@ -104,9 +100,18 @@ class Remedies:
         self._setup = setup
         self._costs = costs
 
+    def _keeping_the_batch(self, change: Change) -> Change:
+        """Accumulation makes up for a smaller micro-batch, and for replicas that became tensor or context ranks."""
+        asked = self._asked
+        changed = replace(asked, **change)
+        steps = asked.grad_accum * asked.micro_batch // changed.micro_batch
+        if "gpus" not in change:
+            steps *= changed.tp * changed.cp // (asked.tp * asked.cp)
+        return change if steps == asked.grad_accum else {**change, "grad_accum": steps}
+
     def _fits(self, change: Change) -> bool:
         try:
-            case = replace(self._asked, **change)
+            case = replace(self._asked, **self._keeping_the_batch(change))
             setup = set_up(self._setup.architecture, self._setup.gpu, case)
         except InputError:
             return False
@@ -143,13 +148,13 @@ class Remedies:
     def smallest(self) -> list[Change]:
         """The fewest changes that keep the GPUs and the method. Failing that, one of each other kind that works."""
         if change := self._smallest_with({}):
-            return [change]
+            return [self._keeping_the_batch(change)]
         methods = _changes_of_method(self._asked)
         found = [self._smallest_with(method) for method in methods] + [self._with_more_gpus()]
         if not self._asked.lora_rank and not any(found[:-1]):
             adapters = {"lora_rank": _SUGGESTED_LORA_RANK}
             found.append(self._smallest_with(adapters) or self._smallest_with({**adapters, "base_weights": "nf4"}))
-        return [change for change in found if change]
+        return [self._keeping_the_batch(change) for change in found if change]
 
 
 def as_flags(change: Change) -> str:

@@ -30,7 +30,7 @@ _PLAIN_LOGIT_BYTES = 12
 _COMPILED_LOGIT_BYTES = 8
 # Forward alone has the bf16 logits, their fp32 copy and the log-probabilities.
 _FORWARD_LOGIT_BYTES = 10
-# A fused loss of unknown make: the bf16 logits and an fp32 copy.
+# The bf16 logits and an fp32 copy.
 _FUSED_LOGIT_BYTES = 6
 
 
@@ -173,6 +173,8 @@ def footprints(setup: Setup) -> list[Footprint]:
 def logit_bytes(setup: Setup, costs: TrainingCosts) -> float:
     """What the loss holds at its peak, per logit of the micro-batch."""
     stack = setup.stack
+    if setup.case.loss == "chunked" and stack.saves_loss_chunks and not setup.case.compile:
+        return _FUSED_LOGIT_BYTES
     if setup.case.loss == "chunked":
         chunks = stack.loss_chunks or max(1, setup.architecture.vocabulary / setup.architecture.hidden)
         return _PLAIN_LOGIT_BYTES / chunks

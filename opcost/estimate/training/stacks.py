@@ -37,6 +37,8 @@ class Stack:
     returns_logits: bool = False
     # A chunked loss has this many chunks, or with None chunks as large as the hidden states.
     loss_chunks: int | None = None
+    # Whether only the cast to fp32 goes by chunks, so that uncompiled, every chunk's log-probabilities are saved.
+    saves_loss_chunks: bool = False
     # Whether keys and values are repeated for each query head, as scaled_dot_product_attention needs under a mask.
     repeats_kv: bool = False
     # PEFT keeps adapters in fp32, and each saves its own fp32 copy of its input.
@@ -80,6 +82,7 @@ STACKS = {
         fp32_weights_under=("none", "full"),
         compiles_loss=False,
         loss_chunks=8,
+        saves_loss_chunks=True,
         repeats_kv=True,
     ),
     "torchtitan": Stack(
