@@ -18,7 +18,7 @@ from opcost.estimate.training.adapters import trainable_parameters
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts, training_costs
 from opcost.estimate.training.fit import Placed, Remedies, advice, place
-from opcost.estimate.training.kernels import Kernels, sized_calls, table_source, training_pricer
+from opcost.estimate.training.kernels import Kernels, training_pricer
 from opcost.estimate.training.memory import device_bytes, usable_bytes
 from opcost.estimate.training.notes import training_notes
 from opcost.estimate.training.result import TrainingEstimate
@@ -55,10 +55,11 @@ def training_uses(context: Context, case: TrainingCase) -> list[Use]:
     from opcost.estimate.explanation import Use
 
     setup, _ = resolve(context, case)
-    source = table_source(setup.gpu)
+    pricer = training_pricer(context.bank)
+    source = pricer.source(setup.gpu)
     return [
         Use(phase=each.phase, source=source, call=each.call, first=each.first, second=each.second)
-        for each in sized_calls(setup)
+        for each in pricer.sized_calls(setup)
     ]
 
 

@@ -56,7 +56,7 @@ class _Pass:
     """All that the kernels' times depend on."""
 
     architecture: Architecture
-    gpu: Gpu
+    source: Source
     layout: TrainingLayout
     dtype: str
     sequences: int
@@ -75,10 +75,10 @@ class SizedCall:
     second: float | None = None
 
 
-def _pass_of(setup: Setup) -> _Pass:
+def _pass_of(setup: Setup, source: Source) -> _Pass:
     return _Pass(
         architecture=setup.architecture,
-        gpu=setup.gpu,
+        source=source,
         layout=replace(setup.layout, dp=1, pp=1),
         dtype="fp8" if setup.case.precision == "fp8" else "bf16",
         sequences=setup.case.micro_batch,
@@ -135,7 +135,7 @@ def _stand_in(mixer: Mixer, seq_len: int) -> tuple[Mixer, float]:
 def _mixing(shape: _Pass, mixer: Mixer, count: int) -> Iterator[SizedCall]:
     """The kernels between a mixer's projections. Context parallelism shares the whole sequences' work evenly."""
     stand_in, length = _stand_in(mixer, shape.seq_len)
-    deployment = Deployment(shape.architecture, table_source(shape.gpu), Layout(tp=shape.layout.tp), Formats())
+    deployment = Deployment(shape.architecture, shape.source, Layout(tp=shape.layout.tp), Formats())
     sequences = shape.sequences * shape.seq_len / length
     for call in mixer_calls(deployment, stand_in):
         if call.part == "prefill_attention" and call.op != "gemm":
@@ -166,24 +166,27 @@ def _calls(shape: _Pass) -> Iterator[SizedCall]:
     yield from _products(shape, "output_head", head, tokens, 1)
 
 
-def sized_calls(setup: Setup) -> list[SizedCall]:
-    """Every call of one micro-batch that a table prices, but for collectives."""
-    return list(_calls(_pass_of(setup)))
-
-
-def table_source(gpu: Gpu) -> Source:
-    return Source(gpu, _TABLE_ENGINE)
-
-
 class TrainingPricer:
     def __init__(self, bank: OpBank) -> None:
         self._bank = bank
+        self.source = lru_cache(256)(self._source_once)
         self._price = lru_cache(2**16)(self._price_once)
         self._kernels = lru_cache(2**12)(self._kernels_once)
         self.exchange_ms = lru_cache(2**14)(self._exchange_ms_once)
 
+    def _source_once(self, gpu: Gpu) -> Source:
+        """A GPU's own rows from another engine are better than SGLang's from another GPU."""
+        own = [entry for entry in self._bank.export.entries if entry.gpu == gpu.name and entry.op == "gemm"]
+        if not own or any(entry.engine == _TABLE_ENGINE for entry in own):
+            return Source(gpu, _TABLE_ENGINE)
+        return Source(gpu, max(own, key=lambda entry: entry.layer).engine)
+
+    def sized_calls(self, setup: Setup) -> list[SizedCall]:
+        """Every call of one micro-batch that a table prices, but for collectives."""
+        return list(_calls(_pass_of(setup, self.source(setup.gpu))))
+
     def _price_once(self, gpu: Gpu, call: Call, first: float, second: float | None = None, stride: int = 0) -> Latency:
-        source = table_source(gpu)
+        source = self.source(gpu)
         size = np.array([float(first)])
         if stride:
             return price_collective(self._bank, source, call, size, stride)
@@ -191,7 +194,7 @@ class TrainingPricer:
 
     def _kernels_once(self, shape: _Pass) -> Kernels:
         priced = [
-            (each, self._price(shape.gpu, replace(each.call, name="", count=1), each.first, each.second))
+            (each, self._price(shape.source.gpu, replace(each.call, name="", count=1), each.first, each.second))
             for each in _calls(shape)
         ]
         layer_ms: defaultdict[tuple[str, str], float] = defaultdict(float)
@@ -218,7 +221,7 @@ class TrainingPricer:
         )
 
     def kernels(self, setup: Setup) -> Kernels:
-        return self._kernels(_pass_of(setup))
+        return self._kernels(_pass_of(setup, self.source(setup.gpu)))
 
     def _exchange_ms_once(self, gpu: Gpu, exchange: traffic.Exchange) -> float:
         if not exchange.sent_bytes:
