@@ -29,6 +29,8 @@ _PARTS = {"qkv": "query, key and value", "output": "attention output", "kv_cache
 _UNREMARKABLE = {
     **dict.fromkeys(("pp", "ep", "cp", "attention_dp", "virtual_stages", "replicas"), 1),
     **dict.fromkeys(("burstiness", "speed_up", "prefix_count"), 1),
+    "base_weights": "bf16",
+    "optimizer": "adamw",
 }
 _IN_THE_TITLE = ("model", "gpu", "top")
 

@@ -48,7 +48,7 @@ def load_charts(
         name = LATENCY_NAMES[latency]
         charts.append(
             Chart(
-                f"Load curve: {name}, with 90% ranges",
+                f"Load curve: {name}" + (", with 90% ranges" if f"{latency}_ms_low" in rows[0] else ""),
                 load_label,
                 f"{name} (ms)",
                 [_series(rows, metric, limits) for metric in metrics],
@@ -79,9 +79,13 @@ def status(row: Row, limits: Sequence[Limit]) -> str:
     return f"FAILS: {', '.join(broken)}" if broken else "FAILS: too close to a limit"
 
 
+def _load_text(load: float) -> str:
+    return f"{load:,.0f}" if load >= 100 else f"{load:.3g}"
+
+
 def load_table(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Table:
     metrics = [name for names in _metrics(rows[0], limits).values() for name in names]
     metrics += [name for name in ("output_tokens_per_s", "cost_per_million_tokens") if rows[0].get(name)]
-    cells = [[status(row, limits), f"{row['load']:,.4g}", *(number(row[name]) for name in metrics)] for row in rows]
+    cells = [[status(row, limits), _load_text(row["load"]), *(number(row[name]) for name in metrics)] for row in rows]
     header = ["verdict", load_label, *map(metric_label, metrics)]
     return Table("Load curve", header, cells, failing=[not row["meets_limits"] for row in rows])

@@ -19,8 +19,6 @@ from opcost.features.files.writing import replace_file
 if TYPE_CHECKING:
     import pandas as pd
 
-    from opcost.plan.result import Plan
-    from opcost.predictor import Predictor
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
 _FORMULA_START = r"\s*[=+\-@]|[\t\r]"
@@ -98,7 +96,7 @@ class Destination:
 
             write_output(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 
-    def _show(self, page: Page, result: Estimate | Plan) -> None:
+    def _show(self, page: Page, result: Estimate) -> None:
         if self.as_json:
             print_json(result.to_dict())
         else:
@@ -111,12 +109,3 @@ class Destination:
 
             write_rows(pd.DataFrame([{**estimate.inputs, **flat_result(estimate)}]), self.out)
         self._show(estimate_page(estimate), estimate)
-
-    def show_plan(self, plan: Plan, predictor: Predictor) -> None:
-        from opcost.cli.plan_page import plan_page
-
-        if self.report:
-            self.write_report(plan_page(plan, predictor))
-        if self.out:
-            write_rows(plan.to_frame(), self.out)
-        self._show(plan_page(plan), plan)

@@ -83,7 +83,8 @@ def _answer(estimate: Estimate) -> str:
     if isinstance(estimate, TrainingEstimate):
         return (
             f"A step takes {number(estimate.step_ms)} ms, which is {number(estimate.tokens_per_s)} tokens/s, and"
-            f" peaks at {number(estimate.peak_memory_gb)} GB a GPU."
+            f" peaks at {number(estimate.peak_memory_gb)} GB a GPU, for which the device needs"
+            f" {number(estimate.device_memory_gb)} GB."
         )
     return ""
 

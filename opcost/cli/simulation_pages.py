@@ -141,7 +141,7 @@ def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
     blocks: list[Block] = [load_table(rows, label, limits)]
     if drawn := [row for row in rows if row["load"] < math.inf]:
         blocks += [*load_charts(drawn, label, limits), throughput_chart(drawn, label, limits)]
-    holds = [row["meets_limits"] and bool(limits or not row["saturated"]) for row in rows]
+    holds = [bool(row["meets_limits"] and (limits or not row["saturated"])) for row in rows]
     answer = _curve_answer([row["load"] for row in rows], holds, label, has_limits=bool(limits))
     varying = (load, "requests") if load == "concurrency" else (load,)
     settings = settings_text({name: value for name, value in results[0].inputs.items() if name not in varying})

@@ -1,19 +1,15 @@
-"""Every candidate of a serving search with its metrics, for one replica."""
+"""Every candidate of a closed-form search with its metrics for one replica, a part at a time."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from opcost.estimate.context import Context
-from opcost.estimate.forward.deployment import Deployment
-from opcost.estimate.steady.admission import Loads
 from opcost.estimate.steady.batch import ServingBatch, assemble
 from opcost.estimate.steady.disaggregated import (
-    DISAGGREGATED_WIDTH,
     MAX_PREFILL_LOAD,
     Workers,
     decode_workers,
@@ -23,110 +19,135 @@ from opcost.estimate.steady.disaggregated import (
     requests_per_ms,
 )
 from opcost.estimate.steady.estimate import evaluate
-from opcost.estimate.steady.ranges import RANGED_METRICS, Served, ranged_metrics
+from opcost.estimate.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.plan.options import doubt_factor, is_unvouched
 from opcost.plan.request import ServingRequest
-from opcost.plan.space import at_loads, unqueued_loads
+from opcost.plan.space import Choice, at_loads, unqueued_loads
 
-NO_WORKER = -1
 _METRICS = [name + end for name in RANGED_METRICS for end in ("", "_low", "_high")]
 _MAX_DECODE_WORKERS = 8
 _PREFILL_STEP_TOKENS = 8192
-Found = list[tuple[Deployment, Loads]]
-# `deployment` and `prefill_deployment` are positions in the list of deployments found.
-Candidates = dict[str, Floats]
 
 
-def aggregated(context: Context, request: ServingRequest, found: Found) -> Candidates:
-    def loads(deployment: Deployment, row: Loads) -> Floats:
-        return np.array([request.concurrency]) if request.concurrency else unqueued_loads(deployment, row, 1.02)
+@dataclass(frozen=True, kw_only=True)
+class Separation:
+    """One kind of prefill worker, and by candidate the workers that make up a replica."""
 
-    batch = assemble(context, [(each, at_loads(each, row, loads(each, row))) for each, row in found])
-    metrics, none = evaluate(batch)[0], np.zeros(len(batch.index))
-    return {name: metrics[name] for name in (*_METRICS, "basis")} | {
-        "deployment": batch.index + none,
-        "prefill_deployment": none + NO_WORKER,
-        "prefill_workers": none,
-        "prefill_batch": none,
-        "decode_workers": none,
-        "decode_batch": none,
-        "concurrency": batch.admission.loads.concurrency,
-        "replica_gpus": metrics["total_gpus"],
-    }
+    prefill: Choice
+    prefill_batch: int
+    prefill_workers: Ints
+    decode_workers: Ints
+    decode_batch: Floats
 
 
-def _prefill_loads(deployment: Deployment, row: Loads, input_len: int) -> Floats:
-    """One prompt per step for latency, and a full step for throughput."""
-    lanes = deployment.layout.attention_dp * deployment.layout.pp
-    most = unqueued_loads(deployment, row, 2, every_up_to=8)[-1]
-    return np.unique(np.minimum(lanes * np.array([1, max(1, _PREFILL_STEP_TOKENS // input_len)]), most))
+@dataclass(frozen=True, kw_only=True)
+class Candidates:
+    """All on one kind of GPU. Arrays are by candidate, and `metrics` holds the result columns."""
+
+    choices: Sequence[Choice]
+    choice: Ints
+    concurrency: Floats
+    replica_gpus: Ints
+    doubt: Floats
+    basis: Floats
+    metrics: dict[str, Floats]
+    separation: Separation | None = None
 
 
-def _undominated(prefill: Workers, rows: Ints) -> list[int]:
-    """Those that no other beats in GPUs, latency and throughput at once."""
-    gpus, step_ms = prefill.gpus[rows], prefill.step_ms[rows]
-    scores = np.column_stack([gpus, step_ms, step_ms / prefill.sequences[rows]])
-    gaps = scores[:, None] - scores
-    beaten = np.any((gaps.min(axis=2) >= 0) & (gaps.max(axis=2) > 0), axis=1)
-    return [int(row) for row in rows[~beaten]]
+def _batch(context: Context, choices: Sequence[Choice], loads: Sequence[Floats]) -> ServingBatch:
+    pairs = zip(choices, loads, strict=True)
+    return assemble(context, [(each.deployment, at_loads(each.deployment, each.loads, load)) for each, load in pairs])
 
 
-def _pairings(
-    request: ServingRequest, prefill: Workers, prefill_rows: Ints, decode: Workers, decode_rows: Ints
-) -> Iterator[Floats]:
-    """Rows of (prefill row, prefill workers, decode row, decode workers): the fewest that keep up, and one more."""
-    decoders = decode.take(decode_rows)
-    counts = range(1, min(request.max_gpus, _MAX_DECODE_WORKERS) + 1)
-    for row, decode_count in product(_undominated(prefill, prefill_rows), counts):
-        load = prefill_load(prefill.take(row), 1, requests_per_ms(decoders, decode_count, request.output_len))
-        for prefill_count in (np.ceil(load / MAX_PREFILL_LOAD) + spare for spare in (0, 1)):
-            fits = prefill_count * prefill.gpus[row] + decode_count * decoders.gpus <= request.max_gpus
-            yield np.column_stack(np.broadcast_arrays(row, prefill_count, decode_rows, decode_count))[fits]
-
-
-def _rows_by_source(batch: ServingBatch) -> dict[object, Ints]:
-    members = defaultdict(list)
-    for number, deployment in enumerate(batch.deployments):
-        members[deployment.source].append(number)
-    return {source: np.flatnonzero(np.isin(batch.index, numbers)) for source, numbers in members.items()}
-
-
-def disaggregated(context: Context, request: ServingRequest, found: Found) -> Candidates | None:
-    """Both pools use one kind of GPU and one engine."""
-    prefills = assemble(context, [(d, at_loads(d, row, _prefill_loads(d, row, request.input_len))) for d, row in found])
-    decodes = assemble(context, [(d, at_loads(d, row, unqueued_loads(d, row, 1.06, 64))) for d, row in found])
-    all_prefill, all_decode, decode_rows = prefill_workers(prefills), decode_workers(decodes), _rows_by_source(decodes)
-    pairings = np.vstack(
-        [
-            rows
-            for source, prefill_rows in _rows_by_source(prefills).items()
-            for rows in _pairings(request, all_prefill, prefill_rows, all_decode, decode_rows[source])
-        ]
+def aggregated(
+    context: Context, request: ServingRequest, choices: Sequence[Choice], concurrencies: Sequence[int] = ()
+) -> Candidates:
+    """At the given concurrencies, or else at all that run without queueing."""
+    given = np.array(concurrencies, dtype=float)
+    loads = [given if concurrencies else unqueued_loads(each.deployment, each.loads, 1.02) for each in choices]
+    batch = _batch(context, choices, loads)
+    columns = evaluate(batch)[0]
+    return Candidates(
+        choices=choices,
+        choice=batch.index,
+        concurrency=batch.admission.loads.concurrency,
+        replica_gpus=batch.admission.total_gpus,
+        doubt=np.array([doubt_factor(context, request, [each.deployment]) for each in choices])[batch.index],
+        basis=columns["basis"],
+        metrics={name: columns[name] for name in _METRICS},
     )
-    if not len(pairings):
-        return None
-    prefill_row, prefill_count, decode_row, decode_count = pairings.astype(np.int64).T
-    prefill, decode = all_prefill.take(prefill_row), all_decode.take(decode_row)
-    ttft_ms = first_token_ms(prefill, prefill_count, decode, decode_count, request.output_len)
-    latency_ms = ttft_ms + (request.output_len - 1) * decode.step_ms
-    clients = requests_per_ms(decode, decode_count, request.output_len) * latency_ms
-    gpus, index = prefill_count * prefill.gpus + decode_count * decode.gpus, decodes.index[decode_row]
-    width = np.hypot(decode.log_width, DISAGGREGATED_WIDTH)
-    return ranged_metrics(
-        ttft_ms,
-        decode.step_ms,
-        decodes.profiles,
-        index,
-        width,
-        Served(clients=clients, output_len=request.output_len, gpus=gpus),
-    ) | {
-        "basis": np.maximum(prefill.basis, decode.basis),
-        "deployment": index.astype(float),
-        "prefill_deployment": prefills.index[prefill_row].astype(float),
-        "prefill_workers": prefill_count,
-        "prefill_batch": prefill.sequences,
-        "decode_workers": decode_count,
-        "decode_batch": decode.sequences,
-        "concurrency": np.round(clients),
-        "replica_gpus": gpus,
-    }
+
+
+def _prefill_loads(choice: Choice) -> Floats:
+    """One prompt per step for latency, and a full step for throughput."""
+    layout = choice.deployment.layout
+    most = unqueued_loads(choice.deployment, choice.loads, 2, every_up_to=8)[-1]
+    prompts = np.array([1, max(1, _PREFILL_STEP_TOKENS // choice.case.input_len)])
+    return np.unique(np.minimum(layout.attention_dp * layout.pp * prompts, most))
+
+
+def _undominated(prefill: Workers, is_doubtful: Sequence[bool]) -> Ints:
+    """Those that no other beats in GPUs, latency, throughput and sureness at once."""
+    scores = np.column_stack([prefill.gpus, prefill.step_ms, prefill.step_ms / prefill.sequences, is_doubtful])
+    gaps = scores[:, None] - scores
+    return np.flatnonzero(~np.any((gaps.min(axis=2) >= 0) & (gaps.max(axis=2) > 0), axis=1))
+
+
+def _pairings(request: ServingRequest, prefill: Workers, decode: Workers, rows: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return (decode row, decode workers, prefill workers): the fewest of the last that keep up, and one more."""
+    counts = np.arange(1, _MAX_DECODE_WORKERS + 1)
+    row, decode_count, spare = (grid.ravel() for grid in np.meshgrid(rows, counts, [0, 1], indexing="ij"))
+    load_of_one = prefill_load(prefill, 1, requests_per_ms(decode, 1, request.output_len))
+    prefill_count = np.ceil(decode_count * load_of_one[row] / MAX_PREFILL_LOAD).astype(np.int64) + spare
+    fits = prefill_count * prefill.gpus + decode_count * decode.gpus[row] <= request.max_gpus // (request.replicas or 1)
+    return row[fits], decode_count[fits], prefill_count[fits]
+
+
+def disaggregated(
+    context: Context, request: ServingRequest, choices: Sequence[Choice], prefillers: Sequence[Choice]
+) -> Iterator[Candidates]:
+    """One part for each kind of prefill worker. Both pools use one kind of GPU and one engine."""
+    choices = [each for each in choices if each.can_be("decode")]
+    if not choices or not prefillers:
+        return
+    prefills = _batch(context, prefillers, [_prefill_loads(each) for each in prefillers])
+    decodes = _batch(context, choices, [unqueued_loads(each.deployment, each.loads, 1.06, 64) for each in choices])
+    all_prefill = prefill_workers(prefills)
+    all_decode = decode_workers(decodes)
+    is_doubtful = [is_unvouched(request, prefillers[number].deployment.layout) for number in prefills.index]
+    for prefill_row in _undominated(all_prefill, is_doubtful):
+        prefiller = prefillers[prefills.index[prefill_row]]
+        prefill = all_prefill.take(np.array([prefill_row]))
+        matches = np.array([prefiller.can_hand_over_to(each) for each in choices])[decodes.index]
+        rows, decode_count, prefill_count = _pairings(request, prefill, all_decode, np.flatnonzero(matches))
+        if not len(rows):
+            continue
+        decode = all_decode.take(rows)
+        index = decodes.index[rows]
+        ttft_ms = first_token_ms(prefill, prefill_count, decode, decode_count, request.output_len)
+        latency_ms = ttft_ms + (request.output_len - 1) * decode.step_ms
+        served = Served(
+            clients=requests_per_ms(decode, decode_count, request.output_len) * latency_ms,
+            output_len=request.output_len,
+            gpus=prefill_count * prefill.gpus + decode_count * decode.gpus,
+        )
+        width = np.hypot(decode.log_width, decode.separate_width)
+        bounds = Bounds(ttft_ms=prefill.bound_ms, tpot_ms=decode.bound_ms)
+        doubts = [doubt_factor(context, request, [prefiller.deployment, each.deployment]) for each in choices]
+        yield Candidates(
+            choices=choices,
+            choice=index,
+            concurrency=np.round(served.clients),
+            replica_gpus=np.asarray(served.gpus, dtype=np.int64),
+            doubt=np.array(doubts)[index],
+            basis=np.maximum(prefill.basis, decode.basis),
+            metrics=ranged_metrics(ttft_ms, decode.step_ms, decodes.profiles, index, width, served, bounds),
+            separation=Separation(
+                prefill=prefiller,
+                prefill_batch=int(prefill.sequences[0]),
+                prefill_workers=prefill_count,
+                decode_workers=decode_count,
+                decode_batch=decode.sequences,
+            ),
+        )

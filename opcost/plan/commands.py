@@ -1,89 +1,153 @@
-"""The command that starts a planned worker."""
+"""From the winner to what starts it: each role's workers with their places and memory, and the router."""
 
 from __future__ import annotations
 
-import math
-import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
+import numpy as np
+
+from opcost.estimate.engine.launchers import LAUNCHERS
+from opcost.estimate.engine.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, Role, Settings, nodes_of
+from opcost.estimate.engine.memory import GB, CacheLayout, cache_layout, footprint
 from opcost.estimate.engine.rules import default_scheduler
-from opcost.estimate.forward.deployment import Deployment
-from opcost.plan.request import ServingRequest
+from opcost.plan.demand import Demand
+from opcost.plan.options import Pool, describe_ways
+from opcost.plan.result import Worker
+from opcost.plan.space import TEMPLATE_TOKENS
 
-_NIXL = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
-# A flag with the value None or False is left out; one with True stands alone.
-Flags = dict[str, object]
+_FIRST_PORTS: dict[Role, int] = {"replica": 8100, "prefill": 8100, "decode": 8200}
+_FIRST_SIDE_PORT = 5600
+# An engine does not start with a context that its cache cannot hold, and our figure for the cache may be high.
+_CONTEXT_SHARE_OF_CACHE = 0.75
+_CONTEXT_STEP = 1024
+_MOST_ROUTED_WORKERS = 64
 
 
-def _vllm(deployment: Deployment, sequences: int, budget: int, fraction: float, length: int, role: str | None) -> Flags:
-    layout = deployment.layout
+@dataclass(frozen=True)
+class _Place:
+    address: Address
+    devices: range
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    workers: tuple[Worker, ...]
+    router: str | None
+    config_files: dict[str, str]
+    notes: list[str]
+
+
+def _places(pools: Sequence[Pool]) -> list[list[_Place]]:
+    """Fill one node after another. A worker that spans nodes has them to itself."""
+    node_gpus = int(pools[0].settings.deployment.gpu.gpus_per_node)
+    is_one_node = sum(pool.count * pool.settings.deployment.layout.gpus for pool in pools) <= node_gpus
+    is_alone = len(pools) == 1 and pools[0].count == 1
+    next_gpu = 0
+    on_node: Counter[tuple[int, Role]] = Counter()
+    places: list[list[_Place]] = []
+    for pool in pools:
+        role = pool.settings.role
+        gpus = pool.settings.deployment.layout.gpus
+        places.append([])
+        for _ in range(pool.count):
+            if next_gpu % node_gpus + gpus > node_gpus:
+                next_gpu += -next_gpu % node_gpus
+            node, device = divmod(next_gpu, node_gpus)
+            address = Address(
+                host="localhost" if is_one_node else f"node{node + 1}",
+                port=FRONT_PORT if is_alone else _FIRST_PORTS[role] + on_node[node, role],
+                side_port=_FIRST_SIDE_PORT + 100 * device,
+            )
+            places[-1].append(_Place(address, range(device, min(device + gpus, node_gpus))))
+            on_node[node, role] += 1
+            next_gpu += gpus
+    return places
+
+
+def _cache(settings: Settings) -> CacheLayout:
+    return cache_layout(settings.deployment, settings.token_budget, settings.max_seqs, settings.memory_fraction)
+
+
+def context_len(settings: Settings, demand: Demand) -> int:
+    """The model's whole context where the cache safely holds it. Else what it does hold, and at least the requests."""
+    cache = _cache(settings)
+    limit = settings.deployment.architecture.max_positions
+    needed = round(demand.input_len + demand.output_len) + TEMPLATE_TOKENS
+    longest = demand.longest_prompt + demand.longest_output + TEMPLATE_TOKENS
+    for length in (limit, *range(limit // _CONTEXT_STEP * _CONTEXT_STEP, needed, -_CONTEXT_STEP)):
+        share = _CONTEXT_SHARE_OF_CACHE if length - _CONTEXT_STEP >= longest else 1
+        if cache.sequence_bytes(length) <= share * cache.pool_bytes:
+            return length
+    return min(needed, limit)
+
+
+def _memory_gb(settings: Settings) -> dict[str, float]:
+    fraction = settings.memory_fraction or default_scheduler(settings.deployment, settings.max_seqs).memory_fraction
+    limits = (np.array([float(value)]) for value in (settings.token_budget, settings.max_seqs, fraction))
+    held = footprint(settings.deployment, *limits)
     return {
-        "--tensor-parallel-size": layout.tp,
-        "--pipeline-parallel-size": layout.pp > 1 and layout.pp,
-        "--data-parallel-size": layout.attention_dp > 1 and layout.attention_dp,
-        "--enable-expert-parallel": layout.ep > 1,
-        "--max-num-seqs": math.ceil(sequences / layout.attention_dp),
-        "--max-num-batched-tokens": budget,
-        "--max-model-len": length,
-        "--gpu-memory-utilization": fraction,
-        "--kv-cache-dtype": deployment.formats.kv_cache == "fp8" and "fp8",
-        "--kv-transfer-config": role and _NIXL,
+        "weights": held.weights / GB,
+        "cache_pool": float(held.cache_pool[0]) / GB,
+        "activations": float(held.activations[0]) / GB,
+        "reserve": float(held.reserve[0]) / GB,
     }
 
 
-def _sglang(
-    deployment: Deployment, sequences: int, budget: int, fraction: float, length: int, role: str | None
-) -> Flags:
-    """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""
-    layout = deployment.layout
-    return {
-        "--tp-size": layout.stage_gpus,
-        "--pp-size": layout.pp > 1 and layout.pp,
-        "--ep-size": layout.ep > 1 and layout.ep,
-        "--dp-size": layout.attention_dp > 1 and layout.attention_dp,
-        "--enable-dp-attention": layout.attention_dp > 1,
-        "--max-running-requests": sequences,
-        "--chunked-prefill-size": budget * layout.attention_dp,
-        "--context-length": length,
-        "--mem-fraction-static": fraction,
-        "--kv-cache-dtype": deployment.formats.kv_cache == "fp8" and "fp8_e4m3",
-        "--disaggregation-mode": role,
-    }
+def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
+    settings = pools[0].settings
+    deployment = settings.deployment
+    architecture = deployment.architecture
+    launcher = LAUNCHERS[deployment.source.engine]
+    notes = [note for pool in pools for note in launcher.notes(pool.settings)]
+    if launcher.needs_other_checkpoint(deployment):
+        notes.append(
+            f"{architecture.repository} has {architecture.quantization.weights} weights, and the plan is for"
+            f" {deployment.formats.weights}: put such a checkpoint's id in the command."
+        )
+    if length < architecture.max_positions:
+        notes.append(f"the context is cut from {architecture.max_positions:,} to {length:,} tokens, to fit the cache.")
+    if settings.draft_method == "eagle":
+        notes.append(f"replace {DRAFTER_PLACEHOLDER} with the drafter whose accepted length you gave.")
+    if not is_routed and sum(pool.count for pool in pools) > 1:
+        notes.append("put a router in front that sends each request to the least loaded worker, as the plan assumes.")
+    return notes
 
 
-def _trtllm(
-    deployment: Deployment, sequences: int, budget: int, fraction: float, length: int, role: str | None
-) -> Flags:
-    layout = deployment.layout
-    return {
-        "--tp_size": layout.stage_gpus,
-        "--pp_size": layout.pp > 1 and layout.pp,
-        "--ep_size": deployment.architecture.experts and layout.ep,
-        "--enable_attention_dp": layout.attention_dp > 1,
-        "--max_batch_size": math.ceil(sequences / layout.attention_dp),
-        "--max_num_tokens": budget,
-        "--max_seq_len": length,
-        "--kv_cache_free_gpu_memory_fraction": fraction,
-        "--kv_cache_dtype": deployment.formats.kv_cache == "fp8" and "fp8",
-        "--server_role": {None: None, "prefill": "CONTEXT", "decode": "GENERATION"}[role],
-    }
-
-
-_LAUNCHERS = {
-    "vllm": ("vllm serve", _vllm),
-    "sglang": ("python -m sglang.launch_server --model-path", _sglang),
-    "trtllm": ("trtllm-serve", _trtllm),
-}
-
-
-def launch_command(deployment: Deployment, request: ServingRequest, sequences: int, role: str | None = None) -> str:
-    scheduler, (program, flags_of) = default_scheduler(deployment), _LAUNCHERS[deployment.source.engine]
-    budget = request.token_budget or scheduler.token_budget
-    if not scheduler.chunks_prompts:
-        budget = max(budget, request.input_len + sequences)
-    # Room for the chat template, which the lengths do not count.
-    length = min(request.input_len + request.output_len + 256, deployment.architecture.max_positions)
-    fraction = request.memory_fraction or scheduler.memory_fraction
-    words = [deployment.architecture.name.removesuffix("/config.json")]
-    for flag, value in flags_of(deployment, request.max_seqs or sequences, budget, fraction, length, role).items():
-        words += [] if not value else [flag] if value is True else [flag, str(value)]
-    return f"{program} {shlex.join(words)}"
+def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
+    """Separate workers share one context, since either may turn a request away."""
+    launcher = LAUNCHERS[pools[0].settings.deployment.source.engine]
+    length = min(context_len(pool.settings, demand) for pool in pools)
+    places = _places(pools)
+    workers = []
+    files: dict[str, str] = {}
+    for pool, its_places in zip(pools, places, strict=True):
+        settings = pool.settings
+        launch = launcher.worker(settings, length, its_places[0].address)
+        command = launch.command
+        if len(pools) > 1 and nodes_of(settings.deployment) == 1:
+            command = f"CUDA_VISIBLE_DEVICES={','.join(map(str, its_places[0].devices))} {command}"
+        files |= launch.files
+        worker = Worker(
+            role=settings.role,
+            count=pool.count,
+            gpus=settings.deployment.layout.gpus,
+            layout=describe_ways(asdict(settings.deployment.layout)),
+            addresses=tuple(f"{place.address.host}:{place.address.port}" for place in its_places),
+            context_len=length,
+            memory_gb=_memory_gb(settings),
+            kv_cache_tokens=_cache(settings).tokens,
+            command=command,
+        )
+        workers.append(worker)
+    addresses = [[place.address for place in its_places] for its_places in places]
+    router = None
+    if 1 < sum(pool.count for pool in pools) <= _MOST_ROUTED_WORKERS:
+        router = launcher.router(addresses[-1], addresses[0] if len(pools) > 1 else ())
+    return Start(
+        workers=tuple(workers),
+        router=router.command if router else None,
+        config_files=files | dict(router.files if router else {}),
+        notes=_notes(pools, length, is_routed=router is not None),
+    )

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
 
+# One configuration: its flags, its results, and the `_low` and `_high` ends of their ranges.
+Row = Mapping[str, Any]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Each configuration is a flat mapping of flags, metrics, and `_low` and `_high` ends of their ranges."""
-
     inputs: Mapping[str, Any]
-    best: tuple[Mapping[str, Any], ...]
-    # Serving: tokens/s per GPU against per user, within the TTFT limit. Training: tokens/s against memory.
-    frontier: tuple[Mapping[str, Any], ...]
+    best: tuple[Row, ...]
+    # Serving: tokens/s per GPU, or their cost, against tokens/s per user. Training: tokens/s against memory.
+    frontier: tuple[Row, ...]
     searched: int
     qualified: int
     commands: tuple[str, ...] = ()
@@ -26,9 +27,53 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def _other_lists(self) -> dict[str, tuple[Row, ...]]:
+        return {"frontier": self.frontier}
+
     def to_frame(self) -> pd.DataFrame:
-        """The best configurations by `rank`, then the frontier."""
+        """The best configurations by `rank`, then the rows of each other `list`."""
         import pandas as pd
 
-        ranked = [{"list": "best", "rank": rank, **row} for rank, row in enumerate(self.best, start=1)]
-        return pd.DataFrame(ranked + [{"list": "frontier", **row} for row in self.frontier]).convert_dtypes()
+        rows = [{"list": "best", "rank": rank, **row} for rank, row in enumerate(self.best, start=1)]
+        rows += [{"list": name, **row} for name, members in self._other_lists().items() for row in members]
+        return pd.DataFrame(rows).convert_dtypes()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """The winner's workers of one role: `replica`, `prefill` or `decode`. `command` starts the first of them."""
+
+    role: str
+    count: int
+    gpus: int
+    layout: str
+    # Each one's host and port.
+    addresses: tuple[str, ...]
+    context_len: int
+    # On each one's fullest GPU.
+    memory_gb: Mapping[str, float]
+    kv_cache_tokens: int
+    command: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingPlan(Plan):
+    """`commands` are those of `workers`. They read `config_files`, and `router` goes in front of them."""
+
+    # The result that `best` is ordered by, after the margin on layouts that no runs vouch for.
+    ranked_by: str
+    # The share of further load that the winner takes before a limit breaks.
+    headroom: float
+    best_per_gpu: tuple[Row, ...]
+    # Better than the winner on paper, but by less than their uncertainty.
+    worth_a_trial: tuple[Row, ...]
+    # The winner at other loads. Each row has its load under `load`.
+    load_curve: tuple[Row, ...]
+    workers: tuple[Worker, ...]
+    router: str | None = None
+    config_files: Mapping[str, str] = field(default_factory=dict)
+    # The load test that would check the prediction, then the calibration on its result.
+    checks: tuple[str, ...] = ()
+
+    def _other_lists(self) -> dict[str, tuple[Row, ...]]:
+        return {"frontier": self.frontier, "best_per_gpu": self.best_per_gpu, "worth_a_trial": self.worth_a_trial}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 
@@ -12,89 +12,226 @@ import numpy as np
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
+from opcost.estimate.engine.launchers import LAUNCHERS
+from opcost.estimate.engine.launching import Role
+from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
 from opcost.estimate.steady.admission import Admission, Loads, admit, explain_failure
-from opcost.features.engines import ENGINES, engine_name
 from opcost.features.ops.declaration import Floats
-from opcost.plan.request import ServingRequest
+from opcost.plan.demand import Demand
+from opcost.plan.request import LAYOUT_NAMES, ServingRequest
 
+# Lengths do not count the chat template.
+TEMPLATE_TOKENS = 256
+_PROMPT_ROOM = 1.25
+_BUDGET_STEP = 1024
 _MAX_WORKER_GPUS = 64
 _MAX_PIPELINE = 8
+_TENSOR_WAYS = (*range(1, 9), 16)
 _EVERY_LOAD_UP_TO = 256
 _MAX_LOAD = 2**15
-_LAYOUT_NAMES = ("tp", "pp", "ep", "attention_dp")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A deployment that its engine can start and that holds a request. `case` has the mean lengths."""
+
+    deployment: Deployment
+    case: ServingCase
+    loads: Loads
+    gpu_price: float | None
+
+    @property
+    def gpus(self) -> int:
+        return self.deployment.layout.gpus
+
+    @property
+    def token_budget(self) -> int:
+        return int(self.loads.token_budget[0])
+
+    def can_be(self, role: Role) -> bool:
+        return LAUNCHERS[self.deployment.source.engine].obstacle(self.deployment, role) is None
+
+    def can_hand_over_to(self, decode: Choice) -> bool:
+        """A cache's heads are regrouped on the way only where one `tp` divides the other."""
+        fewer, more = sorted((self.deployment.layout.tp, decode.deployment.layout.tp))
+        return more % fewer == 0
+
+
+@dataclass(frozen=True)
+class Space:
+    choices: list[Choice]
+    # The choices that might be prefill workers. `--prefill-tp` and `--tp` pin them apart.
+    prefillers: list[Choice]
+    notes: list[str]
 
 
 def _powers_of_two(limit: int) -> list[int]:
     return [2**power for power in range(limit.bit_length())]
 
 
-def _layouts(context: Context, request: ServingRequest, gpu: str | Path) -> Iterator[Layout]:
-    architecture, device = context.architecture(request.model), context.gpu(gpu)
+def _layouts(request: ServingRequest, *, has_experts: bool) -> Iterator[Layout]:
+    is_pinned = request.tp or request.pp or request.attention_dp
     limit = min(request.max_gpus, _MAX_WORKER_GPUS)
-    node = int(device.gpus_per_node)
-    tps = (
-        [request.tp] if request.tp else [tp for tp in range(1, min(limit, 2 * max(node, 8)) + 1) if tp <= 8 or tp == 16]
-    )
-    pps = [request.pp] if request.pp else _powers_of_two(min(limit, _MAX_PIPELINE))
+    tps = [request.tp] if request.tp else _TENSOR_WAYS
+    pps = [request.pp] if request.pp else _powers_of_two(_MAX_PIPELINE)
     # For a dense model, attention-data parallelism is the same as more replicas.
-    dps = [request.attention_dp] if request.attention_dp else _powers_of_two(limit if architecture.experts else 1)
+    dps = [request.attention_dp] if request.attention_dp else _powers_of_two(limit if has_experts else 1)
     for tp, pp, dp in product(tps, pps, dps):
         # Engines do not combine pipelines with data-parallel attention.
-        if tp * pp * dp > request.max_gpus or (pp > 1 and dp > 1 and not (request.pp and request.attention_dp)):
+        is_mixed = pp > 1 and dp > 1 and not (request.pp and request.attention_dp)
+        if is_mixed or tp * pp * dp > (request.max_gpus if is_pinned else limit):
             continue
-        if tp * pp * dp <= limit or request.tp or request.pp or request.attention_dp:
-            eps = [request.ep] if request.ep else _powers_of_two(tp * dp if architecture.experts else 1)
-            yield from (Layout(tp, pp, ep, dp) for ep in eps)
+        eps = [request.ep] if request.ep else _powers_of_two(tp * dp if has_experts else 1)
+        yield from (Layout(tp, pp, ep, dp) for ep in eps)
 
 
-def _can_launch(engine: str, layout: Layout) -> bool:
-    """vLLM's expert parallelism takes all GPUs or none; TensorRT-LLM's data-parallel attention does too."""
-    if engine == "vllm":
-        return layout.ep in (1, layout.stage_gpus)
-    return engine != "trtllm" or layout.attention_dp == 1 or layout.tp == 1
+def _valid_layouts(context: Context, request: ServingRequest) -> list[Layout]:
+    architecture = context.architecture(request.model)
+    pinned = ", ".join(f"{name} {getattr(request, name)}" for name in LAYOUT_NAMES if getattr(request, name))
+    reason = InputError(f"no layout with {pinned} can be launched on {request.max_gpus} GPUs.")
+    valid = []
+    for layout in _layouts(request, has_experts=architecture.experts is not None):
+        try:
+            check_layout(architecture, layout)
+        except InputError as error:
+            reason = error
+        else:
+            valid.append(layout)
+    if not valid:
+        raise reason
+    return valid
 
 
-def base_case(request: ServingRequest, gpu: str | Path, engine: str, layout: Layout) -> ServingCase:
-    shared = ("model", "engine_version", "weights", "kv_cache", "input_len", "output_len")
-    limits = ("token_budget", "max_seqs", "memory_fraction")
-    given = {name: getattr(request, name) for name in (*shared, *limits)}
-    return ServingCase(gpu=gpu, engine=engine, **given, **{f.name: getattr(layout, f.name) for f in fields(layout)})
+def _token_budget(deployment: Deployment, request: ServingRequest, demand: Demand) -> int | None:
+    """An engine that does not chunk turns away any prompt above its budget, so it gets room for the longest."""
+    scheduler = default_scheduler(deployment)
+    if scheduler.chunks_prompts:
+        return request.token_budget
+    longest = min(demand.longest_prompt, deployment.architecture.max_positions)
+    if request.token_budget and request.token_budget >= longest:
+        return request.token_budget
+    roomy = _BUDGET_STEP * int(np.ceil((_PROMPT_ROOM * longest + TEMPLATE_TOKENS) / _BUDGET_STEP))
+    return max(roomy, request.token_budget or scheduler.token_budget)
 
 
-def deployments(context: Context, request: ServingRequest) -> list[tuple[Deployment, Loads]]:
-    """Those that hold at least one request, each with the load asked for. Raises the reason if there are none."""
-    architecture, found = context.architecture(request.model), []
-    engines = [engine_name(request.engine)] if request.engine else ENGINES
-    invalid: list[InputError] = []
-    too_small: list[tuple[Deployment, ServingCase]] = []
-    for gpu in request.gpus:
-        for layout in _layouts(context, request, gpu):
-            try:
-                check_layout(architecture, layout)
-            except InputError as error:
-                invalid.append(error)
-                continue
-            for engine in (engine for engine in engines if _can_launch(engine, layout)):
-                case = base_case(request, gpu, engine, layout)
-                deployment = context.deployment(case)
-                row = Loads.of(deployment, [case])
-                too_long = case.input_len + case.output_len > architecture.max_positions
-                if too_long or admit(deployment, row).work.admitted[0] < 1:
-                    too_small.append((deployment, case))
-                else:
-                    found.append((deployment, row))
-    if found:
-        return found
-    if too_small:
-        failure: InputError | DoesNotFitError = explain_failure(
-            *max(
-                too_small, key=lambda pair: (pair[0].layout.gpus * pair[0].gpu.memory_gib, -pair[0].layout.attention_dp)
-            )
+def _obstacle(deployment: Deployment, request: ServingRequest) -> str | None:
+    if request.draft_method and deployment.layout.pp > 1:
+        return "does not speculate in a pipeline"
+    return LAUNCHERS[deployment.source.engine].obstacle(deployment, "replica")
+
+
+class _Survey:
+    """Tries deployments one by one, and keeps the reasons against those that it turns down."""
+
+    def __init__(self, context: Context, request: ServingRequest, demand: Demand) -> None:
+        self._context = context
+        self._request = request
+        self._demand = demand
+        self.obstacles: dict[tuple[str, str], str] = {}
+        self.too_small: list[tuple[Deployment, ServingCase]] = []
+
+    def _case(self, gpu: str | Path, engine: str, layout: Layout, token_budget: int | None = None) -> ServingCase:
+        request = self._request
+        return ServingCase(
+            model=request.model,
+            gpu=gpu,
+            engine=engine,
+            engine_version=request.engine_version,
+            weights=request.weights,
+            kv_cache=request.kv_cache,
+            **asdict(layout),
+            input_len=max(round(self._demand.input_len), 1),
+            output_len=max(int(self._demand.output_len), 1),
+            token_budget=token_budget,
+            max_seqs=request.max_seqs,
+            memory_fraction=request.memory_fraction,
         )
-        raise failure
-    pinned = ", ".join(f"{name} {getattr(request, name)}" for name in _LAYOUT_NAMES if getattr(request, name))
-    raise invalid[-1] if invalid else InputError(f"no layout with {pinned} can be launched on {request.max_gpus} GPUs.")
+
+    def _choice(self, gpu: str | Path, price: float | None, engine: str, layout: Layout) -> Choice | None:
+        device = self._context.gpu(gpu)
+        if not ENGINE_RULES[engine].runs_on(device):
+            self.obstacles[device.name, engine] = f"does not run on {device.name}"
+            return None
+        deployment = self._context.deployment(self._case(gpu, engine, layout))
+        if obstacle := _obstacle(deployment, self._request):
+            self.obstacles[deployment.gpu.name, engine] = obstacle
+            return None
+        case = self._case(gpu, engine, layout, _token_budget(deployment, self._request, self._demand))
+        loads = Loads.of(deployment, [case])
+        too_long = case.input_len + case.output_len > deployment.architecture.max_positions
+        if too_long or admit(deployment, loads).work.admitted[0] < 1:
+            self.too_small.append((deployment, case))
+            return None
+        return Choice(deployment=deployment, case=case, loads=loads, gpu_price=price)
+
+    def choices(self, layouts: list[Layout]) -> list[Choice]:
+        request = self._request
+        prices: Sequence[float | None] = request.gpu_prices or [None] * len(request.gpus)
+        kinds = {self._context.gpu(gpu): (gpu, price) for gpu, price in zip(request.gpus, prices, strict=True)}
+        tried = product(kinds.values(), request.engines, layouts)
+        return [
+            choice for (gpu, price), engine, layout in tried if (choice := self._choice(gpu, price, engine, layout))
+        ]
+
+    def failure(self) -> Exception:
+        if not self.too_small:
+            reasons = dict.fromkeys(f"{engine} {obstacle}" for (_, engine), obstacle in self.obstacles.items())
+            return InputError(f"no engine can launch this: {'; '.join(reasons)}.")
+
+        def size(pair: tuple[Deployment, ServingCase]) -> tuple[float, int]:
+            layout = pair[0].layout
+            return layout.gpus * pair[0].gpu.memory_gib, -layout.attention_dp
+
+        return explain_failure(*max(self.too_small, key=size))
+
+
+def _ready_to_start(choices: list[Choice]) -> tuple[list[Choice], list[str]]:
+    """Where some engines can make the weights' format from the user's checkpoint, only they are offered."""
+    unready = [each for each in choices if LAUNCHERS[each.case.engine].needs_other_checkpoint(each.deployment)]
+    if len(unready) in (0, len(choices)):
+        return choices, []
+    engines = dict.fromkeys(each.case.engine for each in unready)
+    note = (
+        f"{' and '.join(engines)} is left out: it cannot turn this checkpoint into"
+        f" {unready[0].deployment.formats.weights}. Plan with a quantized checkpoint's id to include it."
+    )
+    return [each for each in choices if each.case.engine not in engines], [note]
+
+
+def _pinned_prefillers(context: Context, request: ServingRequest, survey: _Survey) -> list[Choice]:
+    tp = request.prefill_tp or 1
+    architecture = context.architecture(request.model)
+    check_layout(architecture, Layout(tp=tp))
+    spreads = architecture.experts is not None and architecture.experts.count % tp == 0
+    return survey.choices([Layout(tp=tp, ep=ep) for ep in sorted({1, tp if spreads else 1})])
+
+
+def survey_space(context: Context, request: ServingRequest, demand: Demand) -> Space:
+    """Every deployment that its engine can start and that holds a request. Raises the reason if there is none."""
+    survey = _Survey(context, request, demand)
+    choices = survey.choices(_valid_layouts(context, request))
+    if not choices:
+        raise survey.failure()
+    offered = {(each.deployment.gpu.name, each.case.engine) for each in choices}
+    crowded = {(deployment.gpu.name, case.engine) for deployment, case in survey.too_small}
+    notes = [
+        f"{engine} is left out on {gpu}: it {obstacle}."
+        for (gpu, engine), obstacle in survey.obstacles.items()
+        if (gpu, engine) not in offered | crowded
+    ]
+    choices, unready_notes = _ready_to_start(choices)
+    prefillers = _pinned_prefillers(context, request, survey) if request.prefill_tp else choices
+    return Space(choices, [each for each in prefillers if each.can_be("prefill")], notes + unready_notes)
+
+
+def too_few_gpus(request: ServingRequest) -> DoesNotFitError:
+    if request.modes == ("disaggregated",):
+        return DoesNotFitError(
+            f"separate prefill and decode workers need more than {request.max_gpus} GPUs here, or a layout whose"
+            " cache the engine can move between them."
+        )
+    return DoesNotFitError(f"{request.replicas} replicas need more than the {request.max_gpus} GPUs of --max-gpus.")
 
 
 def at_loads(deployment: Deployment, row: Loads, concurrencies: Floats) -> Admission:
@@ -102,10 +239,16 @@ def at_loads(deployment: Deployment, row: Loads, concurrencies: Floats) -> Admis
     return admit(deployment, row.at(concurrencies))
 
 
+def flooded(deployment: Deployment, row: Loads) -> Admission:
+    """What it admits from more clients than it could ever run."""
+    return at_loads(deployment, row, np.array([_MAX_LOAD * deployment.layout.attention_dp]))
+
+
 def unqueued_loads(deployment: Deployment, row: Loads, growth: float, every_up_to: int = _EVERY_LOAD_UP_TO) -> Floats:
-    """Concurrencies up to the most that run at once: each small one, then steps of `growth`, on graph sizes."""
+    """Concurrencies that neither queue nor preempt: each small one, then steps of `growth`, on graph sizes."""
     groups = deployment.layout.attention_dp
-    most = at_loads(deployment, row, np.array([_MAX_LOAD * groups])).work.admitted[0]
+    full = flooded(deployment, row)
+    most = min(full.work.admitted[0], full.max_sequences[0] // groups)
     large = np.round(every_up_to * growth ** np.arange(np.log(_MAX_LOAD / every_up_to) / np.log(growth)) / 8) * 8
     per_group = np.unique(np.concatenate([np.arange(1, every_up_to), large, [most]]))
     return np.asarray(per_group[(per_group >= 1) & (per_group <= most)] * groups)

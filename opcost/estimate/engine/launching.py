@@ -1,0 +1,130 @@
+"""What every engine states about starting it: what it cannot run, and the commands for its workers and router."""
+
+from __future__ import annotations
+
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from opcost.estimate.engine.rules import ENGINE_RULES
+from opcost.estimate.forward.deployment import Deployment
+
+# A replica does both prefill and decode.
+Role = Literal["replica", "prefill", "decode"]
+# A flag with the value None or False is left out; one with True stands alone.
+Flags = Mapping[str, object]
+
+FRONT_PORT = 8000
+# An EAGLE drafter is a checkpoint of its own, which only the user can name.
+DRAFTER_PLACEHOLDER = "YOUR_EAGLE3_CHECKPOINT"
+_FP8_BLOCK = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a worker is run. The budget and the cap are one attention group's; None leaves a default alone."""
+
+    deployment: Deployment
+    role: Role = "replica"
+    token_budget: int
+    max_seqs: int
+    memory_fraction: float | None = None
+    prefix_cache: bool | None = None
+    draft_method: str | None = None
+    draft_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address:
+    host: str
+    port: int
+    # For the cache's transfer between separate workers.
+    side_port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A shell command, and by name the files that it reads."""
+
+    command: str
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
+class Launcher(ABC):
+    # The releases whose source the flags were checked against.
+    checked_against: ClassVar[str]
+    # The formats that the engine can make from a 16-bit checkpoint as it loads.
+    quantizes_to: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
+        """Why the engine cannot run this deployment in this role, if it cannot."""
+
+    @abstractmethod
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch: ...
+
+    @abstractmethod
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
+        """What listens on the front port. With `prefillers`, the replicas only decode."""
+
+    def notes(self, settings: Settings) -> list[str]:
+        """What the user must still do for the worker to be the one that was planned."""
+        if nodes_of(settings.deployment) > 1:
+            return ["a worker spans nodes: run its command on each of them, with NODE_RANK counting from 0."]
+        return []
+
+    def quantization(self, deployment: Deployment) -> str | None:
+        """The format to ask the engine for, where the checkpoint is in 16 bits and the plan is not."""
+        weights = deployment.formats.weights
+        is_made = deployment.architecture.quantization.weights == "bf16" and weights in self.quantizes_to
+        return weights if is_made else None
+
+    def needs_other_checkpoint(self, deployment: Deployment) -> bool:
+        differs = deployment.formats.weights != deployment.architecture.quantization.weights
+        return differs and not self.quantization(deployment)
+
+
+def flag_words(flags: Flags) -> str:
+    words = []
+    for flag, value in flags.items():
+        if value is True:
+            words.append(flag)
+        elif value:
+            words += [flag, str(value)]
+    return shlex.join(words)
+
+
+def checkpoint(deployment: Deployment) -> str:
+    return shlex.quote(deployment.architecture.repository)
+
+
+def cache_dtype(deployment: Deployment, names: Mapping[str, str]) -> str | None:
+    """The cache's dtype under the engine's name for it, unless it is 16 bits and would be so anyway."""
+    architecture = deployment.architecture
+    default = ENGINE_RULES[deployment.source.engine].default_cache_dtype(architecture, deployment.gpu)
+    planned = deployment.formats.kv_cache
+    return None if planned == (architecture.quantization.kv_cache or default) == "bf16" else names.get(planned)
+
+
+def nodes_of(deployment: Deployment) -> int:
+    return -(-deployment.layout.gpus // int(deployment.gpu.gpus_per_node))
+
+
+def splits_an_fp8_block(deployment: Deployment) -> str | None:
+    """Each GPU's slice of an expert must be whole blocks, since a block shares one scale."""
+    experts = deployment.architecture.experts
+    ways = deployment.layout.expert_tp
+    if (
+        experts
+        and deployment.formats.weights == "fp8_block"
+        and ways > 1
+        and experts.expert.width % (ways * _FP8_BLOCK)
+    ):
+        return f"cannot split block-fp8 experts of width {experts.expert.width} over {ways} GPUs; raise --ep"
+    return None

@@ -1,0 +1,111 @@
+"""Starting SGLang. The flags are from its `srt/server_args.py`, and the router's from sglang-router 0.3.2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opcost.architectures.recurrent import GatedDeltaNet
+from opcost.estimate.engine.launching import (
+    DRAFTER_PLACEHOLDER,
+    FRONT_PORT,
+    Address,
+    Flags,
+    Launch,
+    Launcher,
+    Role,
+    Settings,
+    cache_dtype,
+    checkpoint,
+    flag_words,
+    nodes_of,
+    splits_an_fp8_block,
+)
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.forward.deployment import Deployment
+from opcost.features.engines import is_before
+
+_ALGORITHMS = {"eagle": "EAGLE3", "mtp": "NEXTN", "ngram": "NGRAM"}
+_OLDEST_SM = 75
+_RENDEZVOUS_PORT = 20000
+
+
+def _attention_groups(deployment: Deployment) -> Flags:
+    groups = deployment.layout.attention_dp
+    if groups == 1:
+        return {}
+    if is_before(deployment.source.version, "1.0"):
+        return {"--dp-size": groups, "--enable-dp-attention": True}
+    return {"--attn-dp-size": groups}
+
+
+def _attention_backend(deployment: Deployment) -> str | None:
+    """The one whose kernels the tables measure, where it was not yet the default."""
+    is_blackwell_hybrid = deployment.gpu.sm_version // 10 == 10 and deployment.architecture.has_mixer(GatedDeltaNet)
+    return "trtllm_mha" if is_blackwell_hybrid and is_before(deployment.source.version, "0.5.14") else None
+
+
+def _speculation(settings: Settings) -> Flags:
+    """One chain of drafts. SGLang counts the target's own token among those that it verifies."""
+    if not settings.draft_method or not settings.draft_tokens:
+        return {}
+    has_model = settings.draft_method != "ngram"
+    return {
+        "--speculative-algorithm": _ALGORITHMS[settings.draft_method],
+        "--speculative-draft-model-path": settings.draft_method == "eagle" and DRAFTER_PLACEHOLDER,
+        "--speculative-num-steps": has_model and settings.draft_tokens,
+        "--speculative-eagle-topk": has_model and 1,
+        "--speculative-num-draft-tokens": settings.draft_tokens + 1,
+    }
+
+
+class SglangLauncher(Launcher):
+    checked_against = "SGLang 1.0.1, or 0.5.14 with an --engine-version below 1.0"
+    quantizes_to = ("fp8",)
+
+    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
+        if 0 < deployment.gpu.sm_version < _OLDEST_SM:
+            return f"has no kernels for {deployment.gpu.name}"
+        if role == "decode" and deployment.layout.pp > 1:
+            return "pipelines only the prefill side of separate workers"
+        return splits_an_fp8_block(deployment)
+
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
+        """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""
+        deployment = settings.deployment
+        layout = deployment.layout
+        # Left alone, the fraction would follow the chunk size, and the cache would not be the one planned with.
+        fraction = settings.memory_fraction or default_scheduler(deployment, settings.max_seqs).memory_fraction
+        flags = {
+            "--tp-size": layout.stage_gpus,
+            "--pp-size": layout.pp > 1 and layout.pp,
+            "--ep-size": layout.ep > 1 and layout.ep,
+            **_attention_groups(deployment),
+            "--max-running-requests": settings.max_seqs * layout.attention_dp,
+            "--chunked-prefill-size": settings.token_budget * layout.attention_dp,
+            "--context-length": context_len,
+            "--mem-fraction-static": fraction,
+            "--quantization": self.quantization(deployment),
+            "--kv-cache-dtype": cache_dtype(deployment, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
+            "--attention-backend": _attention_backend(deployment),
+            "--disable-radix-cache": settings.prefix_cache is False,
+            **_speculation(settings),
+            "--host": address.host != "localhost" and address.host,
+            "--port": address.port,
+            "--disaggregation-bootstrap-port": settings.role == "prefill" and address.side_port,
+            "--disaggregation-mode": settings.role != "replica" and settings.role,
+        }
+        command = f"python -m sglang.launch_server --model-path {checkpoint(deployment)} {flag_words(flags)}"
+        if nodes_of(deployment) > 1:
+            command += f" --nnodes {nodes_of(deployment)} --dist-init-addr {address.host}:{_RENDEZVOUS_PORT}"
+            command += " --node-rank $NODE_RANK"
+        return Launch(command)
+
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch:
+        words = [f"python -m sglang_router.launch_router --port {FRONT_PORT} --policy power_of_two"]
+        if prefillers:
+            words.append("--pd-disaggregation")
+            words += [f"--prefill {each.url} {each.side_port}" for each in prefillers]
+            words += [f"--decode {each.url}" for each in replicas]
+        else:
+            words += ["--worker-urls", *(each.url for each in replicas)]
+        return Launch(" ".join(words))

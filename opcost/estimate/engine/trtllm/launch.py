@@ -1,0 +1,153 @@
+"""Starting TensorRT-LLM. The flags are from its `commands/serve.py`, and the rest from its `docs/source/features/`.
+
+What only later releases take as a flag goes in the config file, which all of 1.x read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from opcost.architectures.attention import Attention
+from opcost.architectures.layers import Architecture
+from opcost.estimate.engine.launching import (
+    DRAFTER_PLACEHOLDER,
+    FRONT_PORT,
+    Address,
+    Launch,
+    Launcher,
+    Role,
+    Settings,
+    checkpoint,
+    flag_words,
+    nodes_of,
+    splits_an_fp8_block,
+)
+from opcost.estimate.forward.deployment import Deployment
+from opcost.features.engines import is_before
+
+# The first and last SM versions with kernels for each format. Hopper runs MXFP4 experts weight-only.
+_SM_VERSIONS = {
+    "bf16": (80, math.inf),
+    "fp8": (89, math.inf),
+    "fp8_block": (90, 103),
+    "nvfp4": (100, math.inf),
+    "mxfp4": (90, math.inf),
+    "int4": (80, 103),
+}
+# Families whose layers come in equal groups: some with a window, then one without.
+_FULL_LAYER_COMES_LAST = ("gpt_oss", "gemma2", "gemma3", "cohere2")
+
+
+def _yaml(config: Mapping[str, object]) -> str:
+    import yaml
+
+    return str(yaml.safe_dump(dict(config), sort_keys=False, default_flow_style=False)).rstrip()
+
+
+def _speculation(settings: Settings) -> dict[str, object]:
+    if settings.draft_method == "mtp":
+        return {"decoding_type": "MTP", "num_nextn_predict_layers": settings.draft_tokens}
+    if settings.draft_method == "ngram":
+        return {"decoding_type": "NGram", "max_draft_len": settings.draft_tokens}
+    if is_before(settings.deployment.source.version, "1.3.0rc0"):
+        drafter = {"decoding_type": "Eagle", "speculative_model_dir": DRAFTER_PLACEHOLDER}
+    else:
+        drafter = {"decoding_type": "Eagle3", "speculative_model": DRAFTER_PLACEHOLDER}
+    return {**drafter, "max_draft_len": settings.draft_tokens}
+
+
+def _windows(architecture: Architecture, context_len: int) -> list[int] | None:
+    """Each layer's window, as a pattern that repeats. Unless told, the engine keeps every token in every layer."""
+    layers = {mixer.window: count for mixer, count in architecture.mixers if isinstance(mixer, Attention)}
+    full_layers = layers.pop(None, 0)
+    if len(layers) != 1 or (full_layers and architecture.family not in _FULL_LAYER_COMES_LAST):
+        return None
+    window = min(next(iter(layers)) or context_len, context_len)
+    return [window] * (architecture.layer_count // full_layers - 1) + [context_len] if full_layers else [window]
+
+
+def _config(settings: Settings, context_len: int) -> dict[str, object]:
+    deployment = settings.deployment
+    config: dict[str, object] = {}
+    if settings.role == "prefill" or settings.draft_method == "ngram":
+        config["disable_overlap_scheduler"] = True
+    if settings.role != "prefill":
+        # By default only a few batch sizes have a graph, and all others run kernel by kernel.
+        config["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": settings.max_seqs}
+    if deployment.layout.attention_dp > 1:
+        config["enable_attention_dp"] = True
+    cache = {
+        "dtype": "fp8" if deployment.formats.kv_cache == "fp8" else None,
+        "free_gpu_memory_fraction": settings.memory_fraction,
+        "max_attention_window": _windows(deployment.architecture, context_len),
+        "enable_block_reuse": settings.prefix_cache,
+    }
+    if given := {name: value for name, value in cache.items() if value is not None}:
+        config["kv_cache_config"] = given
+    if settings.role != "replica":
+        # Without a backend the worker starts, and then rejects every request.
+        config["cache_transceiver_config"] = {"backend": "NIXL"}
+    if settings.draft_method:
+        config["speculative_config"] = _speculation(settings)
+    return config
+
+
+def _servers(addresses: Sequence[Address]) -> dict[str, object]:
+    return {"num_instances": len(addresses), "urls": [f"{each.host}:{each.port}" for each in addresses]}
+
+
+class TrtllmLauncher(Launcher):
+    checked_against = "TensorRT-LLM 1.3"
+
+    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
+        gpu = deployment.gpu
+        weights = deployment.formats.weights
+        first, last = _SM_VERSIONS.get(weights, (math.inf, math.inf))
+        if gpu.sm_version and not first <= gpu.sm_version <= last:
+            return f"has no {weights} kernels for {gpu.name}"
+        if deployment.layout.attention_dp > 1 and deployment.layout.tp > 1:
+            return "gives each attention group a single GPU"
+        return splits_an_fp8_block(deployment)
+
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
+        deployment = settings.deployment
+        layout = deployment.layout
+        file = f"{settings.role}.yaml"
+        config_flag = "--extra_llm_api_options" if is_before(deployment.source.version, "1.3.0rc0") else "--config"
+        flags = {
+            "--tp_size": layout.stage_gpus,
+            "--pp_size": layout.pp > 1 and layout.pp,
+            "--ep_size": deployment.architecture.experts and layout.ep,
+            "--max_batch_size": settings.max_seqs,
+            "--max_num_tokens": settings.token_budget,
+            "--max_seq_len": context_len,
+            "--host": address.host != "localhost" and address.host,
+            "--port": address.port,
+            config_flag: file,
+        }
+        command = f"trtllm-serve {checkpoint(deployment)} {flag_words(flags)}"
+        if nodes_of(deployment) > 1:
+            srun = f"srun --nodes {nodes_of(deployment)} --ntasks {layout.gpus} --mpi pmix"
+            command = f"{srun} trtllm-llmapi-launch {command}"
+        return Launch(command, {file: _yaml(_config(settings, context_len))})
+
+    def notes(self, settings: Settings) -> list[str]:
+        deployment = settings.deployment
+        notes = [f"TensorRT-LLM refuses prompts above its token budget, here {settings.token_budget:,}."]
+        if deployment.formats.kv_cache == "bf16" and deployment.architecture.quantization.kv_cache == "fp8":
+            notes.append("the plan is for a bf16 cache, but TensorRT-LLM takes the fp8 that the checkpoint declares.")
+        return notes
+
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
+        """It has a router only for separate workers."""
+        if not prefillers:
+            return None
+        config = {
+            "hostname": "localhost",
+            "port": FRONT_PORT,
+            "backend": "pytorch",
+            "context_servers": _servers(prefillers),
+            "generation_servers": _servers(replicas),
+        }
+        return Launch("trtllm-serve disaggregated -c router.yaml", {"router.yaml": _yaml(config)})

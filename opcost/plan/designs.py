@@ -1,0 +1,208 @@
+"""What a simulated search tries: designs, their scheduler settings, and each one's ladder of sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.features.progress import progress
+from opcost.plan.ceilings import Ceiling, Ceilings
+from opcost.plan.demand import Demand
+from opcost.plan.options import doubt_factor
+from opcost.plan.request import ServingRequest
+from opcost.plan.space import Choice, Space, flooded
+
+_BUDGETS = (512, 2048, 8192, 16384)
+# Below this cap vLLM would capture fewer graphs.
+_LEAST_USUAL_CAP = 256
+# Caps to try, as shares of the sequences at which the closed form reaches a limit.
+_CAP_SHARES = (0.85, 0.65)
+_PREFILL_KINDS = 2
+# Prompts queue long before their workers are fully used; decoding sequences only slow down.
+_PREFILL_USE = 0.75
+_RUNG_RATIO = 0.97
+_RUNGS = 200
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Design:
+    """All of a configuration but its size. With `prefill`, the replicas only decode."""
+
+    choice: Choice
+    ceiling: Ceiling
+    doubt: float
+    token_budget: int
+    max_seqs: int
+    # Of one replica.
+    clients: int | None = None
+    prefill: Choice | None = None
+    prefill_per_s: float = math.inf
+
+    @property
+    def gpu(self) -> str:
+        return self.choice.deployment.gpu.name
+
+    def has_room_for(self, rate_per_s: float) -> bool:
+        """Whether the cap lets a replica run as many sequences as this rate needs at the least."""
+        return self.max_seqs * self.choice.deployment.layout.attention_dp >= self.ceiling.running_at(rate_per_s)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    """A design's size and load, with its ranking figure, of which less is better."""
+
+    replicas: int
+    prefill_workers: int = 0
+    # In a closed loop, the closed form's guess.
+    rate_per_s: float
+    total_gpus: int
+    score: float
+
+
+def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int:
+    """The engine's default, unless the cache holds far fewer: every slot costs graphs and start-up time."""
+    if request.max_seqs:
+        return request.max_seqs
+    held = ceiling.running[-1] / choice.deployment.layout.attention_dp
+    roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
+    return min(default_scheduler(choice.deployment).max_seqs, choice.token_budget, int(roomy))
+
+
+def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
+    """Budgets and caps beside the usual ones. A budget only matters where prompts are chunked into mixed steps."""
+    deployment = design.choice.deployment
+    rules = default_scheduler(deployment)
+    if not request.token_budget and rules.chunks_prompts and rules.mixes_steps and not design.prefill:
+        for budget in sorted(set(_BUDGETS) - {design.token_budget}):
+            if budget >= (request.max_seqs or 1):
+                yield replace(design, token_budget=budget, max_seqs=min(design.max_seqs, budget))
+    if not request.max_seqs and not design.clients:
+        at_limit = design.ceiling.most_running / deployment.layout.attention_dp
+        caps = {8 * round(share * at_limit / 8) or max(round(share * at_limit), 1) for share in _CAP_SHARES}
+        yield from (replace(design, max_seqs=cap) for cap in sorted(caps, reverse=True) if cap < design.max_seqs)
+
+
+def _can_be_simulated(prefill: Choice, decode: Choice) -> bool:
+    """The simulator's prefill workers have the replicas' layout, or split every layer as the replicas split theirs."""
+    if prefill.deployment.source != decode.deployment.source or not prefill.can_hand_over_to(decode):
+        return False
+    layout = prefill.deployment.layout
+    spreads = decode.deployment.layout.ep > 1
+    return prefill is decode or (layout.gpus == layout.tp and layout.ep == (layout.tp if spreads else 1))
+
+
+def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
+    """Each at its usual settings. A decode worker is paired with the prefill workers that do most for a GPU."""
+    every = [*space.choices, *space.prefillers] if request.prefill_tp else space.choices
+    ceilings = {
+        id(each): Ceilings(context, request, demand, each) for each in progress(every, len(every), "Pricing layouts")
+    }
+    separates = "disaggregated" in request.modes
+    longest = min(demand.longest_prompt, space.choices[0].deployment.architecture.max_positions)
+    roomy = [each for each in space.prefillers if flooded(each.deployment, each.loads).cache_tokens[0] > longest]
+    prefillers = [(each, ceilings[id(each)].prefiller_per_s()) for each in roomy or space.prefillers if separates]
+    prefillers.sort(key=lambda pair: (-pair[1] / pair[0].gpus, pair[0].gpus))
+
+    def design(choice: Choice, ceiling: Ceiling, prefill: Choice | None = None) -> Design:
+        deployments = [each.deployment for each in (prefill, choice) if each]
+        return Design(
+            choice=choice,
+            ceiling=ceiling,
+            doubt=doubt_factor(context, request, deployments),
+            token_budget=choice.token_budget,
+            max_seqs=_usual_cap(request, choice, ceiling),
+            prefill=prefill,
+        )
+
+    designs = []
+    for choice in space.choices:
+        if "aggregated" in request.modes:
+            alone = design(choice, ceilings[id(choice)].replica())
+            designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
+        if separates and choice.can_be("decode"):
+            partners = [pair for pair in prefillers if _can_be_simulated(pair[0], choice)]
+            ceiling = ceilings[id(choice)].decoder()
+            for prefill, prefill_per_s in partners[:_PREFILL_KINDS]:
+                designs.append(replace(design(choice, ceiling, prefill), prefill_per_s=prefill_per_s))
+    return designs
+
+
+@dataclass(frozen=True)
+class Ladders:
+    """A ladder lists a design's sizes at the given load, or its loads at the largest size, most ambitious first."""
+
+    request: ServingRequest
+    demand: Demand
+
+    def rung(self, design: Design, replicas: int, prefill_workers: int, rate_per_s: float) -> Rung:
+        gpus = replicas * design.choice.gpus + prefill_workers * (design.prefill.gpus if design.prefill else 0)
+        price = design.choice.gpu_price
+        score = gpus * (price or 1.0)
+        if not self.demand.rate_per_s:
+            score = (gpus * price if price else 1.0) / rate_per_s
+        return Rung(
+            replicas=replicas, prefill_workers=prefill_workers, rate_per_s=rate_per_s, total_gpus=gpus, score=score
+        )
+
+    def largest(self, design: Design) -> tuple[int, int] | None:
+        """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
+        request = self.request
+        most = request.max_gpus // design.choice.gpus
+        counts = [request.replicas] if request.replicas else range(1, most + 1)
+        sizes = []
+        for replicas in counts:
+            left = request.max_gpus - replicas * design.choice.gpus
+            if design.prefill:
+                prefillers = request.prefill_workers or max(left // design.prefill.gpus, 1)
+                if prefillers * design.prefill.gpus <= left:
+                    sizes.append((replicas, prefillers))
+            elif left >= 0:
+                sizes.append((replicas, 0))
+
+        def balanced_per_s(size: tuple[int, int]) -> tuple[float, int]:
+            prefill_per_s = size[1] * design.prefill_per_s * _PREFILL_USE if design.prefill else math.inf
+            return min(size[0] * design.ceiling.most_per_s, prefill_per_s), size[0]
+
+        return max(sizes, key=balanced_per_s, default=None)
+
+    def _sizes(self, design: Design, rate_per_s: float, load_factor: float) -> list[Rung]:
+        request = self.request
+        needed_per_s = rate_per_s * load_factor
+        fewest = math.ceil(needed_per_s / design.ceiling.most_per_s)
+        if request.replicas and request.replicas < fewest:
+            return []
+        if not design.prefill:
+            counts = (
+                [request.replicas] if request.replicas else range(fewest, request.max_gpus // design.choice.gpus + 1)
+            )
+            sizes = [(replicas, 0) for replicas in counts]
+        else:
+            uses = _RUNG_RATIO ** np.arange(_RUNGS)
+            decoders = np.ceil(needed_per_s / (uses * design.ceiling.most_per_s)).astype(int).tolist()
+            prefillers = np.ceil(needed_per_s / (uses * _PREFILL_USE * design.prefill_per_s)).astype(int).tolist()
+            pairs = zip(decoders, prefillers, strict=True)
+            sizes = [(request.replicas or decode, request.prefill_workers or prefill) for decode, prefill in pairs]
+        rungs = [self.rung(design, *size, rate_per_s) for size in dict.fromkeys(sizes)]
+        return [rung for rung in rungs if rung.total_gpus <= request.max_gpus]
+
+    def of(self, design: Design, load_factor: float) -> list[Rung]:
+        """Only rungs that the closed form allows at `load_factor` times their load."""
+        if not design.ceiling.most_per_s or not design.prefill_per_s:
+            return []
+        if self.demand.rate_per_s:
+            return self._sizes(design, self.demand.rate_per_s, load_factor)
+        size = self.largest(design)
+        if size is None:
+            return []
+        replicas, prefill_workers = size
+        if design.clients:
+            each_per_s = np.interp(design.clients, design.ceiling.running, design.ceiling.rate_per_s)
+            return [self.rung(design, replicas, 0, replicas * float(each_per_s))]
+        most_per_s = min(replicas * design.ceiling.most_per_s, max(prefill_workers, 1) * design.prefill_per_s)
+        rates = most_per_s / load_factor * _RUNG_RATIO ** np.arange(_RUNGS)
+        return [self.rung(design, *size, float(f"{rate:.3g}")) for rate in rates.tolist() if rate >= 1e-3]

@@ -1,0 +1,118 @@
+"""What both searches find, and how their findings are ranked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.estimate.engine.costs import engine_profile
+from opcost.estimate.engine.launching import Settings
+from opcost.estimate.forward.deployment import Deployment, Layout
+from opcost.plan.frontier import pareto_rows
+from opcost.plan.request import LAYOUT_NAMES, ServingRequest
+from opcost.plan.result import Row
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Equal workers of one role."""
+
+    settings: Settings
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """One configuration. Its last pool is the one that decodes."""
+
+    row: dict[str, Any]
+    pools: tuple[Pool, ...]
+    # The ranking figure, turned so that less is better; and the same after the margin on a doubtful layout.
+    score: float
+    standing: float
+    # Decides between equal standings; less is better.
+    tie_break: tuple[float, ...]
+    notes: Sequence[str] = ()
+
+    @property
+    def order(self) -> tuple[float, bool, tuple[float, ...]]:
+        return self.standing, self.standing > self.score, self.tie_break
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    # Those that meet the limits, best first, one for each deployment and mode.
+    ranked: Sequence[Option]
+    frontier: Sequence[Row]
+    load_curve: Sequence[Row]
+    headroom: float
+    ranked_by: str
+    searched: int
+    qualified: int
+    notes: Sequence[str] = ()
+
+
+def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
+    """Whether the search, not the user, chose a kind of layout that no body of measured runs validates."""
+    return (layout.pp > 1 and not request.pp) or (layout.attention_dp > 1 and not request.attention_dp)
+
+
+def slow_end(context: Context, deployment: Deployment, *, is_separate: bool = False) -> float:
+    """The factor on step times at the slow end of the engine's 90% range, as measured on runs that were left out."""
+    profile = engine_profile(context.export.sections, deployment.source)
+    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width if is_separate else 0))
+
+
+def doubt_factor(context: Context, request: ServingRequest, deployments: Sequence[Deployment]) -> float:
+    """How many times better than a plain layout a configuration must look to be ranked above it.
+
+    Among thousands of candidates, the best-looking is often the one whose prediction errs the most in its favour.
+    So a pipeline, attention groups or separate workers are ranked by the slow end of their range.
+    """
+    is_separate = len(deployments) > 1 and len(request.modes) > 1
+    if is_separate or any(is_unvouched(request, each.layout) for each in deployments):
+        return slow_end(context, deployments[-1], is_separate=is_separate)
+    return 1.0
+
+
+def ranked(options: Iterable[Option]) -> list[Option]:
+    """Best first. Each deployment and mode is listed once, or the list would be the winner at five loads."""
+    best: dict[tuple[Deployment, int], Option] = {}
+    for option in sorted(options, key=lambda each: each.order):
+        best.setdefault((option.pools[-1].settings.deployment, len(option.pools)), option)
+    return list(best.values())
+
+
+def frontier_of(rows: Sequence[Row]) -> list[Row]:
+    """The rows that no other beats in both speed per user and cost, or without prices throughput per GPU."""
+    speed = np.array([row["tokens_per_s_per_user"] for row in rows])
+    economy = np.array([-row.get("cost_per_million_tokens", -row["tokens_per_s_per_gpu"]) for row in rows])
+    return [rows[position] for position in pareto_rows(speed, economy)]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def describe_ways(row: Row, prefix: str = "") -> str:
+    sizes = {name.replace("_", "-"): row[prefix + name] for name in LAYOUT_NAMES}
+    return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
+
+
+def describe_workers(row: Row) -> str:
+    """Such as `4 replicas (tp 2)`, or `3 prefill workers (tp 1) and 1 decode worker (tp 2)`."""
+    if row["mode"] == "aggregated":
+        return f"{counted(row['replicas'], 'replica')} ({describe_ways(row)})"
+    copies = 1 if row["simulated"] else row["replicas"]
+    prefill = counted(copies * row["prefill_workers"], "prefill worker")
+    decode = counted(copies * row["decode_workers"], "decode worker")
+    return f"{prefill} ({describe_ways(row, 'prefill_')}) and {decode} ({describe_ways(row)})"
+
+
+def describe(row: Row) -> str:
+    return f"{row['engine']} with {describe_workers(row)} on {row['total_gpus']:,} x {row['gpu']}"

@@ -1,0 +1,74 @@
+"""What pages say, and how the report draws them."""
+
+import html
+import re
+from pathlib import Path
+
+import pytest
+
+from opcost.cli.chart import render_chart
+from opcost.cli.labels import part_label
+from opcost.cli.page import Chart, Guide, Page, Point, Series, Table
+from opcost.cli.report import render_html
+
+SIMULATE = "simulate Qwen3-8B --gpu h100 --requests 200 --slo ttft_p99_ms=400 --report r.html --request-rate"
+
+
+def headings():
+    return re.findall("<h2>(.*?)</h2>", Path("r.html").read_text())
+
+
+def test_points_and_limits_are_placed_in_percent_of_round_axes():
+    points = [Point(10, 20), Point(37, 75, mark="failing")]
+    drawn = render_chart(Chart("t", "x", "y", [Series("s", points)], [Guide("y", 60, "limit")]))
+    assert '<svg x="25.0%" y="75.0%">' in drawn  # the axes end at 40 and 80
+    assert 'class="limit" x1="0" x2="100%" y1="25.0%"' in drawn
+    assert drawn.count('class="cross"') == 1
+    # Text inside a viewBox would shrink with the screen.
+    assert all("<text" not in scaled for scaled in re.findall("<svg viewBox.*?</svg>", drawn))
+
+
+@pytest.mark.parametrize("y", [0, float("inf"), 1e-9, 1e15])
+def test_any_value_can_be_drawn(y):
+    drawn = render_chart(Chart("t", "x", "y", [Series("s", [Point(0, y, (0, y)), Point(0, 1)])], may_be_log=True))
+    assert not re.search(r'"[^"]*(nan|inf)', drawn.split("<title>")[0])
+
+
+def test_a_table_too_wide_for_a_phone_labels_each_cell():
+    wide = Table("", ["name", *(f"result{number}" for number in range(6))], [["a", *"123456"]])
+    drawn = render_html(Page("t", [wide, Table("", ["name", "ms"], [["a", "1"]])]))
+    assert re.findall('<table class="(.*?)"', drawn) == ["wide", "narrow"]
+    assert '<td data-label="result5">6</td>' in drawn
+
+
+def test_no_label_is_doubled():
+    assert part_label("prefill_attention", "prefill") == "prefill attention"
+    assert part_label("experts", "decode") == "decode experts"
+    assert part_label("decode_attention", "prefill") == "decode attention, in steps with prompts"
+
+
+def test_a_plans_report_and_terminal_lead_with_the_same_answer(cli):
+    flags = "--gpu h100,h200 --gpu-price 2.5,3.5 --engine vllm --max-gpus 1 --requests 200 --output-len 40"
+    shown = cli("plan serving Qwen3-8B --request-rate 4 --slo ttft_p99_ms=900 --report r.html", flags).out
+    report = Path("r.html").read_text()
+    answer = shown.splitlines()[0]
+    assert answer.startswith("Rent 1 x h100_sxm for $2.50 an hour ($4.34 per million output tokens)")
+    assert "load before a limit breaks" in answer
+    assert "90% range" in answer
+    assert f'<body>\n<p class="lead">{html.escape(answer)}</p>' in report
+    assert headings()[0] == "Best on each kind of GPU"
+    assert "limit on p99 TTFT: 900" in report
+    assert 'class="failing"' in report
+    assert "<b>TTFT</b>: time to first token" in report
+    assert "vllm bench serve" in shown
+
+
+def test_a_simulations_report_plots_distributions_queue_and_cache(cli):
+    assert cli(SIMULATE, "5").out.splitlines()[0].endswith("Every limit is met.")
+    assert {"Distribution of TTFT", "Distribution of TPOT", "Queue over time", "Cache over time"} <= set(headings())
+
+
+def test_a_load_curve_says_where_the_limits_break(cli):
+    shown = cli(SIMULATE, "inf,2,200").out
+    assert shown.startswith("The deployment meets the limits up to 2 requests/s offered, and fails at 200.")
+    assert "Load curve: TTFT, with 90% ranges" in headings()
