@@ -23,6 +23,11 @@ SEARCH = (
     " --max-ttft-ms 2000 --max-tpot-ms 30",
     f"default --model-path {MODEL} --system {GPU} --total-gpus 8 --isl 4000 --osl 1000 --ttft 2000 --tpot 30",
 )
+TRAFFIC_SEARCH = (
+    "plan serving meta-llama/Llama-3.3-70B-Instruct --weights fp8 --gpu h100,h200,b200 --gpu-price 2.5,3.5,5.5"
+    " --max-gpus 64 --request-rate 40 --input-len 2500 --input-len-std 1000 --output-len 300 --output-len-std 200"
+    " --prefix-len 1500 --slo ttft_p99_ms=1500 --slo tpot_p95_ms=40"
+)
 ESTIMATE = (
     f"estimate serving {MODEL} --gpu {GPU} --engine {ENGINE} --engine-version {VERSION}"
     " --tp 2 --concurrency 32 --input-len 4000 --output-len 500",
@@ -36,6 +41,7 @@ PEER_BATCH_CASES = 500
 @dataclass(frozen=True)
 class Timing:
     seconds: float
+    cpu_seconds: float
     peak_mb: float
     stdout: str
 
@@ -48,14 +54,22 @@ def time_process(command: list[str]) -> Timing:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")
-    return Timing(time.perf_counter() - started, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), stdout)
+    peak_mb = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return Timing(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_mb, stdout)
 
 
-def side_by_side(ours: list[str], theirs: list[str], repeats: int) -> tuple[Timing, Timing]:
-    """Alternate the two, so that a busy machine slows both, and keep each one's median run."""
-    pairs = [(time_process(ours), time_process(theirs)) for _ in range(repeats)]
-    first, second = (sorted(runs, key=lambda run: run.seconds)[repeats // 2] for runs in zip(*pairs, strict=True))
-    return first, second
+def in_turns(commands: list[list[str]], repeats: int) -> list[Timing]:
+    """Take turns, so that a busy machine slows all alike, and keep each command's median run."""
+    rounds = [[time_process(command) for command in commands] for _ in range(repeats)]
+    return [sorted(runs, key=lambda run: run.seconds)[repeats // 2] for runs in zip(*rounds, strict=True)]
+
+
+def compare(title: str, ours: Timing, theirs: Timing) -> None:
+    print(
+        f"{title}: {ours.seconds:.2f} s in {ours.peak_mb:.0f} MB against {theirs.seconds:.2f} s in"
+        f" {theirs.peak_mb:.0f} MB, ratio {ours.seconds / theirs.seconds:.3f}; CPU time {ours.cpu_seconds:.2f} s"
+        f" against {theirs.cpu_seconds:.2f} s, ratio {ours.cpu_seconds / theirs.cpu_seconds:.3f}"
+    )
 
 
 def batch_ms_per_case(peer_python: Path) -> tuple[float, float, float]:
@@ -83,19 +97,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer_environment", type=Path, help="a virtual environment with aiconfigurator==0.12.0")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--searches-only", action="store_true")
     arguments = parser.parse_args()
-    ours, peer = [sys.executable, "-m", "opcost"], [str(arguments.peer_environment / "bin" / "aiconfigurator"), "cli"]
+    ours = [sys.executable, "-m", "opcost"]
+    peer = [str(arguments.peer_environment / "bin" / "aiconfigurator"), "cli"]
 
-    search, cold = (
-        side_by_side(ours + mine.split(), peer + theirs.split(), arguments.repeats)
-        for mine, theirs in (SEARCH, ESTIMATE)
-    )
-    for title, (mine, theirs) in (("8-GPU search", search), ("cold estimate", cold)):
-        print(
-            f"{title}: {mine.seconds:.2f} s in {mine.peak_mb:.0f} MB against {theirs.seconds:.2f} s in"
-            f" {theirs.peak_mb:.0f} MB, ratio {mine.seconds / theirs.seconds:.3f}"
-        )
-    print(next(line for line in search[0].stdout.splitlines() if "configurations" in line))
+    searches = [ours + SEARCH[0].split(), ours + TRAFFIC_SEARCH.split(), peer + SEARCH[1].split()]
+    plain, simulated, peer_search = in_turns(searches, arguments.repeats)
+    compare("8-GPU search", plain, peer_search)
+    print(next(line for line in plain.stdout.splitlines() if "configurations" in line))
+    compare("simulated search of 3 GPU kinds, against the same peer search", simulated, peer_search)
+    if arguments.searches_only:
+        return
+    compare("cold estimate", *in_turns([ours + ESTIMATE[0].split(), peer + ESTIMATE[1].split()], arguments.repeats))
     first_ms, warm_ms, peer_ms = batch_ms_per_case(arguments.peer_environment / "bin" / "python")
     print(
         f"per estimate in a batch of {BATCH_CASES:,}: {first_ms:.3f} ms at first and {warm_ms:.3f} ms warm against"

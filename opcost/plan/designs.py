@@ -17,7 +17,7 @@ from opcost.plan.options import doubt_factor
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import Choice, Space, flooded
 
-_BUDGETS = (512, 2048, 8192, 16384)
+_BUDGETS = (512, 1024, 2048, 8192, 16384)
 # Below this cap vLLM would capture fewer graphs.
 _LEAST_USUAL_CAP = 256
 # Caps to try, as shares of the sequences at which the closed form reaches a limit.

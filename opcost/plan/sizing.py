@@ -19,8 +19,9 @@ _STRIDE = 1.5
 # Past the first of these, only what could win or lead on its GPU is simulated. Past the second, the search ends.
 _LISTING_REQUESTS = 60_000
 _MOST_REQUESTS = 600_000
-# Other settings shift time between prompts and decoding. They do not mend a design that is further off than this.
+# Other settings shift time between prompts and decoding. They do not mend a wait that is further off than this.
 _MENDABLE = 1.5
+# A sketch that misses by no more than these may hold at full scale.
 _NEAR = 1.12
 _NEAR_TTFT = 1.6
 _ROUNDING = 1e-9
@@ -54,20 +55,25 @@ def _is_near_miss(sketch: Outcome) -> bool:
     )
 
 
+def _strain_on(miss: Outcome, *names: str) -> float:
+    """The worst on any statistic of these latencies, or on these other results."""
+    return max((strain for name, strain in miss.strains.items() if (latency_of(name) or name) in names), default=0.0)
+
+
 def _slows_decoding(miss: Outcome) -> bool:
-    return any(strain > 1 and latency_of(name) in ("tpot", "itl") for name, strain in miss.strains.items())
+    return _strain_on(miss, "tpot", "itl", "preemptions") > 1
 
 
 def _might_mend(usual: Design, other: Design, miss: Outcome) -> bool:
     """A smaller budget or cap favours decoding at the prompts' expense, and a larger budget does the reverse."""
     if FITS in miss.strains:
         return other.token_budget < usual.token_budget  # it leaves more memory to the cache
-    broken = {latency_of(name) or name for name, strain in miss.strains.items() if strain > 1}
-    if other.token_budget > usual.token_budget:
-        return not broken & {"tpot", "itl", "preemptions"} and miss.strain <= _MENDABLE
-    if broken & {"ttft", KEEPS_UP} and miss.strain > _MENDABLE:
+    waiting = _strain_on(miss, "ttft", "request_latency", KEEPS_UP)
+    if other.token_budget == usual.token_budget:
+        return _slows_decoding(miss) and waiting <= 1
+    if other.token_budget > usual.token_budget and _slows_decoding(miss):
         return False
-    return bool(broken & {"itl", "preemptions"}) or (broken != {KEEPS_UP} and miss.strain <= _MENDABLE)
+    return waiting <= _MENDABLE and _strain_on(miss, KEEPS_UP) <= _NEAR
 
 
 class Sizing:
@@ -81,11 +87,13 @@ class Sizing:
         self.found: list[Sized] = []
         self.unexamined = 0
 
+    def _best_on(self, gpu: str) -> float:
+        return next((each.standing for each in self.found if each.design.gpu == gpu), math.inf)
+
     def _outcome(self, design: Design, rung: Rung) -> Outcome:
-        """A sketch decides, unless it is a close call on a rung that would lead."""
+        """A sketch decides, unless it is a close call on a rung that would be the best on its kind of GPU."""
         sketch = self._trials.outcome(design, rung, self.load_factor, SKETCH)
-        would_lead = not self.found or rung.score * design.doubt <= self.found[0].standing
-        if would_lead and _is_near_miss(sketch):
+        if rung.score * design.doubt <= self._best_on(design.gpu) and _is_near_miss(sketch):
             return self._trials.outcome(design, rung, self.load_factor, FULL)
         return sketch
 
@@ -99,7 +107,7 @@ class Sizing:
             return math.inf
         leader = self.found[0]
         to_lead = leader.standing * (1 + _ROUNDING)
-        to_lead_its_gpu = next((each.standing for each in self.found if each.design.gpu == design.gpu), math.inf)
+        to_lead_its_gpu = self._best_on(design.gpu)
         to_be_listed = 0.0
         if self._trials.simulated_requests < _LISTING_REQUESTS:
             top = self._request.top

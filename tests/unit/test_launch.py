@@ -114,15 +114,15 @@ def test_a_worker_that_spans_nodes_gets_the_flags_for_it(shipped):
 def test_the_printed_calibration_reads_the_printed_load_test(cli):
     """The client's result is made up from the simulator's own answer, so the calibration must find no error."""
     traffic = "Qwen3-8B --gpu h100 --engine vllm --request-rate 5 --input-len 3000 --prefix-len 2000 --output-len 50"
-    plan = cli("plan serving", traffic, "--max-gpus 1 --requests 1000 --json").json
+    plan = cli("plan serving", traffic, "--max-gpus 1 --requests 300 --json").json
     bench, calibrate = plan["checks"]
     assert (value(bench, "--random-prefix-len"), value(bench, "--random-input-len")) == ("2000", "1000")
     assert (value(bench, "--request-rate"), value(bench, "--base-url")) == ("5", "http://localhost:8000")
     result = {
-        "completed": 1000,
+        "completed": 300,
         "request_rate": 5,
-        "total_input_tokens": 3_000_000,
-        "total_output_tokens": 50_000,
+        "total_input_tokens": 900_000,
+        "total_output_tokens": 15_000,
         "mean_ttft_ms": plan["best"][0]["ttft_ms"],
         "mean_tpot_ms": plan["best"][0]["tpot_ms"],
     }

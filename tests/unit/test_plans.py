@@ -27,7 +27,7 @@ def test_the_winner_equals_exhaustive_search(shipped):
     assert winner["output_tokens_per_s"] == pytest.approx(2 * expected.tokens_per_s_per_gpu)
 
 
-@pytest.mark.parametrize("load", [{}, {"request_rate": 2}], ids=["closed form", "simulated"])
+@pytest.mark.parametrize("load", [{}, {"request_rate": 2, "requests": 100}], ids=["closed form", "simulated"])
 def test_rows_keep_the_keys_of_the_first_release(shipped, load):
     plan = shipped.plan_serving(**SMALL, engine="vllm", max_gpus=1, gpu_price=2, **load)
     for row in (*plan.best, *plan.frontier):

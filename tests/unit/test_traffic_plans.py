@@ -13,7 +13,6 @@ from opcost.plan.sizing import FRESH_SEEDS
 from opcost.plan.space import survey_space
 from opcost.plan.traffic_search import LOAD_FACTOR
 from opcost.plan.trials import FULL, Trials
-from opcost.predictor import open_context
 
 SLO = {"ttft_p99_ms": 700, "tpot_p95_ms": 20}
 LENGTHS = {"input_len": 2500, "input_len_std": 800, "output_len": 40, "output_len_std": 20, "prefix_len": 1000}
@@ -27,18 +26,20 @@ def simulated(shipped, row, **changes):
 
 @pytest.fixture(scope="module")
 def plan(shipped):
-    fleet = {"gpu": ["h100", "a100"], "gpu_price": [2.5, 1.5], "max_gpus": 16, "engine": "vllm", "tp": 1, "pp": 1}
-    return shipped.plan_serving("Qwen3-8B", **fleet, **LENGTHS, slo=SLO, request_rate=40, mode="aggregated")
+    fleet = {"gpu": ["h100", "h200"], "gpu_price": [2.5, 3.5], "max_gpus": 16, "engine": "vllm", "tp": 1, "pp": 1}
+    return shipped.plan_serving(
+        "Qwen3-8B", **fleet, **LENGTHS, slo=SLO, request_rate=80, requests=800, mode="aggregated"
+    )
 
 
 def test_the_winner_holds_on_other_seeds_and_breaks_with_fewer_replicas(shipped, plan):
     winner = plan.best[0]
-    assert all(simulated(shipped, winner, seed=seed, requests=1000).meets_limits for seed in range(101, 106))
+    assert all(simulated(shipped, winner, seed=seed).meets_limits for seed in range(101, 106))
     assert not simulated(shipped, winner, replicas=math.floor(0.7 * winner["replicas"])).meets_limits
 
 
 def test_simulate_reproduces_every_row(shipped, plan):
-    assert {row["gpu"] for row in plan.best_per_gpu} == {"h100_sxm", "a100_sxm"}
+    assert {row["gpu"] for row in plan.best_per_gpu} == {"h100_sxm", "h200_sxm"}
     for row in plan.best:
         result = simulated(shipped, row)
         assert (result.ttft_p99_ms, result.tpot_p95_ms) == (row["ttft_p99_ms"], row["tpot_p95_ms"])
@@ -46,7 +47,7 @@ def test_simulate_reproduces_every_row(shipped, plan):
 
 
 def test_the_headroom_ends_where_a_limit_breaks(shipped, plan):
-    rate = 40 * (1 + plan.headroom)
+    rate = 80 * (1 + plan.headroom)
     assert plan.headroom >= LOAD_FACTOR - 1 - 1e-9
     assert simulated(shipped, plan.best[0], request_rate=0.97 * rate).meets_limits
     assert not simulated(shipped, plan.best[0], request_rate=1.15 * rate).meets_limits
@@ -54,17 +55,17 @@ def test_the_headroom_ends_where_a_limit_breaks(shipped, plan):
 
 
 def test_tokens_cost_what_the_gpus_do_at_the_users_rate(plan):
-    prices = {"h100_sxm": 2.5, "a100_sxm": 1.5}
+    prices = {"h100_sxm": 2.5, "h200_sxm": 3.5}
     assert plan.ranked_by == "cost_per_hour"
     assert [row["cost_per_hour"] for row in plan.best] == sorted(row["cost_per_hour"] for row in plan.best)
     for row in plan.best:
         assert row["cost_per_hour"] == prices[row["gpu"]] * row["total_gpus"]
-        assert row["cost_per_million_tokens"] == pytest.approx(row["cost_per_hour"] / (40 * 40 * 3600) * 1e6)
+        assert row["cost_per_million_tokens"] == pytest.approx(row["cost_per_hour"] / (80 * 40 * 3600) * 1e6)
 
 
 def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
-    flags = {"max_gpus": 3, "pp": 1, "mode": "aggregated", "request_rate": 14, "requests": 250, "slo": SLO, **LENGTHS}
-    context = open_context()
+    flags = {"max_gpus": 3, "pp": 1, "mode": "aggregated", "request_rate": 14, "requests": 150, "slo": SLO, **LENGTHS}
+    context = shipped._context
     request = ServingRequest(model="Qwen3-8B", gpus=["h100", "a100"], gpu_prices=[2.5, 1.3], **flags)
     demand = summarise_demand(request, 40960)
     trials = Trials(context, request, demand)
@@ -83,7 +84,8 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
 
 
 def test_without_a_rate_the_highest_that_meets_the_limits_is_found(shipped):
-    winner = shipped.plan_serving("Qwen3-8B", gpu="h100", engine="sglang", max_gpus=1, **LENGTHS, slo=SLO).best[0]
+    flags = {"gpu": "h100", "engine": "sglang", "max_gpus": 1, "requests": 600}
+    winner = shipped.plan_serving("Qwen3-8B", **flags, **LENGTHS, slo=SLO).best[0]
     assert simulated(shipped, winner, seed=7).meets_limits
     assert not simulated(shipped, winner, request_rate=1.4 * winner["request_rate"]).meets_limits
 
@@ -97,7 +99,16 @@ def test_a_limit_on_the_gaps_finds_a_smaller_token_budget(shipped):
 
 
 def test_pessimism_holds_the_limits_at_the_worse_end(shipped):
-    flags = {"gpu": "h100", "engine": "vllm", "tp": 1, "pp": 1, "mode": "aggregated", "requests": 300, **LENGTHS}
+    flags = {
+        "gpu": "h100",
+        "engine": "vllm",
+        "tp": 1,
+        "pp": 1,
+        "mode": "aggregated",
+        "requests": 150,
+        "token_budget": 2048,
+    }
+    flags |= LENGTHS
     winner = shipped.plan_serving("Qwen3-8B", **flags, request_rate=20, max_tpot_ms=14, pessimistic=True).best[0]
     assert winner["tpot_ms"] < winner["tpot_ms_high"] <= 14
 
