@@ -8,7 +8,7 @@ defaults:
   - _self_
 
 seed: 0
-output_dir: outputs/${model.name}-${data.name}${suffix:${features.name}} # `dvc repro` always uses outputs/dvc
+output_dir: "" # blank: outputs/<model>-<data>, and -<features> unless default. `dvc repro` always uses outputs/dvc
 fit_cache: outputs/fit-cache # null: keep no fits
 
 # The public tables are data files inside the wheel that `data` pins. Nothing in it is installed or imported.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
@@ -110,16 +110,17 @@ class Config:
     parallel: Parallelism
 
     @property
+    def short_name(self) -> str:
+        """Such as `boosted-sample`, or `boosted-sample-shapes` with other features than the default ones."""
+        name = f"{self.model.name}-{self.data.name}"
+        return name if self.features.name == FeatureSet().name else f"{name}-{self.features.name}"
+
+    @property
     def run_name(self) -> str:
-        return self.tracking.run_name or f"{self.model.name}-{self.data.name}{_suffix(self.features.name)}"
+        return self.tracking.run_name or self.short_name
 
     def flat(self) -> dict[str, Any]:
         return dict(flatten(asdict(self), "."))
-
-
-def _suffix(features_name: str) -> str:
-    """What a run's name and folder end in."""
-    return "" if features_name == FeatureSet().name else f"-{features_name}"
 
 
 def flatten(tree: Mapping[str, Any], separator: str) -> Iterator[tuple[str, Any]]:
@@ -132,12 +133,13 @@ def flatten(tree: Mapping[str, Any], separator: str) -> Iterator[tuple[str, Any]
 
 def _typed(tree: Any) -> Config:
     try:
-        return TypeAdapter(Config).validate_python(OmegaConf.to_container(tree, resolve=True))
+        config = TypeAdapter(Config).validate_python(OmegaConf.to_container(tree, resolve=True))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
         cause = "there is no such key" if first["type"].startswith("unexpected") else first["msg"].lower()
         raise InputError(f"config key '{key}' is {first['input']!r}: {cause}.") from error
+    return replace(config, output_dir=config.output_dir or f"outputs/{config.short_name}")
 
 
 def _offer_model_types() -> None:
@@ -152,7 +154,6 @@ def _offer_model_types() -> None:
 
 
 def _compose(overrides: Sequence[str]) -> DictConfig:
-    OmegaConf.register_new_resolver("suffix", _suffix, replace=True)
     with initialize_config_module("opcost.conf", version_base="1.3"):
         try:
             return compose("config", list(overrides))

@@ -115,6 +115,9 @@ def _log(config: Config, workspace: Workspace) -> None:
     _open_experiment(config)
     by_stage = workspace.all_metrics()
     metrics = by_stage.pop("ops") | by_stage
+    if "holdout_error_pct" in metrics:
+        # The page that compares runs opens on the metric that is first in the alphabet.
+        metrics["all_ops_error_pct"] = metrics["holdout_error_pct"]["all"]
     tuning = read_json(workspace.folder("model") / "tuning.json")
     held_out = pd.read_parquet(workspace.folder("model") / "held_out.parquet")
     splits = pd.read_csv(workspace.folder("evaluation") / "splits.csv")

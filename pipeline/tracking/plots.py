@@ -13,7 +13,7 @@ from opcost.pipeline.tracking import figures
 from opcost.pipeline.workspace import Workspace
 
 Plots = Iterator[tuple[str, Figure]]
-_RANDOM_SPLIT = "`random` split (20% of the shapes hidden)"
+_RANDOM_SPLIT = "the random split (20% of the shapes hidden)"
 _MAX_POINTS = 6000
 _MAX_PLOTS_PER_TABLE = 3
 # The first of these columns that a table of scored runs has colours its points.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 
 import mlflow
@@ -34,7 +36,8 @@ def register(export: Path, name: str, description: str, tags: Mapping[str, str])
         signature=_signature(),
         pip_requirements=[f"opcost=={opcost.__version__}"],
     )
-    version = mlflow.register_model(logged.model_uri, name, tags=dict(tags))
+    with redirect_stderr(StringIO()):  # it prints its progress whatever the log level
+        version = mlflow.register_model(logged.model_uri, name, tags=dict(tags))
     client = mlflow.MlflowClient()
     client.update_model_version(name, version.version, description)
     if not client.get_registered_model(name).description:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from opcost.errors import InputError
 
+_TRAINING_VIEW = "?workflowType=machine_learning"
 _QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 
 
@@ -37,7 +38,7 @@ def runs_page(uri: str) -> str:
     client = mlflow.MlflowClient(uri)
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
     newest = client.search_runs(experiments, max_results=1, order_by=["start_time DESC"]) if experiments else []
-    return f"/#/experiments/{newest[0].info.experiment_id}/runs" if newest else "/#/experiments"
+    return f"/#/experiments/{newest[0].info.experiment_id}/runs{_TRAINING_VIEW}" if newest else "/#/experiments"
 
 
 def serve_ui(configured_uri: str | None, port: int) -> NoReturn:

@@ -102,18 +102,20 @@ def test_a_sweep_of_features_gives_two_runs_that_differ_with_a_child_per_op(clie
     assert {"predicted_against_measured.png", "feature_importance.png"} <= plots
 
 
-def test_registered_versions_say_what_they_are(client):
+def test_registered_versions_say_what_they_are(client, project):
     first = client.get_model_version("opcost", "1")
     second = client.get_model_version("opcost", "2")
     assert (first.tags["features"], second.tags["features"]) == ("default", "shapes")
     assert "`shapes` features, on 7 tables" in second.description
     assert client.get_run(second.run_id).info.run_name == "boosted-sample-shapes"
-    stored = mlflow.models.Model.load(client.get_logged_model(second.source.split("/")[-1]).artifact_location)
+    stored = mlflow.models.Model.load(next((project / "mlartifacts").rglob("MLmodel")).parent)
     assert "tpot_ms" in stored.signature.outputs.input_names()
 
 
-def test_the_printed_address_is_the_table_of_runs(project):
-    assert runs_page(f"sqlite:///{project}/mlflow.db") == "/#/experiments/1/runs"
+def test_the_printed_address_is_the_table_of_the_newest_run(project, client):
+    experiment = client.create_experiment("newest")
+    client.create_run(experiment)
+    assert runs_page(f"sqlite:///{project}/mlflow.db").startswith(f"/#/experiments/{experiment}/runs?")
 
 
 def test_a_model_keeps_its_colour_whichever_others_are_shown():
@@ -183,11 +185,18 @@ def test_dask_gives_the_local_models_even_when_a_worker_is_killed(project, tmp_p
     assert table_checksums(tmp_path / models) == table_checksums(project / models)
 
 
-def test_tuning_on_own_files_logs_its_trials(spawn, tmp_path, sample):
+def test_tuning_on_own_files_logs_its_trials(spawn, tmp_path, sample, project, client):
     overrides = [f"data.paths=['{sample}/h100_trtllm_compute_scale.csv']", "evaluation=none", "output_dir=out"]
-    spawn("opcost", "pipeline", *overrides, "tuning.trials=3", cwd=tmp_path)
-    client = mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-    trials = client.search_runs(["1"], "metrics.validation_error_pct > 0", order_by=["metrics.validation_error_pct"])
+    tracking = [
+        f"tracking.uri='sqlite:///{project}/mlflow.db'",
+        "tracking.experiment=tuning",
+        "tracking.registered_model=tuned",
+    ]
+    spawn("opcost", "pipeline", *overrides, *tracking, "tuning.trials=3", "parallel.jobs=1", cwd=tmp_path)
+    experiment = client.get_experiment_by_name("tuning").experiment_id
+    trials = client.search_runs(
+        [experiment], "metrics.validation_error_pct > 0", order_by=["metrics.validation_error_pct"]
+    )
     export = read_export(tmp_path / "out/export")
     assert (len(trials), [entry.op for entry in export.entries]) == (3, ["compute_scale"])
     assert trials[0].data.params["num_leaves"] == str(export.sections["config"]["model"]["settings"]["num_leaves"])
@@ -260,7 +269,8 @@ def test_fetch_checks_the_hash_caches_and_feeds_the_serving_fit(cli, local_index
     cli(flags, "source.requirement=absent").assert_refused("downloading absent failed", "data=sample")
     cli(flags, "source.requirement=tables").assert_refused("not the pinned")
     pinned = f"source.sha256={hashlib.sha256(local_index.read_bytes()).hexdigest()}"
-    first = cli(flags, "source.requirement=tables", pinned)
+    stages = [f"--stage {name}" for name in ("fetch", "clean_runs", "fit_engines", "export")]
+    first = cli(flags, "source.requirement=tables", pinned, *OP_STAGES, *stages)
     assert (first.code, "Skipped 1 tables of ops that are not modelled: oneccl" in first.err) == (0, True), first.err
     metrics = json.loads((tmp_path / "out/metrics/serving.json").read_text())
     assert (metrics["runs"], set(metrics["tpot_median_pct_by_family"])) == (8, {"Llama", "Qwen3"})
