@@ -274,7 +274,8 @@ class Predictor:
             >>> run.completed, run.saturated, run.meets_limits
             (1000, False, True)
         """
-        case = SimulationCase(**_flags(locals()) | {"slo": slo_texts(slo)})
+        slo = slo_texts(slo)
+        case = SimulationCase(**_flags(locals()))
         from opcost.simulate.run import simulate
 
         return simulate(self._context, case)

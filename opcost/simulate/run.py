@@ -24,13 +24,14 @@ from opcost.simulate.slo import parse_slo
 
 _MADE_UP_LENGTHS = ("input_len", "input_len_std", "output_len", "output_len_std")
 _FEW_FOR_A_TAIL = 200
+_LATENCIES_TO_SETTLE = 10
 
 
 def _inputs(scenario: Scenario) -> dict[str, Any]:
     """Every flag with its default filled in, in a form that JSON can hold."""
     case = scenario.case
     rules = scenario.engine.rules
-    inputs = deployment_inputs(scenario.engine.deployment)
+    inputs: dict[str, Any] = dict(deployment_inputs(scenario.engine.deployment))
     inputs |= {field.name: getattr(case, field.name) for field in fields(case) if field.name not in inputs}
     inputs |= {
         "requests": len(scenario.traffic) + sum(scenario.refusals.values()),
@@ -49,7 +50,7 @@ def _inputs(scenario: Scenario) -> dict[str, Any]:
     }
 
 
-def _notes(context: Context, scenario: Scenario, log: Log) -> tuple[str, ...]:
+def _notes(context: Context, scenario: Scenario, log: Log, *, saturated: bool) -> tuple[str, ...]:
     case = scenario.case
     traffic = scenario.traffic
     notes = [*deployment_notes(context.bank, scenario.engine.deployment), *traffic.notes]
@@ -63,6 +64,12 @@ def _notes(context: Context, scenario: Scenario, log: Log) -> tuple[str, ...]:
         notes.append("no request has a second output token, so TPOT and ITL are given as 0.")
     if len(traffic) < _FEW_FOR_A_TAIL:
         notes.append(f"percentiles of only {len(traffic):,} requests are rough.")
+    latency_ms = (sum(log.finished_ms) - sum(log.sent_ms)) / len(traffic)
+    if case.request_rate and not saturated and 0 < traffic.arrival_ms[-1] < _LATENCIES_TO_SETTLE * latency_ms:
+        notes.append(
+            "the load lasts only a few requests' time, so its ramp flatters the results. For a load that goes on,"
+            f" give --requests {_LATENCIES_TO_SETTLE * 2 * round(case.request_rate * latency_ms / 1000 + 1):d}."
+        )
     if case.draft_method:
         notes.append("under speculation a step emits several tokens at once, so ITL is above TPOT.")
     return tuple(notes)
@@ -103,7 +110,7 @@ def simulate(context: Context, case: SimulationCase, *, costs: EngineCosts | Non
             for phase, (name, ms) in spent_ms.items()
         ),
         memory_gb=_memory_gb(scenario, log),
-        notes=_notes(context, scenario, log),
+        notes=_notes(context, scenario, log, saturated=verdict.saturated),
         **results,
         completed=len(traffic),
         refused=sum(scenario.refusals.values()),

@@ -47,7 +47,7 @@ class SimulatedRun:
         """Each metric's measurement, prediction and range, as columns."""
         predicted = self.predicted(profile)
         ranges = result_ranges(predicted, self.shifts, self.doubt, profile)
-        row = {}
+        row: dict[str, float] = {}
         for metric in METRICS:
             row |= {f"measured_{metric}": self.measured[metric], metric: predicted[metric]}
             row |= {f"{metric}_low": ranges[metric].low, f"{metric}_high": ranges[metric].high}

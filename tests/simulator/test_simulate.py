@@ -51,6 +51,12 @@ def test_a_load_curve_saturates_and_ranges_widen_on_the_way(cli):
     assert near_width > 2 * light_width
 
 
+def test_a_run_too_short_to_settle_says_so(shipped):
+    short, long = (shipped.simulate(**LLAMA, request_rate=10, requests=count) for count in (200, 600))
+    assert any("--requests" in note for note in short.notes)
+    assert not any("--requests" in note for note in long.notes)
+
+
 def test_requests_that_cannot_be_held_are_counted_and_named(shipped, tmp_path):
     (tmp_path / "t.csv").write_text("arrival_s,input_len,output_len\n0,100,5\n1,200000,5\n2,30000,5\n3,9000,5\n")
     result = shipped.simulate(**LLAMA, engine="trtllm", trace=tmp_path / "t.csv", kv_cache_tokens=20_000)
