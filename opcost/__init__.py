@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from opcost.errors import DoesNotFitError, InputError
     from opcost.estimate.results import Part, Range, ServingEstimate, StepEstimate
     from opcost.estimate.training.result import TrainingEstimate
-    from opcost.plan.result import Plan
+    from opcost.plan.result import Plan, ServingPlan
     from opcost.predictor import Predictor, load
     from opcost.simulate.result import Simulation
     from opcost.simulate.step_timer import StepTimer
@@ -21,6 +21,7 @@ __all__ = [
     "Predictor",
     "Range",
     "ServingEstimate",
+    "ServingPlan",
     "Simulation",
     "StepEstimate",
     "StepTimer",
@@ -36,6 +37,7 @@ _HOMES = {
     "Predictor": "opcost.predictor",
     "Range": "opcost.estimate.results",
     "ServingEstimate": "opcost.estimate.results",
+    "ServingPlan": "opcost.plan.result",
     "Simulation": "opcost.simulate.result",
     "StepEstimate": "opcost.estimate.results",
     "StepTimer": "opcost.simulate.step_timer",

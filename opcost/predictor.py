@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from opcost.estimate.training.result import TrainingEstimate
-    from opcost.plan.result import Plan
+    from opcost.plan.result import Plan, ServingPlan
     from opcost.simulate.result import Simulation
     from opcost.simulate.step_timer import StepTimer
 
@@ -412,18 +412,20 @@ class Predictor:
         gpu: str | Path | Sequence[str | Path],
         gpu_price: float | Sequence[float] = (),
         **options: Any,
-    ) -> Plan:
-        """The best serving configurations.
+    ) -> ServingPlan:
+        """The cheapest deployment for a load within limits, or without a load the one that serves the most.
 
         Args:
             model: As in `serving`.
             gpu: One GPU kind, or several to compare.
             gpu_price: The price of one GPU-hour of each kind.
-            options: The flags of `opcost plan serving`.
+            options: The flags of `opcost plan serving`. `slo` is as in `simulate`; `engine` and `concurrency` take
+                lists. A `request_rate`, an `slo` or any of `simulate`'s traffic options makes the search simulate.
 
         Example:
-            >>> opcost.load().plan_serving("Qwen/Qwen3-8B", gpu="h100", max_gpus=1).best[0]["tp"]
-            1
+            >>> plan = opcost.load().plan_serving("Qwen/Qwen3-8B", gpu="h100", engine="vllm", max_gpus=1)
+            >>> plan.best[0]["tp"], plan.commands[0].split()[:3]
+            (1, ['vllm', 'serve', 'Qwen/Qwen3-8B'])
         """
         from opcost.plan.request import ServingRequest
         from opcost.plan.serving import plan_serving
