@@ -56,7 +56,7 @@ def errors_pct(context: Context, runs: list[Run]) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="?", type=Path, default=TRAFFIC)
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--draws", type=int, default=3)
     arguments = parser.parse_args()
     context = open_context()
     scores = []
@@ -79,7 +79,7 @@ def main() -> None:
                     **after.mean().add_suffix("_after_pct"),
                 }
             )
-            print(f"Done: {scores[-1]}", file=sys.stderr)
+            print(f"Scored draw {draw} of {scores[-1]['deployment']}.", file=sys.stderr)
     table = pd.DataFrame(scores)
     print(table.round(1).to_string(index=False))
     print("\nMean over deployments and draws:")

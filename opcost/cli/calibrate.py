@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opcost.cli import options as o
+from opcost.cli import traffic_options as traffic
 from opcost.cli import training_options as t
 from opcost.cli.page import Page, Table
 from opcost.cli.terminal import print_json, print_page
@@ -35,14 +36,20 @@ def calibrate(
     attention_dp: o.AttentionDp = None,
     concurrency: o.Concurrency = None,
     request_rate: Annotated[float | None, o.option("Requests sent per second, or inf for all at once.")] = None,
-    burstiness: Annotated[float | None, o.option("1 for Poisson arrivals, inf for even gaps.", 1)] = None,
+    burstiness: traffic.Burstiness = None,
     requests: Annotated[int | None, o.option("Requests in each run.")] = None,
     input_len: o.InputLen = None,
     output_len: o.OutputLen = None,
     token_budget: o.TokenBudget = None,
     max_seqs: o.MaxSeqs = None,
     memory_fraction: o.MemoryFraction = None,
-    kv_cache_tokens: Annotated[int | None, o.option("The cache size from the engine's log.")] = None,
+    kv_cache_tokens: traffic.KvCacheTokens = None,
+    prefix_len: traffic.PrefixLen = None,
+    prefix_count: traffic.PrefixCount = None,
+    prefix_cache: traffic.PrefixCache = None,
+    replicas: traffic.Replicas = None,
+    prefill_workers: traffic.PrefillWorkers = None,
+    prefill_tp: traffic.PrefillTp = None,
     gpus: t.Gpus = None,
     precision: t.Precision = None,
     seq_len: t.SeqLen = None,

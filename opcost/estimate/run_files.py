@@ -34,13 +34,13 @@ _logger = logging.getLogger(__name__)
 Cells = dict[str, object]
 
 
-def _reason_to_skip(test: LoadTest, simulated: bool, for_calibration: bool) -> str | None:
+def _reason_to_skip(test: LoadTest, flags: Mapping[str, Any], simulated: bool, for_calibration: bool) -> str | None:
     if test.failed_share == 1:
         return "every request failed"
     if test.failed_share > MAX_FAILED_SHARE:
         return f"{test.failed_share:.0%} of the requests failed, so the rest met another load"
-    if test.server.separate_workers:
-        return "the server had separate prefill and decode workers, and the file does not say how many"
+    if test.server.separate_workers and not flags.get("prefill_workers"):
+        return "the server had separate prefill and decode workers; `simulate` and `calibrate` take --prefill-workers"
     if test.speculates and for_calibration:
         return "the server used speculative decoding, which would bend the costs of plain steps"
     if simulated:
@@ -148,13 +148,15 @@ def _on_logged_server(test: LoadTest, log: Server | None) -> LoadTest:
     return replace(test, server=replace(log, flags={**log.flags, **test.server.flags}))
 
 
-def _tests_sheet(results: Results, path: Path, flags: Mapping[str, Any], simulated: bool, for_calibration: bool) -> Sheet:
+def _tests_sheet(
+    results: Results, path: Path, flags: Mapping[str, Any], simulated: bool, for_calibration: bool
+) -> Sheet:
     rows = []
     numbers = []
     paced = False
     skipped = Counter[str]()
     for test in (_on_logged_server(test, results.log) for test in results.tests):
-        if reason := _reason_to_skip(test, simulated, for_calibration):
+        if reason := _reason_to_skip(test, flags, simulated, for_calibration):
             skipped[reason] += 1
             continue
         _warn_of_oddities(test)
@@ -179,7 +181,7 @@ def _log_sheet(log: Server, path: Path) -> Sheet:
             f"{path}: this is a start-up log of {log.flags['engine']}, but it lacks the line with the KV cache's size."
         )
     if log.speculates:
-        raise UnusableFileError(f"{path}: the server used speculative decoding, whose drafter takes part of the memory.")
+        raise UnusableFileError(f"{path}: the server used speculative decoding, whose drafter takes memory too.")
     return Sheet(str(path), pd.DataFrame([{**log.flags, **_cache_cells(log)}], index=[1], dtype=object))
 
 

@@ -71,6 +71,13 @@ def test_a_start_up_log_sets_the_cache_of_both_estimators(context, tmp_path, eng
     assert own.serving(**elsewhere) == opcost.Predictor(context).serving(**elsewhere)
 
 
+def test_a_closed_loop_with_a_shared_prefix_or_separate_workers_is_simulated(tmp_path):
+    write_result(tmp_path / "run.json", 50, 9, max_concurrency=4)
+    for more, simulated in (({}, False), ({"prefix_len": 800}, True), ({"prefill_workers": 1}, True)):
+        (run,) = read_measured_runs([tmp_path], FLAGS | more)["serving"]
+        assert isinstance(run.case, SimulationCase) == simulated
+
+
 def test_a_log_of_another_gpu_is_doubted_or_refused(context, tmp_path):
     shutil.copy(FIXTURES / "results" / "vllm_startup.log", tmp_path)
     (doubt,) = calibrated(context, tmp_path, {"gpu": "h200"}).doubts

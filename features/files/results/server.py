@@ -69,6 +69,8 @@ def _prefix_cache(options: Record) -> bool | None:
 
 def read_server(options: Record, engine: str | None) -> Server:
     """`options` are an engine's arguments: SGLang's `server_info`, a log's, or those that a user added to a result."""
+    if engine and isinstance(options.values.get("decode"), list):  # a router's answer, which lists its workers
+        return Server(flags={"engine": engine}, separate_workers=True)
     flags: dict[str, object] = {
         name: _named_count(options, name) for name in ("tp", "pp", "ep", "token_budget", "max_seqs")
     }
@@ -88,6 +90,6 @@ def read_server(options: Record, engine: str | None) -> Server:
     return Server(
         flags={name: value for name, value in flags.items() if value not in (None, "")},
         speculates=options.text("speculative_algorithm", "speculative_config") is not None,
-        separate_workers=options.text("disaggregation_mode") is not None or "decode" in options.values,
+        separate_workers=options.text("disaggregation_mode") is not None,
         kv_cache_tokens=_count(options, "max_total_num_tokens"),
     )
