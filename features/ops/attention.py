@@ -32,12 +32,14 @@ FULL_WINDOW = float(2**26)
 _QUERY_TILE = 128
 
 
-def causal_pairs(new_tokens: Floats, cached_tokens: Floats | float = 0.0, window: Any = FULL_WINDOW) -> Floats:
+def causal_pairs(
+    new_tokens: Floats, cached_tokens: Floats | float = 0.0, window: Floats | float = FULL_WINDOW
+) -> Floats:
     """Query-key pairs of one sequence, each query seeing at most `window` keys."""
 
-    def from_start(tokens: Any) -> Any:
+    def from_start(tokens: Floats | float) -> Floats:
         reach = np.minimum(tokens, window)
-        return reach * tokens - reach * (reach - 1) / 2
+        return np.asarray(reach * tokens - reach * (reach - 1) / 2)
 
     return np.asarray(from_start(new_tokens + cached_tokens) - from_start(cached_tokens))
 
@@ -51,9 +53,12 @@ def on_fastest_pipe(work: Work, shape: Shape) -> Work:
     return replace(work, pipe="fp8") if cache_element_bytes(shape) < 2 else work
 
 
-def prefill_terms(shape: Shape, gpu: Gpu, work: Work, flops_per_pair: Any, window: Any = FULL_WINDOW) -> Terms:
+def prefill_terms(
+    shape: Shape, gpu: Gpu, work: Work, flops_per_pair: Floats | float, window: Floats | float = FULL_WINDOW
+) -> Terms:
     """Costs that all tiled prefill kernels share."""
-    tokens, head_rows = shape["isl"], shape["batch_size"] * shape["num_heads"]
+    tokens = shape["isl"]
+    head_rows = shape["batch_size"] * shape["num_heads"]
     span = np.minimum(tokens + shape["prefix"], window)
     tile_flops = flops_per_pair * _QUERY_TILE
     padded_tokens = (tokens**6 + _QUERY_TILE**6) ** (1 / 6)
@@ -82,9 +87,10 @@ def prefill_features(shape: Shape, gpu: Gpu) -> dict[str, Floats]:
     return {"tokens": tokens, "head_rows": head_rows, "tiles": tiles, "wave_fill": wave_fill(tiles, gpu)}
 
 
-def decode_terms(shape: Shape, gpu: Gpu, work: Work, cache_bytes: Floats, kv_heads: Any) -> Terms:
+def decode_terms(shape: Shape, gpu: Gpu, work: Work, cache_bytes: Floats, kv_heads: Floats | float) -> Terms:
     """Costs that all split-KV decode kernels share."""
-    batch, heads = shape["batch_size"], shape["num_heads"]
+    batch = shape["batch_size"]
+    heads = shape["num_heads"]
     streams = batch * kv_heads
     stream_bytes = cache_bytes / streams
     return Terms(
@@ -117,7 +123,8 @@ class _Attention(Op):
         return rows.num_key_value_heads > rows.num_heads, "num_key_value_heads exceeds num_heads"
 
     def variant(self, shape: Shape) -> tuple[Floats, ...]:
-        return shape["head_dim"], shape["window"], 1.0 * (shape["num_heads"] == shape["num_key_value_heads"])
+        ungrouped = shape["num_heads"] == shape["num_key_value_heads"]
+        return shape["head_dim"], shape["window"], np.asarray(ungrouped, dtype=float)
 
     def least_work(self, shape: Shape) -> Work:
         return on_fastest_pipe(self.work(shape), shape)
@@ -139,8 +146,12 @@ class ContextAttention(_Attention):
         return {**super().derive(rows), "prefix": rows.step}
 
     def work(self, shape: Shape) -> Work:
-        batch, tokens, heads, width = shape["batch_size"], shape["isl"], shape["num_heads"], shape["head_dim"]
-        kv_heads, cached = shape["num_key_value_heads"], cache_element_bytes(shape)
+        batch = shape["batch_size"]
+        tokens = shape["isl"]
+        heads = shape["num_heads"]
+        width = shape["head_dim"]
+        kv_heads = shape["num_key_value_heads"]
+        cached = cache_element_bytes(shape)
         flops = 4 * batch * heads * width * causal_pairs(tokens, shape["prefix"], shape["window"])
         per_token = 4 * heads + 4 * kv_heads + 2 * kv_heads * cached
         prefix_read = 2 * kv_heads * cached * np.minimum(shape["prefix"], shape["window"])
@@ -172,11 +183,13 @@ class GenerationAttention(_Attention):
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         # vLLM's benchmark left the new token out of the cache before 0.24.
         omits_new_token = (rows.engine == "vllm") & rows.version.map(lambda version: is_before(version, "0.24"))
-        return {**super().derive(rows), "kv_len": np.maximum(rows.step + 1 - omits_new_token, 1)}
+        kv_len = np.where(omits_new_token, rows.step, rows.step + 1)
+        return {**super().derive(rows), "kv_len": np.maximum(kv_len, 1)}
 
     def variant(self, shape: Shape) -> tuple[Floats, ...]:
         # Tensor-core decode kernels take at most 32 query heads per KV head.
-        return *super().variant(shape), 1.0 * (shape["num_heads"] > 32 * shape["num_key_value_heads"])
+        too_many = shape["num_heads"] > 32 * shape["num_key_value_heads"]
+        return *super().variant(shape), np.asarray(too_many, dtype=float)
 
     def _cache_bytes(self, shape: Shape) -> Floats:
         per_token = 2 * shape["num_key_value_heads"] * shape["head_dim"] * cache_element_bytes(shape)

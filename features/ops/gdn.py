@@ -33,7 +33,8 @@ class Gdn(Op):
         return ~rows.phase.isin(["context", "generation"]), "phase must be context or generation"
 
     def work(self, shape: Shape) -> Work:
-        tokens, value_heads = shape["batch_size"] * shape["seq_len"], shape["num_v_heads"]
+        tokens = shape["batch_size"] * shape["seq_len"]
+        value_heads = shape["num_v_heads"]
         channels = HEAD_DIM * (2 * shape["num_k_heads"] + value_heads)
         if shape["part"] == "convolution":
             return Work(8 * tokens * channels, 4 * tokens * channels)

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def _extents(shape: Shape) -> tuple[Floats, Floats, Floats]:
+    return shape["m"], shape["n"], shape["k"]
+
+
 class Gemm(Op):
     name = "gemm"
     aliases = ("matmul", "linear")
@@ -43,15 +47,17 @@ class Gemm(Op):
         return {"launch": launch_mode((uncaptured & (rows.kernel != "")) | (rows.launch == "eager"))}
 
     def work(self, shape: Shape) -> Work:
-        m, n, k, dtype = shape["m"], shape["n"], shape["k"], DTYPES[shape["gemm_dtype"]]
+        m, n, k = _extents(shape)
+        dtype = DTYPES[shape["gemm_dtype"]]
         return Work(2 * m * n * k, dtype.weight_bytes * n * k + 2 * m * k + 2 * m * n, dtype.pipe)
 
     def terms(self, shape: Shape, gpu: Gpu) -> Terms:
-        m, n, k, dtype = shape["m"], shape["n"], shape["k"], DTYPES[shape["gemm_dtype"]]
+        m, n, k = _extents(shape)
+        dtype = DTYPES[shape["gemm_dtype"]]
         quantizes = dtype.activation_bytes < 2
         return Terms(
             serial={
-                "launch": LAUNCH_MS * (1 + quantizes),
+                "launch": LAUNCH_MS * (2 if quantizes else 1),
                 "k_loop": 2e-7 * k,
                 "k_split": 1e-5 * np.sqrt(k),
                 "quantize": memory_ms(3 * m * k, gpu) * (1 if quantizes else RARELY),
@@ -73,7 +79,7 @@ class Gemm(Op):
         )
 
     def features(self, shape: Shape, gpu: Gpu) -> dict[str, Floats]:
-        m, n, k = shape["m"], shape["n"], shape["k"]
+        m, n, k = _extents(shape)
         tiles = np.ceil(m / 128) * np.ceil(n / 128)
         return {
             "weight_elements": n * k,

@@ -71,10 +71,13 @@ class _LatentModule(Op):
         return shape["kv_len"] - 1 if "kv_len" in shape else shape["prefix"]
 
     def _index_heads(self, shape: Shape) -> Any:
-        return shape["index_n_heads"] * (self.sparse and shape["indexer"] == "own")
+        if self.sparse and shape["indexer"] == "own":
+            return shape["index_n_heads"]
+        return np.zeros_like(shape["index_n_heads"])
 
     def _head_weights(self, shape: Shape) -> Any:
-        nope, value = shape["qk_nope_head_dim"], shape["v_head_dim"]
+        nope = shape["qk_nope_head_dim"]
+        value = shape["v_head_dim"]
         per_head = shape["q_lora_rank"] * (nope + ROPE_DIM) + LATENT_DIM * (nope + value) + value * shape["hidden_size"]
         return shape["num_heads"] * per_head
 
@@ -96,18 +99,20 @@ class _LatentModule(Op):
     def _cache_bytes(self, shape: Shape) -> Any:
         length = self._new_tokens(shape) + self._cached_tokens(shape)
         read = np.minimum(length, SELECTED_TOKENS) if self.sparse else length
-        index_bytes = INDEX_DIM * length * (self._index_heads(shape) > 0)
+        index_bytes = np.where(self._index_heads(shape) > 0, INDEX_DIM * length, 0)
         return shape["batch_size"] * (read * CACHED_DIM * cache_element_bytes(shape) + index_bytes)
 
     def work(self, shape: Shape) -> Work:
-        tokens, dtype = shape["batch_size"] * self._new_tokens(shape), DTYPES[shape["gemm_type"]]
+        tokens = shape["batch_size"] * self._new_tokens(shape)
+        dtype = DTYPES[shape["gemm_type"]]
         attention = self._flops_per_pair(shape) * shape["num_heads"] * self._attended_pairs(shape)
         scoring = 2 * INDEX_DIM * self._index_heads(shape) * self._pairs(shape)
         moved = self._weights(shape) * dtype.weight_bytes + self._cache_bytes(shape) + 4 * tokens * shape["hidden_size"]
         return Work(2 * tokens * self._weights(shape) + attention + scoring, moved, dtype.pipe)
 
     def terms(self, shape: Shape, gpu: Gpu) -> Terms:
-        tokens, dtype = shape["batch_size"] * self._new_tokens(shape), DTYPES[shape["gemm_type"]]
+        tokens = shape["batch_size"] * self._new_tokens(shape)
+        dtype = DTYPES[shape["gemm_type"]]
         head_flops = self._flops_per_pair(shape) * self._attended_pairs(shape)
         length = self._new_tokens(shape) + self._cached_tokens(shape)
         return Terms(
@@ -150,7 +155,9 @@ class MlaGenerationModule(_LatentModule):
     geometry = ("num_heads", *_BLOCK)
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
-        return {**super().derive(rows), "kv_len": np.maximum(rows.step + (rows.engine != "vllm"), 1)}
+        # vLLM's `step` counts the new token already.
+        kv_len = np.where(rows.engine == "vllm", rows.step, rows.step + 1)
+        return {**super().derive(rows), "kv_len": np.maximum(kv_len, 1)}
 
 
 class DsaContextModule(MlaContextModule):

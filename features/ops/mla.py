@@ -33,7 +33,10 @@ from opcost.features.ops.declaration import (
 if TYPE_CHECKING:
     import pandas as pd
 
-LATENT_DIM, ROPE_DIM, NOPE_DIM, VALUE_DIM = 512, 64, 128, 128
+LATENT_DIM = 512
+ROPE_DIM = 64
+NOPE_DIM = 128
+VALUE_DIM = 128
 CACHED_DIM = LATENT_DIM + ROPE_DIM
 EXPANDED_FLOPS_PER_PAIR = 2 * (NOPE_DIM + ROPE_DIM + VALUE_DIM)
 ABSORBED_FLOPS_PER_PAIR = 2 * (CACHED_DIM + LATENT_DIM)
@@ -58,7 +61,9 @@ class MlaContext(Op):
         return ABSORBED_FLOPS_PER_PAIR if shape["form"] == "absorbed" else EXPANDED_FLOPS_PER_PAIR
 
     def work(self, shape: Shape) -> Work:
-        batch, tokens, heads = shape["batch_size"], shape["isl"], shape["num_heads"]
+        batch = shape["batch_size"]
+        tokens = shape["isl"]
+        heads = shape["num_heads"]
         flops = self._flops_per_pair(shape) * batch * heads * causal_pairs(tokens, shape["prefix"])
         return Work(flops, batch * tokens * (1280 * heads + CACHED_DIM * cache_element_bytes(shape)))
 
@@ -123,7 +128,8 @@ class MlaBmm(Op):
         return {"part": np.select(named, self.parts, rows.part)}
 
     def work(self, shape: Shape) -> Work:
-        dtype, weights = DTYPES[shape["bmm_dtype"]], NOPE_DIM * LATENT_DIM * shape["num_heads"]
+        dtype = DTYPES[shape["bmm_dtype"]]
+        weights = NOPE_DIM * LATENT_DIM * shape["num_heads"]
         activations = 2 * (NOPE_DIM + LATENT_DIM) * shape["num_tokens"] * shape["num_heads"]
         return Work(2 * shape["num_tokens"] * weights, weights * dtype.weight_bytes + activations, dtype.pipe)
 

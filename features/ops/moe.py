@@ -29,31 +29,32 @@ _UNGATED_SHAPES = ((2688, 1856, 128), (1024, 2688, 512), (4096, 2688, 512), (204
 _ROW_TILE = 64
 
 
-def _local_rows(shape: Shape) -> Any:
-    return shape["num_tokens"] * shape["topk"] / shape["moe_ep_size"]
+def _local_rows(shape: Shape) -> Floats:
+    return np.asarray(shape["num_tokens"] * shape["topk"] / shape["moe_ep_size"])
 
 
-def _local_experts(shape: Shape) -> Any:
-    return shape["num_experts"] / shape["moe_ep_size"]
+def _local_experts(shape: Shape) -> Floats:
+    return np.asarray(shape["num_experts"] / shape["moe_ep_size"])
 
 
-def _expert_weights(shape: Shape) -> Any:
-    return shape["matrices"] * shape["hidden_size"] * shape["inter_size"] / shape["moe_tp_size"]
+def _expert_weights(shape: Shape) -> Floats:
+    return np.asarray(shape["matrices"] * shape["hidden_size"] * shape["inter_size"] / shape["moe_tp_size"])
 
 
-def _active_local_experts(shape: Shape) -> Any:
+def _active_local_experts(shape: Shape) -> Floats:
     if shape["distribution"] == "balanced":
         return np.maximum(np.minimum(_local_experts(shape), _local_rows(shape)), 1)
     # Skewed routing revisits popular experts, and the busiest GPU gets more than its share of the rest.
     rows = _local_rows(shape) + np.sqrt(_local_rows(shape) * np.log(shape["moe_ep_size"]))
-    return np.maximum(rows / (1 + (rows / _local_experts(shape)) ** 1.2) ** (1 / 1.2), 1)
+    return np.asarray(np.maximum(rows / (1 + (rows / _local_experts(shape)) ** 1.2) ** (1 / 1.2), 1))
 
 
-def _hot_expert_rows(shape: Shape) -> Any:
+def _hot_expert_rows(shape: Shape) -> Floats:
     """Rows beyond its even share that skewed routing sends to the busiest GPU."""
+    if shape["distribution"] == "balanced":
+        return np.zeros_like(_local_rows(shape))
     spread = np.sqrt(_local_experts(shape) * np.log(shape["moe_ep_size"]))
-    excess = shape["num_tokens"] * shape["topk"] / shape["num_experts"] * spread
-    return excess * (shape["distribution"] != "balanced")
+    return np.asarray(shape["num_tokens"] * shape["topk"] / shape["num_experts"] * spread)
 
 
 class Moe(Op):
@@ -81,21 +82,28 @@ class Moe(Op):
         return np.maximum(rows.topk, rows.moe_ep_size) > rows.num_experts, "topk or moe_ep_size exceeds num_experts"
 
     def work(self, shape: Shape) -> Work:
-        dtype, weights = DTYPES[shape["moe_dtype"]], _expert_weights(shape)
+        dtype = DTYPES[shape["moe_dtype"]]
+        weights = _expert_weights(shape)
         weight_bytes = weights * dtype.weight_bytes * _active_local_experts(shape)
         token_bytes = 4 * shape["num_tokens"] * shape["hidden_size"]
         return Work(2 * _local_rows(shape) * weights, weight_bytes + token_bytes, dtype.pipe)
 
     def least_work(self, shape: Shape) -> Work:
         # A router may keep choosing the same experts.
-        work, dtype = self.work(shape), DTYPES[shape["moe_dtype"]]
+        work = self.work(shape)
+        dtype = DTYPES[shape["moe_dtype"]]
         fewest_experts = np.maximum(shape["topk"] / shape["moe_ep_size"], 1)
         return Work(work.flops, fewest_experts * _expert_weights(shape) * dtype.weight_bytes, work.pipe)
 
     def terms(self, shape: Shape, gpu: Gpu) -> Terms:
-        dtype, weights, active = DTYPES[shape["moe_dtype"]], _expert_weights(shape), _active_local_experts(shape)
-        tokens, hidden, rows = shape["num_tokens"], shape["hidden_size"], _local_rows(shape)
-        width, hot_rows = shape["inter_size"] / shape["moe_tp_size"], _hot_expert_rows(shape)
+        dtype = DTYPES[shape["moe_dtype"]]
+        weights = _expert_weights(shape)
+        active = _active_local_experts(shape)
+        tokens = shape["num_tokens"]
+        hidden = shape["hidden_size"]
+        rows = _local_rows(shape)
+        width = shape["inter_size"] / shape["moe_tp_size"]
+        hot_rows = _hot_expert_rows(shape)
         return Terms(
             serial={
                 "launches": 6 * LAUNCH_MS,

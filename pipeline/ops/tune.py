@@ -42,17 +42,19 @@ def _tuning_rows(file: TableFile, config: Config) -> Table:
 def tune(recipe: Recipe, files: list[TableFile], config: Config) -> tuple[Recipe, list[dict[str, Any]]]:
     """Return the best recipe on each op's largest table, and every trial. The given settings are the first trial."""
     largest = {file.op: file for file in sorted(files, key=lambda file: file.rows) if file.rows >= _MIN_ROWS}
-    if config.tuning.trials <= 0 or not recipe.settings or not largest:
+    searched = {name: value for name, value in recipe.settings.items() if name in _SEARCH_SPACE}
+    if config.tuning.trials <= 0 or not searched or not largest:
         return recipe, []
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     tables = [_tuning_rows(file, config) for file in largest.values()]
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=config.seed))
-    study.enqueue_trial(dict(recipe.settings))
+    study.enqueue_trial(searched)
     for _ in progress(range(config.tuning.trials), config.tuning.trials, "Tuning"):
-        trial, settings = study.ask(), {}
-        for name, given in recipe.settings.items():
+        trial = study.ask()
+        settings = dict(recipe.settings)
+        for name, given in searched.items():
             low, high = _SEARCH_SPACE[name]
             suggest = trial.suggest_int if isinstance(low, int) else trial.suggest_float
             settings[name] = suggest(name, min(low, given), max(high, given), log=True)
@@ -60,4 +62,4 @@ def tune(recipe: Recipe, files: list[TableFile], config: Config) -> tuple[Recipe
         errors = run_parallel(_validation_error, tasks, len(tasks), "Scoring a trial", config.parallel.jobs)
         study.tell(trial, float(np.mean(errors)))
     trials = [{"settings": trial.params, "mean_error_pct": trial.value} for trial in study.trials]
-    return replace(recipe, settings=study.best_params), trials
+    return replace(recipe, settings={**recipe.settings, **study.best_params}), trials
