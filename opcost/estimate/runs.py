@@ -112,7 +112,9 @@ def read_case_table(content: bytes, path: Path, kind: RunKind) -> Sheet:
     sheet = parse_sheet(content, path, _known_headers(kind))
     if not _known_headers(kind).intersection(map(header_key, sheet.cells.columns)):
         found = ", ".join(map(str, sheet.cells.columns[:6]))
-        raise UnusableFileError(f"{path}: it is neither a table of cases nor a result that opcost knows; it holds {found}.")
+        raise UnusableFileError(
+            f"{path}: it is neither a table of cases nor a result that opcost knows; it holds {found}."
+        )
     return sheet
 
 

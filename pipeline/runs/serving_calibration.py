@@ -28,7 +28,9 @@ _SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
 # Moving a cost by its spread is penalised like this log error of one run's TPOT.
 _PULL = 0.02
 # Of TPOT and TTFT. TPOT must not bend to suit a TTFT that depends on chance arrivals.
-_WEIGHTS = np.array([1.0, 0.1])
+_WEIGHTS = np.array([1.0, 0.25])
+# Log errors beyond these count for less and less. Near saturation, a queue multiplies a small error in a step's time.
+_OUTLIER_ERRORS = np.array([0.3, 0.2])
 # Slopes are taken over this many spreads: far enough that a simulation's chance events do not drown them.
 _SLOPE_STEP = 0.2
 # A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
@@ -124,7 +126,10 @@ class _Fit:
 
     def _errors(self, shifts: Floats, *, shortened: bool = False) -> Floats:
         predicted = self._estimators.predict(self._costs(shifts), self._all, shortened=shortened)
-        return np.asarray(np.nan_to_num(_WEIGHTS * np.log(predicted / self._measured)))
+        errors = np.nan_to_num(np.log(predicted / self._measured))
+        # Squared, this is the Cauchy loss.
+        damped = np.sign(errors) * _OUTLIER_ERRORS * np.sqrt(np.log1p((errors / _OUTLIER_ERRORS) ** 2))
+        return np.asarray(_WEIGHTS * damped)
 
     def _slopes(self, shifts: Floats, matters: Mask) -> Floats:
         here = self._errors(shifts, shortened=True)
