@@ -113,7 +113,7 @@ def _late_gradients(setup: Setup, stage: int, gradients: float) -> float:
     if setup.frozen or setup.stack.cautious or _early_gradients(setup, stage, gradients) == gradients:
         return 0
     architecture = setup.architecture
-    late = min(unrouted_parameters(architecture, layer, setup.layout.tp) for layer, _ in architecture.layers)
+    late: float = min(unrouted_parameters(architecture, layer, setup.layout.tp) for layer, _ in architecture.layers)
     if stage == 0 and not architecture.tied_embeddings:
         late += head_parameters(setup)
     return gradients * late / sum(group.count for group in stage_groups(setup, stage))
