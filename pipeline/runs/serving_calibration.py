@@ -90,20 +90,27 @@ def _shortened(run: Run) -> SimulationCase:
 
 @dataclass(frozen=True)
 class _Point:
-    """`shifts` are in spreads from the start. `errors` are weighted log errors, of shape (runs, 2)."""
+    """`shifts` are in spreads from the start. `errors` are log errors, of shape (runs, 2)."""
 
     shifts: Floats
     errors: Floats
 
     @property
     def loss(self) -> float:
-        return float(np.sum(self.errors**2) + np.sum((_PULL * self.shifts) ** 2))
+        """The Cauchy loss, and the pull."""
+        misfit = (_WEIGHTS * _OUTLIER_ERRORS) ** 2 * np.log1p((self.errors / _OUTLIER_ERRORS) ** 2)
+        return float(np.sum(misfit) + np.sum((_PULL * self.shifts) ** 2))
+
+    @property
+    def weights(self) -> Floats:
+        """Those under which least squares has the same slope here as `loss`."""
+        return np.asarray(_WEIGHTS / np.sqrt(1 + (self.errors / _OUTLIER_ERRORS) ** 2))
 
 
 def _linear_optimum(point: _Point, slopes: Floats, used: Mask) -> Floats:
     """The best shifts if the errors of the `used` runs were linear around `point`. `slopes` is (runs, 2, costs)."""
-    design = slopes[used].reshape(-1, len(NAMES))
-    target = design @ point.shifts - point.errors[used].ravel()
+    design = (point.weights[:, :, None] * slopes)[used].reshape(-1, len(NAMES))
+    target = design @ point.shifts - (point.weights * point.errors)[used].ravel()
     return np.asarray(np.linalg.solve(design.T @ design + _PULL**2 * np.eye(len(NAMES)), design.T @ target))
 
 
@@ -126,10 +133,7 @@ class _Fit:
 
     def _errors(self, shifts: Floats, *, shortened: bool = False) -> Floats:
         predicted = self._estimators.predict(self._costs(shifts), self._all, shortened=shortened)
-        errors = np.nan_to_num(np.log(predicted / self._measured))
-        # Squared, this is the Cauchy loss.
-        damped = np.sign(errors) * _OUTLIER_ERRORS * np.sqrt(np.log1p((errors / _OUTLIER_ERRORS) ** 2))
-        return np.asarray(_WEIGHTS * damped)
+        return np.asarray(np.nan_to_num(np.log(predicted / self._measured)))
 
     def _slopes(self, shifts: Floats, matters: Mask) -> Floats:
         here = self._errors(shifts, shortened=True)

@@ -71,6 +71,14 @@ def test_a_start_up_log_sets_the_cache_of_both_estimators(context, tmp_path, eng
     assert own.serving(**elsewhere) == opcost.Predictor(context).serving(**elsewhere)
 
 
+def test_a_stack_three_times_slower_is_fitted_all_the_way(context, shipped, tmp_path):
+    for clients in (2, 8, 32, 64):
+        estimate = shipped.serving(**FLAGS, **LENGTHS, concurrency=clients, requests=100)
+        write_result(tmp_path / f"{clients}.json", 3 * estimate.ttft_ms, 3 * estimate.tpot_ms, max_concurrency=clients)
+    tpot, _ = calibrated(context, tmp_path).outcomes
+    assert (tpot.before_pct, tpot.after_pct < 8) == (pytest.approx(200 / 3), True)
+
+
 def test_a_closed_loop_with_a_shared_prefix_or_separate_workers_is_simulated(tmp_path):
     write_result(tmp_path / "run.json", 50, 9, max_concurrency=4)
     for more, simulated in (({}, False), ({"prefix_len": 800}, True), ({"prefill_workers": 1}, True)):
