@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opcost.features.dtypes import DTYPES
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
 from opcost.features.ops.revisions import op_at
@@ -59,6 +60,11 @@ def traits_of(gpu: Gpu) -> Traits:
     )
 
 
+def is_weight_only(op: Op, labels: Mapping[str, object]) -> bool:
+    dtype = DTYPES[str(labels[op.dtype_label]) if op.dtype_label else "bf16"]
+    return dtype.pipe == "bf16" and dtype.weight_bytes < dtype.activation_bytes
+
+
 @dataclass(frozen=True)
 class Setting:
     """Rows on GPUs, as the pooled base reads them. Arrays have one row for each."""
@@ -94,9 +100,14 @@ class PooledBase:
     parameters: Floats  # as those of a table's base
     limits: Ints  # of each term: FIXED, BANDWIDTH or ARITHMETIC
     effects: Traits
+    # Kernels that widen their weights use far smaller tiles, so they get parameters of their own where tables allow.
+    weight_only_parameters: Floats | None = None
 
     def log_ms(self, shape: Shape, gpu: Gpu) -> Floats:
-        return self.log_ms_in(setting_of(self.op, shape, gpu))
+        base = self
+        if self.weight_only_parameters is not None and is_weight_only(self.op, shape):
+            base = replace(self, parameters=self.weight_only_parameters)
+        return base.log_ms_in(setting_of(self.op, shape, gpu))
 
     def log_ms_in(self, setting: Setting) -> Floats:
         power_demand, not_hbm, inline_ecc, clock = (setting.traits * self.effects).T
@@ -111,10 +122,12 @@ class PooledBase:
         return np.log(evaluate_base(scaled, self.parameters)["base_ms"])
 
     def to_section(self) -> dict[str, object]:
+        weight_only = self.weight_only_parameters
         return {
             "revision": self.op.revision,
             "terms": list(self.op.stored_terms or ()),
             "parameters": np.round(self.parameters, 3).tolist(),
+            "weight_only_parameters": None if weight_only is None else np.round(weight_only, 3).tolist(),
             "limits": self.limits.tolist(),
             "effects": {name: round(float(effect), 3) for name, effect in self.effects._asdict().items()},
         }
@@ -124,9 +137,11 @@ def pooled_base_from(op_name: str, stored: Mapping[str, Any], origin: str) -> Po
     op = op_at(op_name, stored["revision"])
     if op is None:
         raise newer_release(origin, f"its {op_name} transfer has revision {stored['revision']} of that op's formulas")
+    weight_only = stored.get("weight_only_parameters")
     return PooledBase(
         op=op.with_terms(stored["terms"]),
         parameters=np.array(stored["parameters"], dtype=float),
         limits=np.array(stored["limits"], dtype=np.int64),
         effects=Traits(**stored["effects"]),
+        weight_only_parameters=np.array(weight_only, dtype=float) if weight_only else None,
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import least_squares
 from threadpoolctl import threadpool_limits
 
@@ -21,11 +22,22 @@ from opcost.models.donors import family_weights
 from opcost.models.export import Export
 from opcost.models.probes import measured_ms, shared_numbers
 from opcost.models.table_model import TableModel
-from opcost.models.transfer import ARITHMETIC, BANDWIDTH, FIXED, SECTION, PooledBase, Setting, Traits, setting_of
+from opcost.models.transfer import (
+    ARITHMETIC,
+    BANDWIDTH,
+    FIXED,
+    SECTION,
+    PooledBase,
+    Setting,
+    Traits,
+    is_weight_only,
+    setting_of,
+)
 
 _MIN_GPUS = 4
-# Probes for an op with one size, and with several: (geometries, steps along each size).
-_PROBES = {True: (28, 7), False: (14, 4)}
+# (geometries, steps along each size)
+_ONE_SIZE_PROBES = (28, 7)
+_TWO_SIZE_PROBES = (14, 4)
 _SPARSE_PROBES = (5, 5)
 _MAX_GEOMETRY_OCTAVES = 1.0
 # What physics expects before any table is seen, and how hard a fit is pulled to it. With a dozen GPUs in half as many
@@ -44,6 +56,8 @@ _ROBUST_SCALE = 0.25
 class _Observed:
     """Rows of one table with one set of labels."""
 
+    gpu: str
+    is_weight_only: bool
     setting: Setting
     log_ms: Floats
     question: Ints  # equal where only the GPU differs
@@ -79,19 +93,31 @@ def fit_pooled_base(op: Op, bank: OpBank) -> PooledBase | None:
     observed = _observe(op, tables, gpus, numbers)
     if not observed:
         return None
+    entry = next(iter(tables))
+    limits = _term_limits(op, labels_of(op, entry.labels[0]) | numbers, gpus[entry.gpu])
+    unfitted = PooledBase(op=op, parameters=np.zeros(len(limits) + 1), limits=limits, effects=_EXPECTED_EFFECTS)
+    base = _fit(unfitted, observed, with_effects=True)
+    weight_only = [part for part in observed if part.is_weight_only]
+    if len({part.gpu for part in weight_only}) < _MIN_GPUS:
+        return base
+    return replace(base, weight_only_parameters=_fit(base, weight_only, with_effects=False).parameters)
+
+
+def _fit(prior: PooledBase, observed: Sequence[_Observed], *, with_effects: bool) -> PooledBase:
     setting = _stack([part.setting for part in observed])
     log_ms = np.concatenate([part.log_ms for part in observed])
     weight = np.concatenate([np.full(len(part.log_ms), part.weight) for part in observed])
     weight *= _ROWS_OF_EVIDENCE / weight.sum()
     question = np.unique(np.concatenate([part.question for part in observed]), return_inverse=True)[1]
-    entry = next(iter(tables))
-    limits = _term_limits(op, labels_of(op, entry.labels[0]) | numbers, gpus[entry.gpu])
-    free = len(limits) + 1
-    expected = np.concatenate([np.zeros(free), _EXPECTED_EFFECTS])
-    pull = np.concatenate([np.full(free, _TERM_PULL), _EFFECT_PULLS])
+    terms = len(prior.parameters)
+    free = terms + len(prior.effects) if with_effects else terms
+    expected = np.concatenate([prior.parameters, prior.effects])[:free]
+    pull = np.concatenate([np.full(terms, _TERM_PULL), _EFFECT_PULLS])[:free]
 
     def base_with(values: Floats) -> PooledBase:
-        return PooledBase(op=op, parameters=values[:free], limits=limits, effects=Traits(*values[free:]))
+        return replace(
+            prior, parameters=values[:terms], effects=Traits(*values[terms:]) if with_effects else prior.effects
+        )
 
     def residuals(values: Floats) -> Floats:
         error = base_with(values).log_ms_in(setting) - log_ms
@@ -114,7 +140,8 @@ def _teaching_tables(op: Op, bank: OpBank) -> dict[Entry, TableModel]:
 
 def _probes(op: Op, tables: dict[Entry, TableModel]) -> dict[str, Floats]:
     """Shapes that most tables have, and some of each sparse table's own, or its GPU would have no say."""
-    sets = [shared_numbers(op, list(tables.values()), *_PROBES[len(op.sizes) == 1])]
+    geometries, steps = _ONE_SIZE_PROBES if len(op.sizes) == 1 else _TWO_SIZE_PROBES
+    sets = [shared_numbers(op, list(tables.values()), geometries, steps)]
     sets += [shared_numbers(op, [model], *_SPARSE_PROBES) for entry, model in tables.items() if entry.is_sparse]
     return {name: np.concatenate([numbers[name] for numbers in sets]) for name in op.numbers}
 
@@ -138,9 +165,11 @@ def _observe(
                 continue
             shape = labels | {name: values[rows] for name, values in numbers.items()}
             setting = setting_of(op, shape, gpus[entry.gpu])
+            log_ms = np.log(latency_ms[rows])
+            widens = is_weight_only(op, labels)
             for engine in ENGINES if entry.engine == NO_ENGINE else [entry.engine]:
                 first = len(latency_ms) * questions.setdefault((engine, joined), len(questions))
-                observed.append(_Observed(setting, np.log(latency_ms[rows]), first + rows, weights[entry.gpu]))
+                observed.append(_Observed(entry.gpu, widens, setting, log_ms, first + rows, weights[entry.gpu]))
     return observed
 
 
@@ -161,11 +190,12 @@ def _stack(settings: Sequence[Setting]) -> Setting:
 def _term_limits(op: Op, shape: Shape, gpu: Gpu) -> Ints:
     """Find what limits each term by doubling the GPU's peaks in turn."""
 
-    def shrinks_on(faster: Gpu) -> Floats:
-        ours, theirs = (setting_of(op, shape, each).terms.values.sum(axis=0) for each in (gpu, faster))
-        return np.asarray(theirs < 0.75 * ours)
+    terms_ms = setting_of(op, shape, gpu).terms.values.sum(axis=0)
+
+    def shrinks_on(faster: Gpu) -> NDArray[np.bool_]:
+        return np.asarray(setting_of(op, shape, faster).terms.values.sum(axis=0) < 0.75 * terms_ms)
 
     rates = {name: 2 * getattr(gpu, name) for name in ("bf16_tflops", "fp8_tflops", "fp4_tflops", "int8_tops")}
     by_arithmetic = shrinks_on(replace(gpu, **rates))
     by_bandwidth = shrinks_on(replace(gpu, mem_bw_gb_s=2 * gpu.mem_bw_gb_s))
-    return np.select([by_arithmetic, by_bandwidth], [ARITHMETIC, BANDWIDTH], FIXED)
+    return np.where(by_arithmetic, ARITHMETIC, np.where(by_bandwidth, BANDWIDTH, FIXED))
