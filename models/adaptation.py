@@ -58,15 +58,18 @@ class Adaptation:
         return np.asarray(np.linalg.inv(covariance), dtype=float)
 
     def predict(self, shape: Shape, gpu: Gpu, prior: Latency) -> Latency:
+        """Correct the `prior`, which the layers below gave for the same rows."""
         base_ms = evaluate_base(term_matrix(self.op, shape, gpu, "terms"), self.base_parameters)["base_ms"]
         trend_ms = prior.ms * (base_ms / prior.ms) ** self.base_share * np.exp(self.offset)
         wanted = coordinates(self.op, shape, gpu, prior.ms, self.label_values)
-        correction, variance = np.empty((2, len(wanted)))
+        correction = np.empty(len(wanted))
+        variance = np.empty(len(wanted))
         for rows in chunks_of(len(wanted), _CHUNK_ROWS):
             near = self.signal_variance * matern(wanted[rows] / self.length_scales, self.points / self.length_scales)
             weights = near @ self.precision
             correction[rows] = weights @ self.residuals
             variance[rows] = self.signal_variance + self.noise_variance - (weights * near).sum(axis=1)
+        # Below the rows latency flattens to its floor, so an octave there counts half.
         beyond = np.maximum(wanted - self.points.max(axis=0), 0.5 * (self.points.min(axis=0) - wanted))
         outside = np.maximum(beyond[:, : len(self.op.numbers)].max(axis=1), 0)
         limit_ms = self.limit_share ** np.clip(1 - outside / 3, 0, 1) * self.op.hardware_limit_ms(shape, gpu)

@@ -106,7 +106,7 @@ def explain_row(bank: OpBank, op: Op, source: Source, shape: Shape) -> Explanati
 
 
 def _entry(vote: Vote) -> Entry:
-    return vote.lane.entries[vote.entry_numbers[0]]
+    return vote.lane.entries[int(vote.entry_numbers[0])]
 
 
 def _numbers(op: Op, shape: Shape, row: int = 0) -> dict[str, int]:

@@ -149,7 +149,8 @@ def inspect_model(
     notes = list(architecture.assumptions)
     if tokens > architecture.max_positions:
         notes.append(f"seq_len {tokens:,} is beyond the model's limit of {architecture.max_positions:,}.")
-    summary, layers = _summary(architecture), [[*_describe(layer), str(count)] for layer, count in architecture.layers]
+    summary = _summary(architecture)
+    layers = [[*_describe(layer), str(count)] for layer, count in architecture.layers]
     if as_json:
         described = [{"attention": mixer, "feed_forward": block, "count": int(count)} for mixer, block, count in layers]
         sized = {"seq_len": tokens, "kv_cache": dtype, "kv_cache_bytes": cache_bytes}
