@@ -43,8 +43,8 @@ class Device:
 
     @cached_property
     def _properties(self) -> object:
-        module = getattr(torch, self.kind, None)
-        return module.get_device_properties(self.handle) if hasattr(module, "get_device_properties") else None
+        describe = getattr(torch.get_device_module(self.handle), "get_device_properties", None)
+        return describe(self.handle) if describe else None
 
     @property
     def title(self) -> str:
@@ -115,9 +115,8 @@ class Device:
             torch.accelerator.synchronize(self.handle)
 
     def free_cached_memory(self) -> None:
-        module = getattr(torch, self.kind, None)
-        if hasattr(module, "empty_cache"):
-            module.empty_cache()
+        if empty_cache := getattr(torch.get_device_module(self.handle), "empty_cache", None):
+            empty_cache()
 
     def driver_figure(self, field: str) -> float | None:
         """A number from `nvidia-smi --query-gpu`, where there is such a thing."""

@@ -129,7 +129,7 @@ class Collector:
 
     def _check_drift(self) -> None:
         """Time one GEMM again and again. If it slows down, the device is throttling or has other work."""
-        side = 256 if self._gpu.bf16_tflops < 1 else 2048
+        side = 256 if self._device.kind == "cpu" else 2048
         run = GEMM_KERNELS["bf16"].prepare(square_gemm(side), self._device)
         had_drifted = self._drift() > _DRIFT
         self._reference_ms.append(time_runs([run], self._device, time.monotonic() + 0.05).latency_ms)

@@ -135,6 +135,8 @@ def collect(context: Context, request: Request) -> tuple[Gpu, Tally]:
             raise InputError(f"PyTorch has no {dtype} GEMM on {device.title}. It has {able}.")
     gpu, notes = _device_spec(context, request, device)
     planned = _plan(context, request, gpu, asked or device_dtypes(device))
+    # Probing and planning take seconds, which must not use up a budget of seconds.
+    deadline = max(deadline, time.monotonic() + request.budget_s / 2)
     with _own_folder(request.out, gpu, notes) as is_new:
         collector = Collector(device, gpu, RowStore(request.out, gpu), request.budget_s, deadline)
         if other_work:
