@@ -43,16 +43,18 @@ def test_the_wheel_holds_everything_under_one_name_and_works_alone(checkout, tmp
     assert names == {path.relative_to(checkout).as_posix() for path in walked if path.suffix != ".pyc"}
     script = """
 import sys
-sys.modules.update(dict.fromkeys(['sklearn', 'lightgbm', 'scipy', 'mlflow', 'hydra', 'dvc', 'joblib']))
+sys.modules.update(dict.fromkeys(['sklearn', 'lightgbm', 'scipy', 'mlflow', 'hydra', 'dvc', 'joblib', 'torch']))
 import opcost, pandas
 opcost.load().plan_serving('gpt2', gpu='l4', input_len=8, max_gpus=1)
+opcost.load().simulate('gpt2', gpu='l4', input_len=8, requests=5)
+opcost.load().training('gpt2', gpu='l4', seq_len=64)
 opcost.load().ops(pandas.DataFrame(dict(m=[8], n=64, k=64)), gpu='l4', dtype='bf16')
 print(opcost.__file__)
 """
     assert shell(f'python -c "{script}"', tmp_path / "site").startswith(str(tmp_path / "site"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/own-data.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/own-data.md", "docs/python.md", "docs/simulation.md"])
 def test_the_manuals_examples_run(root, tmp_path, page):
     """Blocks marked `sh` and `python` run here. Those marked `console` install or serve, and other tests cover them."""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (root / page).read_text(), re.DOTALL)
@@ -62,3 +64,15 @@ def test_the_manuals_examples_run(root, tmp_path, page):
         (tmp_path / "example.py").write_text(code)
         output += shell(code if language == "sh" else "python example.py", tmp_path)
     assert len(output.splitlines()) >= len(blocks) > 0
+
+
+def test_the_manuals_links_lead_somewhere(root):
+    broken = []
+    for page in [root / "README.md", *(root / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if target.exists() else []
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
