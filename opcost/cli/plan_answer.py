@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from opcost.cli.labels import metric_name
 from opcost.cli.page import number, span
-from opcost.plan.options import describe_workers
+from opcost.plan.options import counted, describe_workers
 from opcost.plan.result import Row, ServingPlan
 from opcost.simulate.slo import Limit, parse_slo
 
@@ -29,7 +29,7 @@ def _service(plan: ServingPlan, *, has_limits: bool) -> str:
     rate = f"{number(given_rate or winner['requests_per_s'])} requests/s"
     within = " within the limits" if has_limits else ""
     if not given_rate:
-        rate += f" from {winner['concurrency']:,} clients a replica"
+        rate += f" from {counted(winner['concurrency'] * winner['replicas'], 'client')}"
     if not given_rate and not winner["simulated"]:
         return f"it serves {rate}{within}, with no headroom beyond that"
     headroom = f"{plan.headroom:.0%} more" if plan.headroom < 2 else f"{number(1 + plan.headroom)} times the"
@@ -56,8 +56,8 @@ def _sureness(winner: Row, limits: Sequence[Limit]) -> str:
 def plan_answer(plan: ServingPlan) -> str:
     winner = plan.best[0]
     limits = plan_limits(plan)
-    basis = "" if winner["basis"] == "measured" else f" (kernel times are {winner['basis']}, not measured)"
+    basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
     return (
-        f"Rent {winner['total_gpus']:,} x {winner['gpu']}{_money(winner)} and run {winner['engine']} as"
+        f"Rent {counted(winner['total_gpus'], winner['gpu'] + ' GPU')}{_money(winner)} and run {winner['engine']} as"
         f" {describe_workers(winner)}: {_service(plan, has_limits=bool(limits))}; {_sureness(winner, limits)}{basis}."
     )

@@ -15,7 +15,7 @@ from opcost.estimate.engine.launchers import LAUNCHERS
 from opcost.plan.frontier import evenly_thinned
 from opcost.plan.options import counted, describe_workers
 from opcost.plan.result import Row, ServingPlan, Worker
-from opcost.simulate.slo import Limit, latency_of
+from opcost.simulate.slo import LATENCY_METRICS, Limit, latency_of
 
 _FRONTIER_ROWS = 8
 _LISTED_ADDRESSES = 4
@@ -40,7 +40,8 @@ def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:
     """Those with a limit, and the usual statistic of TTFT or TPOT where it has none."""
     limited = [limit.metric for limit in limits if latency_of(limit.metric)]
     usual = ("ttft_p99_ms", "tpot_p99_ms") if row["simulated"] else ("ttft_ms", "tpot_ms")
-    return [*(name for name in usual if latency_of(name) not in map(latency_of, limited)), *limited]
+    shown = [*(name for name in usual if latency_of(name) not in map(latency_of, limited)), *limited]
+    return sorted(shown, key=LATENCY_METRICS.index)
 
 
 def _cell(value: float) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import shlex
 from collections.abc import Sequence
 
 from opcost.estimate.engine.launching import FRONT_PORT, Flags, flag_words
@@ -63,6 +62,13 @@ def _load(request: ServingRequest, winner: Option) -> Flags:
     }
 
 
+def _can_calibrate(request: ServingRequest, winner: Option) -> bool:
+    """No calibration covers speculation, nor prefill workers of a layout that `--prefill-tp` cannot describe."""
+    prefill = winner.pools[0].settings.deployment.layout
+    is_described = prefill.gpus == prefill.tp or prefill == winner.pools[-1].settings.deployment.layout
+    return is_described and not request.draft_method
+
+
 def _calibration(request: ServingRequest, demand: Demand, winner: Option, gpu: str) -> Flags:
     """What the client's file does not record."""
     row = winner.row
@@ -71,7 +77,6 @@ def _calibration(request: ServingRequest, demand: Demand, winner: Option, gpu: s
     flags |= {name: row[name] for name in LAYOUT_NAMES if row[name] > 1}
     flags |= {name: row[name] for name in ("token_budget", "max_seqs")}
     flags |= {name: getattr(request, name) for name in ("memory_fraction", "kv_cache_tokens", "prefix_count")}
-    flags |= {name: getattr(request, name) for name in ("draft_method", "draft_tokens")}
     flags["prefix_len"] = round(demand.shared_len)
     flags["no_prefix_cache"] = request.prefix_cache is False
     if row["mode"] == "disaggregated":
@@ -84,7 +89,7 @@ def _calibration(request: ServingRequest, demand: Demand, winner: Option, gpu: s
 
 def check_commands(
     request: ServingRequest, demand: Demand, winner: Option, workers: Sequence[Worker], gpu: str
-) -> tuple[str, str]:
+) -> tuple[str, ...]:
     """`gpu` is the winner's, as the user named it."""
     address = workers[0].addresses[0] if len(workers) == 1 else f"localhost:{FRONT_PORT}"
     bench = {
@@ -99,5 +104,7 @@ def check_commands(
         "--save-detailed": True,
         "--result-filename": _RESULT_FILE,
     }
-    calibration = flag_words(_calibration(request, demand, winner, gpu))
-    return f"vllm bench serve {flag_words(bench)}", f"opcost calibrate {shlex.quote(_RESULT_FILE)} {calibration}"
+    commands = [f"vllm bench serve {flag_words(bench)}"]
+    if _can_calibrate(request, winner):
+        commands.append(f"opcost calibrate {_RESULT_FILE} {flag_words(_calibration(request, demand, winner, gpu))}")
+    return tuple(commands)

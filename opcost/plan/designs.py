@@ -10,7 +10,6 @@ import numpy as np
 
 from opcost.estimate.context import Context
 from opcost.estimate.engine.rules import default_scheduler
-from opcost.features.progress import progress
 from opcost.plan.ceilings import Ceiling, Ceilings
 from opcost.plan.demand import Demand
 from opcost.plan.options import doubt_factor
@@ -89,23 +88,25 @@ def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
 
 def _can_be_simulated(prefill: Choice, decode: Choice) -> bool:
     """The simulator's prefill workers have the replicas' layout, or split every layer as the replicas split theirs."""
-    if prefill.deployment.source != decode.deployment.source or not prefill.can_hand_over_to(decode):
+    if not prefill.can_hand_over_to(decode):
         return False
     layout = prefill.deployment.layout
     spreads = decode.deployment.layout.ep > 1
     return prefill is decode or (layout.gpus == layout.tp and layout.ep == (layout.tp if spreads else 1))
 
 
-def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
-    """Each at its usual settings. A decode worker is paired with the prefill workers that do most for a GPU."""
-    every = [*space.choices, *space.prefillers] if request.prefill_tp else space.choices
-    ceilings = {
-        id(each): Ceilings(context, request, demand, each) for each in progress(every, len(every), "Pricing layouts")
-    }
+def _designs_of(
+    context: Context, request: ServingRequest, demand: Demand, choices: list[Choice], able_to_prefill: list[Choice]
+) -> list[Design]:
+    """On one GPU and engine. A decode worker is paired with the prefill workers that do most for a GPU."""
     separates = "disaggregated" in request.modes
-    longest = min(demand.longest_prompt, space.choices[0].deployment.architecture.max_positions)
-    roomy = [each for each in space.prefillers if flooded(each.deployment, each.loads).cache_tokens[0] > longest]
-    prefillers = [(each, ceilings[id(each)].prefiller_per_s()) for each in roomy or space.prefillers if separates]
+    longest = min(demand.longest_prompt, choices[0].deployment.architecture.max_positions)
+    roomy = [each for each in able_to_prefill if flooded(each.deployment, each.loads).cache_tokens[0] > longest]
+    prefillers = [
+        (each, Ceilings(context, request, demand, each).prefiller_per_s())
+        for each in roomy or able_to_prefill
+        if separates
+    ]
     prefillers.sort(key=lambda pair: (-pair[1] / pair[0].gpus, pair[0].gpus))
 
     def design(choice: Choice, ceiling: Ceiling, prefill: Choice | None = None) -> Design:
@@ -120,16 +121,22 @@ def all_designs(context: Context, request: ServingRequest, demand: Demand, space
         )
 
     designs = []
-    for choice in space.choices:
+    for choice in choices:
+        ceilings = Ceilings(context, request, demand, choice)
         if "aggregated" in request.modes:
-            alone = design(choice, ceilings[id(choice)].replica())
+            alone = design(choice, ceilings.replica())
             designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
         if separates and choice.can_be("decode"):
             partners = [pair for pair in prefillers if _can_be_simulated(pair[0], choice)]
-            ceiling = ceilings[id(choice)].decoder()
+            ceiling = ceilings.decoder()
             for prefill, prefill_per_s in partners[:_PREFILL_KINDS]:
                 designs.append(replace(design(choice, ceiling, prefill), prefill_per_s=prefill_per_s))
     return designs
+
+
+def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
+    """Each at its usual settings."""
+    return [design for part in space.by_source() for design in _designs_of(context, request, demand, *part)]
 
 
 @dataclass(frozen=True)

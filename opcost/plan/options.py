@@ -62,22 +62,18 @@ def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
     return (layout.pp > 1 and not request.pp) or (layout.attention_dp > 1 and not request.attention_dp)
 
 
-def slow_end(context: Context, deployment: Deployment, *, is_separate: bool = False) -> float:
-    """The factor on step times at the slow end of the engine's 90% range, as measured on runs that were left out."""
-    profile = engine_profile(context.export.sections, deployment.source)
-    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width if is_separate else 0))
-
-
 def doubt_factor(context: Context, request: ServingRequest, deployments: Sequence[Deployment]) -> float:
     """How many times better than a plain layout a configuration must look to be ranked above it.
 
     Among thousands of candidates, the best-looking is often the one whose prediction errs the most in its favour.
-    So a pipeline, attention groups or separate workers are ranked by the slow end of their range.
+    So separate workers are ranked by the slow end of their measured 90% range. No runs measure the error for
+    pipelines and attention groups, and they are trusted no further.
     """
     is_separate = len(deployments) > 1 and len(request.modes) > 1
-    if is_separate or any(is_unvouched(request, each.layout) for each in deployments):
-        return slow_end(context, deployments[-1], is_separate=is_separate)
-    return 1.0
+    if not is_separate and not any(is_unvouched(request, each.layout) for each in deployments):
+        return 1.0
+    profile = engine_profile(context.export.sections, deployments[-1].source)
+    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width))
 
 
 def ranked(options: Iterable[Option]) -> list[Option]:
@@ -101,17 +97,22 @@ def counted(count: int, noun: str) -> str:
 
 def describe_ways(row: Row, prefix: str = "") -> str:
     sizes = {name.replace("_", "-"): row[prefix + name] for name in LAYOUT_NAMES}
-    return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp")
+    return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "tp 1"
+
+
+def _describe_pool(row: Row, count: int, noun: str, prefix: str = "") -> str:
+    gpus = row[f"{prefix}tp"] * row[f"{prefix}pp"] * row[f"{prefix}attention_dp"]
+    ways = f" ({describe_ways(row, prefix)})" if gpus > 1 else ""
+    return f"{counted(count, noun)} of {counted(gpus, 'GPU')}{ways}"
 
 
 def describe_workers(row: Row) -> str:
-    """Such as `4 replicas (tp 2)`, or `3 prefill workers (tp 1) and 1 decode worker (tp 2)`."""
+    """Such as `4 replicas of 2 GPUs (tp 2)`, or `3 prefill workers of 1 GPU and 1 decode worker of 1 GPU`."""
     if row["mode"] == "aggregated":
-        return f"{counted(row['replicas'], 'replica')} ({describe_ways(row)})"
+        return _describe_pool(row, row["replicas"], "replica")
     copies = 1 if row["simulated"] else row["replicas"]
-    prefill = counted(copies * row["prefill_workers"], "prefill worker")
-    decode = counted(copies * row["decode_workers"], "decode worker")
-    return f"{prefill} ({describe_ways(row, 'prefill_')}) and {decode} ({describe_ways(row)})"
+    prefill = _describe_pool(row, copies * row["prefill_workers"], "prefill worker", "prefill_")
+    return f"{prefill} and {_describe_pool(row, copies * row['decode_workers'], 'decode worker')}"
 
 
 def describe(row: Row) -> str:

@@ -18,6 +18,7 @@ from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
 from opcost.estimate.steady.admission import Admission, Loads, admit, explain_failure
 from opcost.features.ops.declaration import Floats
+from opcost.features.progress import progress
 from opcost.plan.demand import Demand
 from opcost.plan.request import LAYOUT_NAMES, ServingRequest
 
@@ -64,6 +65,13 @@ class Space:
     # The choices that might be prefill workers. `--prefill-tp` and `--tp` pin them apart.
     prefillers: list[Choice]
     notes: list[str]
+
+    def by_source(self) -> Iterator[tuple[list[Choice], list[Choice]]]:
+        """The choices and the prefillers of one GPU and engine after another, so that few curves are held at once."""
+        sources = dict.fromkeys(each.deployment.source for each in self.choices)
+        for source in progress(sources, len(sources), "Pricing GPUs and engines"):
+            choices = [each for each in self.choices if each.deployment.source == source]
+            yield choices, [each for each in self.prefillers if each.deployment.source == source]
 
 
 def _powers_of_two(limit: int) -> list[int]:

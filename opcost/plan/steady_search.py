@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +16,6 @@ from opcost.estimate.context import Context
 from opcost.estimate.engine.description import deployment_inputs
 from opcost.estimate.engine.launching import Role, Settings
 from opcost.features.ops.declaration import Floats, Ints
-from opcost.features.progress import progress
 from opcost.models.ranges import Basis
 from opcost.plan.candidates import Candidates, aggregated, disaggregated
 from opcost.plan.frontier import evenly_thinned, pareto_rows
@@ -216,15 +214,11 @@ class _Misses:
 
 
 def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[Candidates]:
-    by_source = defaultdict(list)
-    for choice in space.choices:
-        if choice.gpus * (request.replicas or 1) <= request.max_gpus:
-            by_source[choice.deployment.source].append(choice)
-    for source, choices in progress(by_source.items(), len(by_source), "Searching GPUs and engines"):
-        if "aggregated" in request.modes:
+    for all_choices, prefillers in space.by_source():
+        choices = [each for each in all_choices if each.gpus * (request.replicas or 1) <= request.max_gpus]
+        if choices and "aggregated" in request.modes:
             yield aggregated(context, request, choices, request.concurrencies)
         if "disaggregated" in request.modes:
-            prefillers = [each for each in space.prefillers if each.deployment.source == source]
             yield from disaggregated(context, request, choices, prefillers)
 
 

@@ -14,7 +14,6 @@ from opcost.estimate.context import Context
 from opcost.estimate.results import flat_result
 from opcost.plan.demand import Demand
 from opcost.plan.designs import Design, Rung
-from opcost.plan.options import slow_end
 from opcost.plan.request import LAYOUT_NAMES, ServingRequest
 from opcost.simulate.case import SimulationCase
 from opcost.simulate.log import Log
@@ -26,8 +25,6 @@ from opcost.simulate.slo import RATE_METRICS, Limit
 
 KEEPS_UP = "keeps_up"
 FITS = "fits"
-# A run lasts until the requests in flight have been replaced this often, so that it settles.
-_ROUNDS = 8
 _MOST_REQUESTS = 12_000
 _REQUEST_STEP = 100
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
@@ -40,9 +37,12 @@ class Scale:
 
     most_replicas: int
     least_requests: int
+    # A run lasts until the requests in flight have been replaced this often, so that it settles.
+    rounds: int = 8
 
 
 FULL = Scale(most_replicas=16, least_requests=2000)
+REPORTED = replace(FULL, rounds=12)
 SKETCH = Scale(most_replicas=3, least_requests=1000)
 SINGLE = Scale(most_replicas=1, least_requests=400)
 
@@ -110,14 +110,14 @@ class Trials:
         if not self.is_paced(design):
             running = (design.clients or 1) * factor
         given = self._demand.trace_requests or self._request.requests
-        if given and (scale is FULL or rung.replicas <= scale.most_replicas):
+        if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
-        fewest = min(rung.replicas, scale.most_replicas, max(int(_MOST_REQUESTS / (_ROUNDS * running)), 1))
+        fewest = min(rung.replicas, scale.most_replicas, max(int(_MOST_REQUESTS / (scale.rounds * running)), 1))
         # Only a part with the same mix of workers will do.
         replicas = next(n for n in range(fewest, rung.replicas + 1) if n * rung.prefill_workers % rung.replicas == 0)
         if given:
             return replicas, given if self._request.trace else max(given * replicas // rung.replicas, 1)
-        wanted = _REQUEST_STEP * math.ceil(_ROUNDS * running * replicas / _REQUEST_STEP)
+        wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
         return replicas, min(max(wanted, scale.least_requests), _MOST_REQUESTS)
 
     def case(self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0) -> SimulationCase:
@@ -187,7 +187,7 @@ class Trials:
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
             self.simulated_requests += len(scenario.traffic) // copies
-        slowing = slow_end(self._context, design.choice.deployment) if self._request.pessimistic else 1
+        slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.pessimistic else 1
         return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
 
     def _refusal(self, scenario: Scenario) -> str:
@@ -229,12 +229,14 @@ class Trials:
         known = self._outcomes.get((case, rung))
         return known if known and known.results else self._try(design, rung, case, is_thorough=True)
 
-    def with_ranges(self, design: Design, rung: Rung, *, is_exact: bool) -> tuple[dict[str, Any], Sequence[str]]:
-        """Return the results at full scale, and the simulation's notes.
+    def with_ranges(self, design: Design, rung: Rung, scale: Scale) -> tuple[dict[str, Any], Sequence[str]]:
+        """Return the results, and the simulation's notes.
 
-        Ranges take several more runs. Unless they must be exact, they are those of a single replica.
+        Ranges take several more runs. Only the winner's, and any that limits are held to, are the whole
+        fleet's. The others' are a single replica's.
         """
-        case = self.case(design, rung, 1.0, FULL)
+        case = self.case(design, rung, 1.0, scale)
+        is_exact = scale is REPORTED or self._request.pessimistic
         single = self.case(design, rung, 1.0, SINGLE)
         if is_exact or case.trace or case.replicas == single.replicas:
             simulation = simulate(self._context, case)
