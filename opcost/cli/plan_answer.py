@@ -40,8 +40,9 @@ def _service(plan: ServingPlan, *, has_limits: bool) -> str:
 def _sureness(winner: Row, limits: Sequence[Limit]) -> str:
     ranged = [limit for limit in limits if f"{limit.metric}_high" in winner]
     if not ranged:
-        bounds = span(winner["tpot_ms_low"], winner["tpot_ms_high"])
-        return f"mean TPOT is {number(winner['tpot_ms'])} ms (90% range {bounds})"
+        metric = "tpot_ms" if winner["tpot_ms"] else "ttft_ms"
+        bounds = span(winner[f"{metric}_low"], winner[f"{metric}_high"])
+        return f"{metric_name(metric)} is {number(winner[metric])} ms (90% range {bounds})"
     risks = []
     for limit in ranged:
         worse = winner[f"{limit.metric}_{'low' if limit.is_floor else 'high'}"]

@@ -66,9 +66,11 @@ def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: 
 
 def _best_table(plan: ServingPlan) -> Table:
     if plan.best[0]["simulated"]:
-        title = f"Best of {plan.searched:,} designs, by {_label(plan.ranked_by)}"
+        title = f"Best of {counted(plan.searched, 'design')}, by {_label(plan.ranked_by)}"
         return _options_table(plan, title, plan.best, "Each row is simulated.")
-    title = f"Best of {plan.searched:,} configurations, by {_label(plan.ranked_by)} ({plan.qualified:,} qualify)"
+    title = (
+        f"Best of {counted(plan.searched, 'configuration')}, by {_label(plan.ranked_by)} ({plan.qualified:,} qualify)"
+    )
     return _options_table(plan, title, plan.best)
 
 

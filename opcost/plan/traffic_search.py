@@ -253,6 +253,11 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
     if not qualified:
         raise _floor_binds(request, options[0][0].row)
     first, winner = qualified[0]
+    if first.row["simulated_replicas"] < winner.rung.replicas:
+        notes.append(
+            f"{first.row['simulated_replicas']} of the {winner.rung.replicas:,} replicas are simulated, with their share"
+            " of the load. The whole fleet absorbs bursts a little better."
+        )
     holds_at, breaks_at = _breaking_point(trials, winner, sizing.load_factor)
     return Findings(
         ranked=[option for option, _ in qualified],

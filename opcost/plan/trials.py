@@ -25,7 +25,9 @@ from opcost.simulate.slo import RATE_METRICS, Limit
 
 KEEPS_UP = "keeps_up"
 FITS = "fits"
-_MOST_REQUESTS = 12_000
+# A part of a fleet is made small enough to settle within this many requests, if it can be.
+_USUAL_REQUESTS = 12_000
+_LEAST_KEPT = 0.94
 _REQUEST_STEP = 100
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
 _FLOORS_OF_SIZE = ("goodput_per_s", "prefix_hit_rate")
@@ -37,11 +39,12 @@ class Scale:
 
     most_replicas: int
     least_requests: int
+    most_requests: int = _USUAL_REQUESTS
     # A run lasts until the requests in flight have been replaced this often, so that it settles.
     rounds: int = 8
 
 
-FULL = Scale(most_replicas=16, least_requests=2000)
+FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
 REPORTED = replace(FULL, rounds=12)
 SKETCH = Scale(most_replicas=3, least_requests=1000)
 SINGLE = Scale(most_replicas=1, least_requests=400)
@@ -73,6 +76,12 @@ def strain_of(limit: Limit, value: float) -> float:
 
 def worse_end(limit: Limit, row: Mapping[str, Any]) -> float:
     return float(row.get(f"{limit.metric}_{'low' if limit.is_floor else 'high'}", row[limit.metric]))
+
+
+def _keeps_the_mix(rung: Rung, replicas: int) -> bool:
+    """A part's share of the prefill workers is rounded down, which must not lose much."""
+    share = replicas * rung.prefill_workers / rung.replicas
+    return math.floor(share) >= _LEAST_KEPT * share
 
 
 def _results(scenario: Scenario, log: Log) -> dict[str, float]:
@@ -112,13 +121,12 @@ class Trials:
         given = self._demand.trace_requests or self._request.requests
         if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
-        fewest = min(rung.replicas, scale.most_replicas, max(int(_MOST_REQUESTS / (scale.rounds * running)), 1))
-        # Only a part with the same mix of workers will do.
-        replicas = next(n for n in range(fewest, rung.replicas + 1) if n * rung.prefill_workers % rung.replicas == 0)
+        fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
+        replicas = next(count for count in range(fewest, rung.replicas + 1) if _keeps_the_mix(rung, count))
         if given:
             return replicas, given if self._request.trace else max(given * replicas // rung.replicas, 1)
         wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
-        return replicas, min(max(wanted, scale.least_requests), _MOST_REQUESTS)
+        return replicas, min(max(wanted, scale.least_requests), scale.most_requests)
 
     def case(self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0) -> SimulationCase:
         request = self._request
