@@ -51,7 +51,7 @@ class _Estimators:
         self._context = context
         self._runs = runs
         self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
-        self._batch, failures = steady.prepare(context, [runs[row].case for row in self._steady_rows])
+        self._batch, failures = steady.prepare(context, [runs[int(row)].case for row in self._steady_rows])
         for position, failure in failures.items():
             raise _impossible(runs[int(self._steady_rows[position])], failure)
 
