@@ -18,18 +18,48 @@ from opcost.models.ranges import covering_quantile
 
 NAMES = [field.name for field in fields(EngineCosts)]
 _IS_SHARE = np.array([name.endswith(("_share", "_persistence", "clumping")) for name in NAMES])
-# How far each cost may plausibly lie from its prior, in e-folds. Scales of benchmark times stay close to 1.
-_SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
-# Engines run much the same kernels, and differ in their hosts and front ends.
-_ON_DEVICE = np.array([name.endswith(("_scale", "_kernel_ms")) for name in NAMES])
-_OWN_SHARE = np.where(_ON_DEVICE, 0.7, 1.0)
-_ROBUST_SCALE = 0.15
-# TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
-_TTFT_WEIGHT = 0.5
-_TRUSTED_SCALE = 1.0
-_TRUSTED_TTFT_WEIGHT = 0.1
+# Runs do not record how their requests arrived, so little is known beforehand of the costs that describe it.
+_OF_ARRIVALS = (
+    "tokenize_ms_per_token",
+    "wave_share",
+    "wave_persistence",
+    "paused_wave_persistence",
+    "clumping",
+    "convoy_share",
+)
+
+
+def _plausible_spread(name: str) -> float:
+    """How far a cost may lie from its default, in e-folds."""
+    if name.endswith("_scale") or name == "dispersal_tokens":
+        return 0.15
+    # Left free, these two soak up the delays of flags that public runs do not record, and pass them on to everyone.
+    if name in ("request_ms", "polling_steps"):
+        return 0.4
+    if name == "dispersal_sharpness":
+        return 0.3
+    return 1.8 if name in _OF_ARRIVALS else 1.0
+
+
+_SPREAD = np.array([_plausible_spread(name) for name in NAMES])
+# Memory-bound kernels run in a model as in a benchmark. One machine may differ, which a calibration then finds.
+_PUBLIC_SPREAD = np.where(np.isin(NAMES, ("decode_scale", "experts_scale")), 0.025, _SPREAD)
 _STEP = 1e-4
 _MIN_RANGE = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Loss:
+    """A Cauchy loss on log errors: one well beyond a metric's scale hardly steers the fit."""
+
+    tpot_scale: float
+    ttft_scale: float
+    # TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
+    ttft_weight: float
+
+
+_PUBLIC_LOSS = _Loss(tpot_scale=0.45, ttft_scale=0.08, ttft_weight=0.8)
+_TRUSTED_LOSS = _Loss(tpot_scale=1.0, ttft_scale=1.0, ttft_weight=0.1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +70,8 @@ class Measurements:
     tpot_ms: Floats
     # How many runs each one counts for.
     weight: Floats | float = 1.0
+    # Whether a run records how its requests arrived, which makes its TTFT as sure as its TPOT.
+    knows_arrivals: NDArray[np.bool_] | bool = False
 
 
 def to_vector(costs: EngineCosts) -> Floats:
@@ -85,9 +117,11 @@ def fit_costs(
     groups = int(group.max()) + 1
     membership = np.tile(np.column_stack([np.ones(used.sum()), np.eye(groups)[group[used]]]), (2, 1))
 
-    spreads = np.vstack([_SPREAD, np.tile(_SPREAD * _OWN_SHARE, (groups, 1))])
-    robust_scale = _TRUSTED_SCALE if trusted else _ROBUST_SCALE
-    misfit = _misfit(batch, measured, used, _TRUSTED_TTFT_WEIGHT if trusted else _TTFT_WEIGHT)
+    spreads = np.tile(_SPREAD if trusted else _PUBLIC_SPREAD, (groups + 1, 1))
+    loss = _TRUSTED_LOSS if trusted else _PUBLIC_LOSS
+    ttft_scale = np.where(np.broadcast_to(measured.knows_arrivals, used.shape), loss.tpot_scale, loss.ttft_scale)
+    robust_scale = np.concatenate([np.full(used.sum(), loss.tpot_scale), ttft_scale[used]])
+    misfit = _misfit(batch, measured, used, loss.ttft_weight)
     weights = np.tile(np.broadcast_to(measured.weight, used.shape)[used], 2)
 
     def vectors(shifts: Floats) -> Floats:

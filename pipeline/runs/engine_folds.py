@@ -19,7 +19,7 @@ from opcost.features.progress import progress
 from opcost.pipeline.runs.engine_fitting import Measurements, excess_range, fit_costs, to_costs, to_vector
 
 METRICS = ("tpot_ms", "ttft_ms")
-_PULL = 0.7
+_PULL = 0.45
 _MIN_RUNS_FOR_RANGE = 40
 
 
@@ -31,7 +31,10 @@ class EngineFit:
         self._batch = batch
         self._group, self._engines = pd.factorize(runs.engine, sort=True)
         self._measured = Measurements(
-            runs.measured_ttft_ms.to_numpy(), runs.measured_tpot_ms.to_numpy(), runs.weight.to_numpy()
+            ttft_ms=runs.measured_ttft_ms.to_numpy(),
+            tpot_ms=runs.measured_tpot_ms.to_numpy(),
+            weight=runs.weight.to_numpy(),
+            knows_arrivals=~batch.work.is_endless,
         )
 
     def vectors(self, used: pd.Series[bool]) -> Floats:

@@ -21,7 +21,7 @@ from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.workspace import Workspace, write_json
 
 # The public runs repeat a few benchmark set-ups hundreds of times. Another laboratory's run counts for this many.
-_LABORATORY_WEIGHT = 8.0
+_LABORATORY_WEIGHT = 6.0
 _logger = logging.getLogger(__name__)
 
 

@@ -25,8 +25,8 @@ class EngineCosts:
     # One norm, rotary or activation kernel at its floor, and one kernel between those of a compound layer.
     small_kernel_ms: Cost = 0.0025
     glue_kernel_ms: Cost = 0.002
-    # What a collective waits for its slowest rank, per doubling of the ranks. Benchmarks run them in lockstep.
-    rank_wait_ms: Cost = 0.0005
+    # What a collective of a model with experts waits for each other rank. Benchmarks run them in lockstep.
+    rank_wait_ms: Cost = 0.001
     # Host time per kernel in a step that runs outside a CUDA graph.
     eager_launch_ms: Cost = 0.025
     # The same for the Python around a call of routed experts, latent attention or a delta net.
@@ -59,6 +59,10 @@ class EngineCosts:
     paused_wave_persistence: Cost = 0.8
     # The share of the other requests that return as a convoy, in the groups that shared a step.
     convoy_share: Cost = 0.3
+    # Real outputs differ in length, by more the longer they are. Around this length, groups stop ending together,
+    # and the higher the sharpness, the more suddenly.
+    dispersal_tokens: Cost = 800.0
+    dispersal_sharpness: Cost = 3.0
     # A run of stated length is a benchmark. This is how far its requests are equally long, so that groups last.
     equal_lengths_share: Cost = 0.95
 
@@ -72,6 +76,8 @@ _NEUTRAL_COSTS = {
     "routing_share": 1.0,
     "paused_wave_persistence": 1.0,
     "convoy_share": 0.0,
+    "dispersal_tokens": 700.0,
+    "dispersal_sharpness": 2.0,
 }
 
 

@@ -19,7 +19,7 @@ from opcost.models.catalog import Source
 from opcost.models.ranges import Latency
 
 MS, WIDTH, BASIS, BOUND = range(4)
-_CACHED_CURVES = 8192
+_CACHED_CURVES = 2048
 _ABSENT_MS = 1e-9
 
 

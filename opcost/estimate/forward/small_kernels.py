@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import log2
 
 from opcost.architectures.layers import Experts, Layer
 from opcost.architectures.matrices import share
@@ -26,6 +25,7 @@ _COMPOUND_CALLS = {
 }
 _SAMPLER_BYTES_PER_LOGIT = 14
 _TRANSFER_LATENCY_MS = 0.03
+_NODE_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Uncovered:
     small_kernels: float
     # Those between the kernels of routed experts, latent attention or a delta net, which engines fuse less.
     glue_kernels: float
-    # Each collective ends with its slowest rank, the later the more ranks there are: the sum of their log2(ranks).
+    # Routing makes kernels take different times on each rank, and a collective ends with the slowest.
+    # This counts a model's collectives, each once for every other rank in the node.
     rank_waits: float
     launches: float
     compound_calls: float
@@ -79,6 +80,11 @@ def _layer_work(deployment: Deployment, layer: Layer) -> _LayerWork:
     return _LayerWork(small_kernels, glue_kernels, moved_bytes)
 
 
+def _rank_waits(calls: list[Call]) -> float:
+    ranks = [float(dict(call.fixed).get("num_gpus", 1)) for call in calls]
+    return sum(call.count * (min(each, _NODE_RANKS) - 1) for call, each in zip(calls, ranks, strict=True))
+
+
 def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
     """Count a pass's small kernels and the bytes that they move, from which a step's time prices them."""
     architecture = deployment.architecture
@@ -98,7 +104,7 @@ def uncovered_work(deployment: Deployment, calls: list[Call]) -> Uncovered:
     return Uncovered(
         small_kernels=small_kernels,
         glue_kernels=glue_kernels,
-        rank_waits=sum(call.count * log2(float(dict(call.fixed).get("num_gpus", 1))) for call in calls),
+        rank_waits=_rank_waits(calls) if architecture.experts else 0.0,
         launches=small_kernels + glue_kernels + table_launches,
         compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
         graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),

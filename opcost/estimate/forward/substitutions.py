@@ -24,8 +24,9 @@ class Substitution:
     applies: Callable[[Source, Call], bool]
     reason: str
     basis: Basis = Basis.TRANSFERRED
-    # What changes: the engine whose newest table answers, the op, and labels of the call.
+    # What changes: the engine and version whose table answers (blank: its newest), the op, and labels of the call.
     engine: str | None = None
+    version: str = ""
     op: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
 
@@ -123,6 +124,7 @@ SUBSTITUTIONS = (
     Substitution(
         applies=_generic_experts,
         engine="vllm",
+        version="0.24.0",
         reason="the experts are priced from a newer table: vLLM's before 0.24 time a kernel that it seldom picks.",
     ),
     Substitution(
@@ -159,7 +161,7 @@ def _engine_free(source: Source, call: Call) -> Source:
 def _substituted(source: Source, call: Call, rule: Substitution) -> Lookup:
     call = replace(call, op=rule.op or call.op, fixed=tuple({**dict(call.fixed), **rule.labels}.items()))
     if rule.engine:
-        source = Source(source.gpu, rule.engine)
+        source = Source(source.gpu, rule.engine, rule.version)
     return Lookup(_engine_free(source, call), call, rule.basis, rule.reason)
 
 

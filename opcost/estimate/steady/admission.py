@@ -15,7 +15,7 @@ from opcost.estimate.engine.memory import cache_room, does_not_fit
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.forward.deployment import Deployment, check_length
 from opcost.estimate.steady.case_arrays import CaseArrays
-from opcost.estimate.steady.cycle import Workload, stays_together
+from opcost.estimate.steady.cycle import Workload
 from opcost.features.ops.declaration import Floats, Ints
 
 Failure = InputError | DoesNotFitError
@@ -123,7 +123,6 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         mixes_steps=np.full(count, scheduler.mixes_steps),
         graph_prefill_tokens=np.full(count, float(scheduler.graph_prefill_tokens)),
         graph_batch=np.full(count, float(max(scheduler.graph_sizes, default=0))),
-        stays_together=stays_together(loads.output_len),
         overlaps_host=np.full(count, scheduler.overlaps_host),
     )
     return Admission(

@@ -13,13 +13,6 @@ from opcost.estimate.forward.curves import CurveStack
 from opcost.estimate.steady.case_arrays import CaseArrays, Flags
 from opcost.features.ops.declaration import Floats
 
-# Real requests differ in length, by more the longer they are. Around this output length, groups stop ending together.
-_DISPERSAL_TOKENS = 700
-
-
-def stays_together(output_len: Floats) -> Floats:
-    return np.exp(-(((output_len - 1) / _DISPERSAL_TOKENS) ** 2))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(CaseArrays):
@@ -37,8 +30,6 @@ class Workload(CaseArrays):
     graph_prefill_tokens: Floats
     graph_batch: Floats
     overlaps_host: Flags
-    # How far requests that started together also end together, from 0 to 1.
-    stays_together: Floats
 
     @property
     def running(self) -> Floats:
@@ -86,6 +77,11 @@ class Schedule:
     cycle: Cycle
 
 
+def _stays_together(work: Workload, costs: EngineCosts) -> Floats:
+    """How far requests that started together also end together, from 0 to 1."""
+    return np.asarray(np.exp(-((work.gaps / costs.dispersal_tokens) ** costs.dispersal_sharpness)))
+
+
 def _prompt_room(work: Workload, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
     room = np.maximum(work.token_budget - np.where(work.mixes_steps, decoding, 0), 1)
@@ -102,7 +98,7 @@ def _prompt_tokens_per_step(work: Workload, costs: EngineCosts) -> Floats:
     arrivals_per_step = running / (work.gaps + 1)
     by_chance = arrivals_per_step / -np.expm1(-arrivals_per_step)  # a Poisson mean, given at least one
     companions = np.maximum(np.minimum(running, room / work.input_len) - 1, 0)
-    by_habit = 1 + costs.clumping * work.stays_together * companions
+    by_habit = 1 + costs.clumping * _stays_together(work, costs) * companions
     later_tokens = np.minimum(np.minimum(np.maximum(by_habit, by_chance), running) * work.input_len, room)
     # The opening requests fill their steps.
     opening_tokens = np.minimum(running * work.input_len, room)
@@ -169,14 +165,15 @@ def _grouped_waits_ms(stack: CurveStack, work: Workload, costs: EngineCosts) -> 
 
 def _wait_ms(stack: CurveStack, work: Workload, costs: EngineCosts, cycle: Cycle) -> Floats:
     """The mean time from admission to the first token, over requests that arrive in a wave, in a convoy or alone."""
+    together = _stays_together(work, costs)
     lone_ms = _lone_wait_ms(work, costs, cycle)
     wave_ms, convoy_ms = _grouped_waits_ms(stack, work, costs)
-    in_convoy = np.where(work.is_endless, costs.convoy_share * work.stays_together, costs.equal_lengths_share)
+    in_convoy = np.where(work.is_endless, costs.convoy_share * together, costs.equal_lengths_share)
     staggered_ms = lone_ms + in_convoy * np.maximum(convoy_ms - lone_ms, 0)
 
     # When prefill pauses decode, a whole wave starts decoding in one step, and so comes back as a wave.
-    paused = np.where(work.is_endless, costs.paused_wave_persistence * work.stays_together, costs.equal_lengths_share)
-    mixed = np.where(work.is_endless, costs.wave_persistence * work.stays_together, 0)
+    paused = np.where(work.is_endless, costs.paused_wave_persistence * together, costs.equal_lengths_share)
+    mixed = np.where(work.is_endless, costs.wave_persistence * together, 0)
     opening = np.where(work.is_endless, costs.wave_share, work.opening_share)
     in_wave = opening + (1 - opening) * np.where(work.mixes_steps, mixed, paused)
     return np.asarray((1 - in_wave) * staggered_ms + in_wave * wave_ms)

@@ -16,8 +16,6 @@ from opcost.features.ops.declaration import Floats, Ints
 # Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
 MAX_PREFILL_LOAD = 0.9
 _FULLEST_QUEUE = 0.97
-# Separate workers are predicted less well than the runs that the ranges come from.
-DISAGGREGATED_WIDTH = 0.35
 
 
 @dataclass(frozen=True, kw_only=True)
