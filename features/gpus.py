@@ -6,6 +6,7 @@ import csv
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from functools import cache
@@ -115,7 +116,7 @@ def gpu_from_mapping(spec: Mapping[str, object], origin: str) -> Gpu:
     if missing := [key for key, default in defaults.items() if default is MISSING and key not in given]:
         raise InputError(f"{origin}: the GPU spec lacks {', '.join(missing)}.")
     name = str(given.pop("name")).strip()
-    vendor = str(given.pop("vendor", "")).strip().lower()
+    vendor = unicodedata.normalize("NFKC", str(given.pop("vendor", ""))).strip(" .").lower()
     memory_type = str(given.pop("memory_type", "")).strip().lower()
     if memory_type and memory_type not in _MEMORY_TYPES:
         raise InputError(f"{origin}: {unknown_name('memory_type', memory_type, _MEMORY_TYPES)}")
@@ -124,7 +125,7 @@ def gpu_from_mapping(spec: Mapping[str, object], origin: str) -> Gpu:
     figures = {key: _figure(key, value, origin) for key, value in given.items()}
     return Gpu(
         name=name,
-        vendor=vendor or _infer_vendor(name, figures.get("sm_version", 0)),
+        vendor=_vendor_in(vendor) or vendor or _vendor_in(name) or ("nvidia" if figures.get("sm_version") else ""),
         memory_type=memory_type,
         inline_ecc=inline_ecc,
         builtin=builtin,
@@ -149,11 +150,8 @@ def _flag(key: str, value: object, origin: str) -> bool:
     return text == "true"
 
 
-def _infer_vendor(name: str, sm_version: float) -> str:
-    for vendor, pattern in _VENDOR_BY_NAME.items():
-        if re.search(pattern, name.lower()):
-            return vendor
-    return "nvidia" if sm_version else ""
+def _vendor_in(text: str) -> str:
+    return next((vendor for vendor, pattern in _VENDOR_BY_NAME.items() if re.search(pattern, text.lower())), "")
 
 
 def _check_units(gpu: Gpu, origin: str) -> None:

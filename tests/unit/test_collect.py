@@ -165,9 +165,11 @@ def test_samples_repeat_until_they_agree_and_operands_outgrow_the_cache():
     ("job", "seen_keys"),
     [(prefill(3, 0), [(0, 1), (0, 2), (0, 3)]), (prefill(2, 4), [(0, 5), (0, 6)]), (decode(9, window=4), [(5, 9)])],
 )
-def test_attention_reads_the_keys_that_the_row_claims(job, seen_keys):
+def test_attention_reads_the_keys_that_the_row_claims(monkeypatch, job, seen_keys):
     (kernel,) = attention.attention_kernels(job, CPU)
     operands = attention._heads(job, CPU)
+    operands.queries.mul_(0.1)  # so that every visible key counts
+    monkeypatch.setattr(attention, "_heads", lambda *_: operands)
     output = kernel.prepare(job, CPU)()
     for position, (start, end) in enumerate(seen_keys):
         query = operands.queries[0, position, 3].float()

@@ -89,6 +89,7 @@ def test_a_spec_needs_no_vendor_and_may_write_its_generation_with_a_dot(tmp_path
     assert (ada.sm_version, ada.vendor) == (89, "nvidia")
     assert find_gpu(spec_file(tmp_path, name="my_mi250x")).is_other_vendor
     assert not find_gpu(spec_file(tmp_path)).is_other_vendor
+    assert not find_gpu(spec_file(tmp_path, vendor="NVIDIA Corp.")).is_other_vendor
 
 
 def test_the_catalogue_corrects_its_own_stored_figures_but_not_a_users():
