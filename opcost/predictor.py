@@ -105,10 +105,8 @@ class Predictor:
 
         from opcost.estimate.op_queries import estimate_ops, table_defaults
         from opcost.estimate.runs import join_answers
-        from opcost.features.columns import KNOWN_HEADERS
         from opcost.features.files.sheet import Sheet
-        from opcost.features.files.tabular import read_sheet
-        from opcost.features.op_rows import parse_op_table
+        from opcost.features.op_rows import parse_op_table, read_op_table
 
         defaults = table_defaults(
             self._context,
@@ -120,8 +118,10 @@ class Predictor:
             column=column,
             unit=unit,
         )
-        sheet = Sheet("rows", rows) if isinstance(rows, pd.DataFrame) else read_sheet(Path(rows), KNOWN_HEADERS)
-        parsed = parse_op_table(sheet, defaults)
+        if isinstance(rows, pd.DataFrame):
+            parsed = parse_op_table(Sheet("rows", rows), defaults)
+        else:
+            parsed = read_op_table(Path(rows), defaults)
         return join_answers(parsed.sheet.cells, estimate_ops(self._context.bank, parsed))
 
     def step(
