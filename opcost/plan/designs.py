@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.estimate.context import Context
+from opcost.estimate.engine.launchers import LAUNCHERS
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.plan.ceilings import Ceiling, Ceilings
 from opcost.plan.demand import Demand
@@ -78,7 +79,7 @@ def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
     rules = default_scheduler(deployment)
     if not request.token_budget and rules.chunks_prompts and rules.mixes_steps and not design.prefill:
         for budget in sorted(set(_BUDGETS) - {design.token_budget}):
-            if budget >= (request.max_seqs or 1):
+            if budget >= max(request.max_seqs or 1, LAUNCHERS[deployment.source.engine].least_token_budget(deployment)):
                 yield replace(design, token_budget=budget, max_seqs=min(design.max_seqs, budget))
     if not request.max_seqs and not design.clients:
         at_limit = design.ceiling.most_running / deployment.layout.attention_dp

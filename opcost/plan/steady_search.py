@@ -28,6 +28,7 @@ _WHOLE_DEPLOYMENT = ("output_tokens_per_s", "requests_per_s")
 _OPPOSITE_ENDS = {"": "", "_low": "_high", "_high": "_low"}
 _CURVE_SHARES = (0.1, 0.25, 0.5, 0.75, 1, 1.15, 1.3, 1.5)
 _CURVE_POINTS = 8
+_LEAST_PREFILL_CAP = 8
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,14 @@ class _Judged:
 
     def _pool(self, choice: Choice, role: Role, sequences: float, count: int) -> Pool:
         deployment = choice.deployment
+        cap = math.ceil(sequences / deployment.layout.attention_dp)
+        if role == "prefill":  # a prompt keeps its slot until its cache has left, and the budget limits a step anyway
+            cap = max(2 * cap, _LEAST_PREFILL_CAP)
         settings = Settings(
             deployment=deployment,
             role=role,
             token_budget=choice.token_budget,
-            max_seqs=self.request.max_seqs or math.ceil(sequences / deployment.layout.attention_dp),
+            max_seqs=self.request.max_seqs or cap,
             memory_fraction=self.request.memory_fraction,
         )
         return Pool(settings, count)

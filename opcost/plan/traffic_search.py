@@ -255,8 +255,8 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
     first, winner = qualified[0]
     if first.row["simulated_replicas"] < winner.rung.replicas:
         notes.append(
-            f"{first.row['simulated_replicas']} of the {winner.rung.replicas:,} replicas are simulated, with their share"
-            " of the load. The whole fleet absorbs bursts a little better."
+            f"{first.row['simulated_replicas']} of the {winner.rung.replicas:,} replicas are simulated, with their"
+            " share of the load. The whole fleet absorbs bursts a little better."
         )
     holds_at, breaks_at = _breaking_point(trials, winner, sizing.load_factor)
     return Findings(

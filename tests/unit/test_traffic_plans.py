@@ -12,7 +12,7 @@ from opcost.plan.request import ServingRequest
 from opcost.plan.sizing import FRESH_SEEDS
 from opcost.plan.space import survey_space
 from opcost.plan.traffic_search import LOAD_FACTOR
-from opcost.plan.trials import FULL, Trials
+from opcost.plan.trials import FULL, KEEPS_UP, SINGLE, Trials
 
 SLO = {"ttft_p99_ms": 700, "tpot_p95_ms": 20}
 LENGTHS = {"input_len": 2500, "input_len_std": 800, "output_len": 40, "output_len_std": 20, "prefix_len": 1000}
@@ -143,3 +143,21 @@ def test_separate_workers_are_simulated_and_reproduced(shipped):
 def test_no_plan_names_the_limit_that_binds(cli, flags, fragment):
     refusal = cli("plan serving Qwen3-8B --gpu h100 --engine vllm --max-gpus 1 --requests 200", flags)
     refusal.assert_refused(fragment, "Nearest miss", code=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("Qwen3-8B", {"engine": "vllm", "tp": 1, "pp": 2, "input_len": 4000, "prefix_len": 3000}),
+        ("Qwen3-8B", {"engine": "sglang", "tp": 1, "pp": 1, "input_len": 6000, "output_len_std": 30}),
+        ("Qwen3-30B-A3B", {"engine": "trtllm", "tp": 1, "ep": 2, "attention_dp": 2, "input_len": 8000}),
+    ],
+)
+def test_the_closed_form_never_understates_what_a_design_serves(shipped, model, flags):
+    context = shipped._context
+    request = ServingRequest(model=model, gpus=["h100"], mode="aggregated", output_len=40, **flags)
+    demand = summarise_demand(request, 40960)
+    design = all_designs(context, request, demand, survey_space(context, request, demand))[0]
+    rung = Ladders(request, demand).rung(design, 1, 0, design.ceiling.most_per_s)
+    use = Trials(context, request, demand).outcome(design, rung, 1.0, SINGLE).strains[KEEPS_UP]
+    assert 1 < use < 1.6

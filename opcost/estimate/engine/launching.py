@@ -73,6 +73,10 @@ class Launcher(ABC):
     def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
         """What listens on the front port. With `prefillers`, the replicas only decode."""
 
+    def least_token_budget(self, deployment: Deployment) -> int:
+        """The smallest that the engine surely starts with."""
+        return 1
+
     def notes(self, settings: Settings) -> list[str]:
         """What the user must still do for the worker to be the one that was planned."""
         if nodes_of(settings.deployment) > 1:

@@ -1,6 +1,6 @@
 """Starting TensorRT-LLM. The flags are from its `commands/serve.py`, and the rest from its `docs/source/features/`.
 
-What only later releases take as a flag goes in the config file, which all of 1.x read.
+Releases before 1.3 have fewer flags, and get those settings in the config file.
 """
 
 from __future__ import annotations
@@ -45,12 +45,16 @@ def _yaml(config: Mapping[str, object]) -> str:
     return str(yaml.safe_dump(dict(config), sort_keys=False, default_flow_style=False)).rstrip()
 
 
+def _is_early(deployment: Deployment) -> bool:
+    return is_before(deployment.source.version, "1.3.0rc0")
+
+
 def _speculation(settings: Settings) -> dict[str, object]:
     if settings.draft_method == "mtp":
         return {"decoding_type": "MTP", "num_nextn_predict_layers": settings.draft_tokens}
     if settings.draft_method == "ngram":
         return {"decoding_type": "NGram", "max_draft_len": settings.draft_tokens}
-    if is_before(settings.deployment.source.version, "1.3.0rc0"):
+    if _is_early(settings.deployment):
         drafter = {"decoding_type": "Eagle", "speculative_model_dir": DRAFTER_PLACEHOLDER}
     else:
         drafter = {"decoding_type": "Eagle3", "speculative_model": DRAFTER_PLACEHOLDER}
@@ -75,7 +79,7 @@ def _config(settings: Settings, context_len: int) -> dict[str, object]:
     if settings.role != "prefill":
         # By default only a few batch sizes have a graph, and all others run kernel by kernel.
         config["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": settings.max_seqs}
-    if deployment.layout.attention_dp > 1:
+    if deployment.layout.attention_dp > 1 and _is_early(deployment):
         config["enable_attention_dp"] = True
     cache = {
         "dtype": "fp8" if deployment.formats.kv_cache == "fp8" else None,
@@ -114,11 +118,12 @@ class TrtllmLauncher(Launcher):
         deployment = settings.deployment
         layout = deployment.layout
         file = f"{settings.role}.yaml"
-        config_flag = "--extra_llm_api_options" if is_before(deployment.source.version, "1.3.0rc0") else "--config"
+        config_flag = "--extra_llm_api_options" if _is_early(deployment) else "--config"
         flags = {
             "--tp_size": layout.stage_gpus,
             "--pp_size": layout.pp > 1 and layout.pp,
             "--ep_size": deployment.architecture.experts and layout.ep,
+            "--enable_attention_dp": layout.attention_dp > 1 and not _is_early(deployment),
             "--max_batch_size": settings.max_seqs,
             "--max_num_tokens": settings.token_budget,
             "--max_seq_len": context_len,

@@ -22,6 +22,7 @@ from opcost.estimate.engine.launching import (
 from opcost.estimate.forward.deployment import Deployment
 
 _TRANSFER_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_ROOMY_BUDGET = 8192
 _DRAFTERS = {
     "eagle": {"method": "eagle3", "model": DRAFTER_PLACEHOLDER},
     "mtp": {"method": "mtp"},
@@ -44,6 +45,11 @@ class VllmLauncher(Launcher):
         if role != "replica" and layout.pp > 1:
             return "cannot move a pipeline's cache between separate workers"
         return splits_an_fp8_block(deployment)
+
+    def least_token_budget(self, deployment: Deployment) -> int:
+        """A step must hold a whole cache block, which a recurrent state makes thousands of tokens long, or an image."""
+        architecture = deployment.architecture
+        return _ROOMY_BUDGET if architecture.is_recurrent or architecture.vision else 1
 
     def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
         deployment = settings.deployment
