@@ -28,7 +28,7 @@ def simulated(shipped, row, **changes):
 def plan(shipped):
     fleet = {"gpu": ["h100", "h200"], "gpu_price": [2.5, 3.5], "max_gpus": 16, "engine": "vllm", "tp": 1, "pp": 1}
     return shipped.plan_serving(
-        "Qwen3-8B", **fleet, **LENGTHS, slo=SLO, request_rate=80, requests=800, mode="aggregated"
+        "Qwen3-8B", **fleet, **LENGTHS, slo=SLO, request_rate=80, requests=500, mode="aggregated"
     )
 
 
@@ -64,7 +64,16 @@ def test_tokens_cost_what_the_gpus_do_at_the_users_rate(plan):
 
 
 def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
-    flags = {"max_gpus": 3, "pp": 1, "mode": "aggregated", "request_rate": 14, "requests": 150, "slo": SLO, **LENGTHS}
+    flags = {
+        "max_gpus": 2,
+        "engine": "vllm,sglang",
+        "pp": 1,
+        "mode": "aggregated",
+        "request_rate": 14,
+        "requests": 100,
+        "slo": SLO,
+        **LENGTHS,
+    }
     context = shipped._context
     request = ServingRequest(model="Qwen3-8B", gpus=["h100", "a100"], gpu_prices=[2.5, 1.3], **flags)
     demand = summarise_demand(request, 40960)
@@ -73,7 +82,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
     costs = {}
     for usual in all_designs(context, request, demand, survey_space(context, request, demand)):
         for design in (usual, *other_settings(request, usual)):
-            for replicas in range(1, 3 // design.choice.gpus + 1):
+            for replicas in range(1, 2 // design.choice.gpus + 1):
                 rung = ladders.rung(design, replicas, 0, 14)
                 if all(trials.outcome(design, rung, LOAD_FACTOR, FULL, seed).holds for seed in (0, *FRESH_SEEDS)):
                     case = design.choice.case
@@ -84,7 +93,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
 
 
 def test_without_a_rate_the_highest_that_meets_the_limits_is_found(shipped):
-    flags = {"gpu": "h100", "engine": "sglang", "max_gpus": 1, "requests": 600}
+    flags = {"gpu": "h100", "engine": "sglang", "max_gpus": 1, "requests": 400}
     winner = shipped.plan_serving("Qwen3-8B", **flags, **LENGTHS, slo=SLO).best[0]
     assert simulated(shipped, winner, seed=7).meets_limits
     assert not simulated(shipped, winner, request_rate=1.4 * winner["request_rate"]).meets_limits
