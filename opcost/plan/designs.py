@@ -21,7 +21,8 @@ _BUDGETS = (512, 1024, 2048, 8192, 16384)
 # Below this cap vLLM would capture fewer graphs.
 _LEAST_USUAL_CAP = 256
 # Caps to try, as shares of the sequences at which the closed form reaches a limit.
-_CAP_SHARES = (0.85, 0.65)
+_CAP_SHARES = (1.0, 0.8)
+_CAP_ROOM = 1.15
 _PREFILL_KINDS = 2
 # Prompts queue long before their workers are fully used; decoding sequences only slow down.
 _PREFILL_USE = 0.75
@@ -48,8 +49,9 @@ class Design:
         return self.choice.deployment.gpu.name
 
     def has_room_for(self, rate_per_s: float) -> bool:
-        """Whether the cap lets a replica run as many sequences as this rate needs at the least."""
-        return self.max_seqs * self.choice.deployment.layout.attention_dp >= self.ceiling.running_at(rate_per_s)
+        """Whether the cap lets a replica run the sequences that this rate needs at the least, and some more."""
+        needed = self.ceiling.running_at(rate_per_s) / self.choice.deployment.layout.attention_dp
+        return self.max_seqs >= _CAP_ROOM * needed
 
 
 @dataclass(frozen=True, kw_only=True)

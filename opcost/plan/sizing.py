@@ -15,15 +15,16 @@ from opcost.simulate.slo import latency_of
 
 FRESH_SEEDS = (1, 2)
 # Without a rung to beat, the search strides down a ladder by this factor on the score.
-_STRIDE = 1.5
+_STRIDE = 1.3
 # Past the first of these, only what could win or lead on its GPU is simulated. Past the second, the search ends.
-_LISTING_REQUESTS = 60_000
+_LISTING_REQUESTS = 50_000
 _MOST_REQUESTS = 600_000
 # Other settings shift time between prompts and decoding. They do not mend a wait that is further off than this.
 _MENDABLE = 1.5
 # A sketch that misses by no more than these may hold at full scale.
 _NEAR = 1.12
 _NEAR_TTFT = 1.6
+_VERY_NEAR = 1.03
 _ROUNDING = 1e-9
 
 
@@ -93,7 +94,10 @@ class Sizing:
     def _outcome(self, design: Design, rung: Rung) -> Outcome:
         """A sketch decides, unless it is a close call on a rung that would be the best on its kind of GPU."""
         sketch = self._trials.outcome(design, rung, self.load_factor, SKETCH)
-        if rung.score * design.doubt <= self._best_on(design.gpu) and _is_near_miss(sketch):
+        standing = rung.score * design.doubt
+        would_win = not self.found or standing <= self.found[0].standing
+        would_lead_its_gpu = standing < self._best_on(design.gpu) and sketch.strain <= _VERY_NEAR
+        if (would_win or would_lead_its_gpu) and _is_near_miss(sketch):
             return self._trials.outcome(design, rung, self.load_factor, FULL)
         return sketch
 
@@ -149,7 +153,7 @@ class Sizing:
             is_budget = other.token_budget != usual.token_budget
             if is_budget and tried_budget and _slows_decoding(self._outcome(tried_budget, better[-1])):
                 continue
-            if not other.has_room_for(better[-1].rate_per_s * self.load_factor / better[-1].replicas):
+            if not is_budget and not other.has_room_for(better[-1].rate_per_s * self.load_factor / better[-1].replicas):
                 continue
             if _might_mend(usual, other, self._outcome(usual, better[-1])):
                 tried_budget = other if is_budget else tried_budget

@@ -19,7 +19,7 @@ from opcost.simulate.case import SimulationCase
 from opcost.simulate.log import Log
 from opcost.simulate.metrics import duration_s
 from opcost.simulate.run import simulate
-from opcost.simulate.saturation import capacity_per_s, judge
+from opcost.simulate.saturation import capacity_per_s
 from opcost.simulate.scenario import Scenario, prepare
 from opcost.simulate.slo import RATE_METRICS, Limit
 
@@ -47,7 +47,7 @@ class Scale:
 FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
 REPORTED = replace(FULL, rounds=12)
 SKETCH = Scale(most_replicas=3, least_requests=1000)
-SINGLE = Scale(most_replicas=1, least_requests=400)
+SINGLE = Scale(most_replicas=1, least_requests=400, rounds=6)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ class Trials:
 
     def _part(self, design: Design, rung: Rung, factor: float, scale: Scale) -> tuple[int, int]:
         """The replicas and the requests to simulate. Where the user set the requests, the full scale is exact."""
-        running = design.ceiling.running_at(rung.rate_per_s * factor / rung.replicas)
+        ceiling = design.ceiling
+        # Where more would run than the limits allow, the design fails long before it settles.
+        running = min(ceiling.running_at(rung.rate_per_s * factor / rung.replicas), ceiling.most_running)
         if not self.is_paced(design):
             running = (design.clients or 1) * factor
         given = self._demand.trace_requests or self._request.requests
@@ -257,5 +259,6 @@ class Trials:
                 if end in results:
                     results[end] = value * results[end] / results[name] if results[name] else value
             results[name] = value
-        results["saturated"] = judge(scenario, log).saturated
+        if self.is_paced(design):
+            results["saturated"] = self._use(design, scenario) > 1
         return self._sustained(results, design, rung, case), ()
