@@ -36,7 +36,7 @@ lint: $(INSTALLED)
 
 # Retrain the predictor that ships in the package, on every public table.
 shipped: $(INSTALLED)
-	$(BIN)/opcost pipeline data=all evaluation=full output_dir=outputs/shipped
+	$(BIN)/opcost pipeline data=all output_dir=outputs/shipped
 	rm -rf opcost/shipped
 	cp -R outputs/shipped/export opcost/shipped
 	rm -f opcost/shipped/tables/.lock
