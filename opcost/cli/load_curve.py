@@ -74,9 +74,9 @@ def status(row: Row, limits: Sequence[Limit]) -> str:
         return "saturated" if row.get("saturated") else "keeps up"
     if row.get("saturated"):
         return "FAILS: saturated"
-    if row.get("refused"):
-        return "FAILS: refuses requests"
-    return f"FAILS: {', '.join(broken)}" if broken else "FAILS: too close to a limit"
+    if broken:
+        return f"FAILS: {', '.join(broken)}"
+    return "FAILS: refuses requests" if row.get("refused") else "FAILS: at the slow end"
 
 
 def _load_text(load: float) -> str:

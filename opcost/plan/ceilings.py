@@ -1,7 +1,7 @@
 """The most that a deployment could serve within the limits, in closed form. What falls short here is never simulated.
 
 Every assumption favours the deployment: requests are alike and come evenly, prompts are cut into the chunks that suit
-it best, every shared prefix is a hit, drafts are free, and a limit on a tail only has to hold for the mean.
+it best, every shared prefix is a hit, drafts are free, and a limit on a tail of TPOT only has to hold for the mean.
 """
 
 from __future__ import annotations
@@ -54,8 +54,7 @@ class Ceilings:
         self._costs = engine_profile(context.export.sections, deployment.source).costs
         self._curves = context.curve_cache.curves(deployment)
         reuses = self._rules.prefix_cache if request.prefix_cache is None else request.prefix_cache
-        self._shared_len = demand.shared_len if reuses else 0.0
-        self._new_len = max(demand.input_len - self._shared_len, 1.0)
+        self._new_len = max(demand.input_len - (demand.shared_len if reuses else 0), 1.0)
         self._gaps = max(demand.output_len - 1, 1e-3)
         self._decode_steps = self._gaps / (request.accepted_length or 1)
 
@@ -63,13 +62,13 @@ class Ceilings:
         values = [limit.value for limit in self._request.limits if latency_of(limit.metric) == latency]
         return _BENEFIT_OF_THE_DOUBT * min(values, default=math.inf)
 
-    def _step_ms(self, decoding: Floats, prompt_tokens: Floats | None = None) -> Floats:
+    def _step_ms(self, decoding: Floats, prompt_tokens: Floats | None = None, prompt_len: float = 0) -> Floats:
         demand = self._demand
         load = StepLoad(
             decoding=decoding,
             context_len=np.full_like(decoding, demand.input_len + demand.output_len / 2),
             prompt_tokens=prompt_tokens,
-            prompt_len=None if prompt_tokens is None else np.full_like(decoding, self._new_len),
+            prompt_len=None if prompt_tokens is None else np.full_like(decoding, prompt_len or self._new_len),
             graph_batch=max(self._rules.graph_sizes, default=0),
         )
         stack = CurveStack([self._curves], np.zeros(len(decoding), dtype=np.int64))
@@ -83,10 +82,15 @@ class Ceilings:
             most = self._request.kv_cache_tokens / (self._new_len + self._demand.output_len / 2)
         return np.geomspace(1, max(most, 1), _LOAD_POINTS)
 
-    def lone_prefill_ms(self) -> float:
-        """A shortish prompt on an idle worker."""
-        tokens = max(self._demand.short_prompt - self._shared_len, 1.0)
-        return float(self._step_ms(np.zeros(1), np.array([tokens]))[0])
+    def _answers_in_time(self) -> bool:
+        """Whether even an idle worker meets the limits on TTFT."""
+        new_lens = {f"ttft_p{each}_ms": tokens for each, tokens in self._demand.new_len_at.items()}
+        for limit in self._request.limits:
+            if latency_of(limit.metric) == "ttft":
+                tokens = max(new_lens.get(limit.metric, self._new_len), 1.0)
+                if self._step_ms(np.zeros(1), np.array([tokens]), tokens)[0] > _BENEFIT_OF_THE_DOUBT * limit.value:
+                    return False
+        return True
 
     def _ceiling(self, admitted: Floats, cycle_ms: Floats, tpot_ms: Floats, decode_ms: Floats) -> Ceiling:
         """`cycle_ms` and `tpot_ms` have shape (ways to chunk, loads). A cycle serves each running sequence once."""
@@ -122,7 +126,7 @@ class Ceilings:
             tpot_ms = np.minimum(tpot_ms, prompt_ms)
         fastest_ms = decode_ms * self._decode_steps / self._gaps
         ceiling = self._ceiling(admitted, cycle_ms, np.maximum(tpot_ms, fastest_ms), decode_ms)
-        return ceiling if self.lone_prefill_ms() <= self._limit_ms("ttft") else replace(ceiling, most_per_s=0.0)
+        return ceiling if self._answers_in_time() else replace(ceiling, most_per_s=0.0)
 
     def decoder(self) -> Ceiling:
         admitted = self._admitted()
@@ -131,7 +135,7 @@ class Ceilings:
         return self._ceiling(admitted, cycle_ms, cycle_ms / max(self._gaps, 1), decode_ms)
 
     def prefiller_per_s(self) -> float:
-        if self.lone_prefill_ms() > self._limit_ms("ttft"):
+        if not self._answers_in_time():
             return 0.0
         layout = self._choice.deployment.layout
         chunks = np.array([*_CHUNKS, self._new_len], dtype=float)

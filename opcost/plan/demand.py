@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from opcost.errors import InputError
+from opcost.features.ops.declaration import Ints
 from opcost.plan.request import ServingRequest
+from opcost.simulate.slo import PERCENTILES
 from opcost.simulate.traffic import Traffic, make_traffic
 
 MAX_TRACE_REQUESTS = 30_000
 _SAMPLED_REQUESTS = 20_000
+# A run's own percentile may lie this far below the sample's.
+_PERCENTILE_SLACK = 3
 # A gamma distribution's longest draw in a long run lies within this many standard deviations.
 _TAIL_STDS = 10
 
@@ -27,8 +32,9 @@ class Demand:
     output_len_std: float = 0.0
     # Of a prompt: what an earlier one began with too, so that a cache of any size might hold it.
     shared_len: float = 0.0
-    # A prompt that most are longer than, and the longest to be ready for.
-    short_prompt: float
+    # By percentile of TTFT: uncached tokens that so many prompts surely have. Only a simulated search needs them.
+    new_len_at: Mapping[int, float] = field(default_factory=dict)
+    # The longest to be ready for.
     longest_prompt: int
     longest_output: int
     # None where the search is to find it.
@@ -38,15 +44,17 @@ class Demand:
     notes: tuple[str, ...] = ()
 
 
-def _shared_len(traffic: Traffic) -> float:
+def _shared_lens(traffic: Traffic) -> Ints:
     seen = set()
-    shared_tokens = 0
-    for prefix in traffic.prefixes:
-        for key, tokens in prefix:
-            if key in seen:
-                shared_tokens += tokens
-            seen.add(key)
-    return shared_tokens / len(traffic)
+    shared = np.zeros(len(traffic), dtype=np.int64)
+    for row, prefix in enumerate(traffic.prefixes):
+        shared[row] = sum(tokens for key, tokens in prefix if key in seen)
+        seen.update(key for key, _ in prefix)
+    return shared
+
+
+def _new_len_at(new_lens: Ints) -> dict[int, float]:
+    return {each: float(np.percentile(new_lens, each - _PERCENTILE_SLACK)) for each in PERCENTILES}
 
 
 def _from_flags(request: ServingRequest) -> Demand:
@@ -58,7 +66,6 @@ def _from_flags(request: ServingRequest) -> Demand:
         input_len_std=input_std,
         output_len_std=output_std,
         shared_len=request.prefix_len or 0,
-        short_prompt=max(request.input_len - input_std, 1),
         longest_prompt=round(request.input_len + _TAIL_STDS * input_std),
         longest_output=round(request.output_len + _TAIL_STDS * output_std),
         rate_per_s=request.request_rate,
@@ -67,10 +74,12 @@ def _from_flags(request: ServingRequest) -> Demand:
 
 def summarise_demand(request: ServingRequest, max_positions: int) -> Demand:
     """Requests that are beyond the model's `max_positions` are left out: no deployment could serve them."""
-    if not (request.trace or request.lengths):
+    if not request.is_simulated:
         return _from_flags(request)
     count = request.requests if request.trace else _SAMPLED_REQUESTS
     traffic = make_traffic(request.case(gpu="", requests=count))
+    if not (request.trace or request.lengths):
+        return replace(_from_flags(request), new_len_at=_new_len_at(traffic.input_len - _shared_lens(traffic)))
     notes = []
     if request.trace and not request.requests and len(traffic) > MAX_TRACE_REQUESTS:
         notes.append(
@@ -84,13 +93,14 @@ def summarise_demand(request: ServingRequest, max_positions: int) -> Demand:
     if lengths.min() > max_positions:
         raise InputError(f"the shortest request is {lengths.min():,} tokens; the model's limit is {max_positions:,}.")
     servable = traffic.take(np.flatnonzero(lengths <= max_positions))
+    shared_lens = _shared_lens(servable)
     return Demand(
         input_len=float(servable.input_len.mean()),
         output_len=float(servable.output_len.mean()),
         input_len_std=float(servable.input_len.std()),
         output_len_std=float(servable.output_len.std()),
-        shared_len=_shared_len(servable),
-        short_prompt=float(min(np.median(servable.input_len), servable.input_len.mean())),
+        shared_len=float(shared_lens.mean()),
+        new_len_at=_new_len_at(servable.input_len - shared_lens),
         longest_prompt=int(servable.input_len.max()),
         longest_output=int(servable.output_len.max()),
         rate_per_s=traffic.rate_per_s if request.trace else request.request_rate,

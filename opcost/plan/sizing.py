@@ -74,6 +74,9 @@ def _might_mend(usual: Design, other: Design, miss: Outcome) -> bool:
         return _slows_decoding(miss) and waiting <= 1
     if other.token_budget > usual.token_budget and _slows_decoding(miss):
         return False
+    if other.token_budget < usual.token_budget and not _slows_decoding(miss):
+        # All it can do for a wait is to serve a little more, since decoding rides along with the chunks.
+        return _strain_on(miss, KEEPS_UP) > 1 and waiting <= _NEAR
     return waiting <= _MENDABLE and _strain_on(miss, KEEPS_UP) <= _NEAR
 
 
@@ -87,6 +90,8 @@ class Sizing:
         self.load_factor = load_factor
         self.found: list[Sized] = []
         self.unexamined = 0
+        # Each design that failed, at the last rung tried.
+        self.misses: list[tuple[Outcome, Design, Rung]] = []
 
     def _best_on(self, gpu: str) -> float:
         return next((each.standing for each in self.found if each.design.gpu == gpu), math.inf)
@@ -129,13 +134,14 @@ class Sizing:
             outcome = self._outcome(design, rungs[probe])
             if outcome.holds:
                 return bisect_left(rungs, True, failed + 1, probe, key=lambda rung: self._outcome(design, rung).holds)
-            if FITS in outcome.strains:
+            # After a second miss, make sure that there is anything to find.
+            if FITS in outcome.strains or (failed >= 0 and not self._outcome(design, rungs[-1]).holds):
                 break
             failed = probe
         return None
 
     def _best_rung(self, design: Design, rungs: Sequence[Rung], *, is_bounded: bool) -> int | None:
-        """Where there is a score to beat, most designs fail even at that, which one run shows."""
+        """Where there is a score to beat, or others have failed, most designs fail even at their last rung."""
         if is_bounded and not self._outcome(design, rungs[-1]).holds:
             return None
         return self._first_holding(design, rungs)
@@ -216,10 +222,12 @@ class Sizing:
         rungs = [rung for rung in ladder if rung.score <= cutoff]
         if not rungs:
             return
-        if self.found and self._trials.simulated_requests > _MOST_REQUESTS:
+        if self._trials.simulated_requests > _MOST_REQUESTS:
             self.unexamined += 1
             return
-        sized = self._size(design, rungs, is_bounded=cutoff < math.inf)
+        sized = self._size(design, rungs, is_bounded=cutoff < math.inf or bool(self.misses))
+        if not sized:
+            self.misses.append((self._outcome(design, rungs[-1]), design, rungs[-1]))
         sized = sized and self._confirmed(sized, ladder)
         if not sized:
             return

@@ -28,7 +28,6 @@ _LIGHTER_LOADS = (0.3, 0.65)
 _HEAVIER_LOAD = 1.12
 # The frontier also shows the winner with its load a replica changed by these factors.
 _FRONTIER_LOADS = (0.7, 1.3)
-_NEAREST_TRIED = 4
 _OPPOSITE_ENDS = {"": "", "_low": "_high", "_high": "_low"}
 
 
@@ -181,28 +180,33 @@ def _cause(request: ServingRequest, miss: Outcome) -> str:
     return " and ".join(causes) or "a limit holds on one seed but not on the next"
 
 
-def _nothing_qualifies(reporter: _Reporter, designs: Sequence[Design]) -> DoesNotFitError:
-    """Simulate the most promising designs at their largest, and name what the nearest of them breaks."""
+def _untried(count: int) -> str:
+    return f"the search ended with {count:,} designs untried; pin some choices to cover them."
+
+
+def _nothing_qualifies(reporter: _Reporter, designs: Sequence[Design], sizing: Sizing) -> DoesNotFitError:
+    """Name what the nearest miss breaks. The closed form may have ruled out all, so a few more are simulated."""
     request = reporter.request
     ladders = reporter.ladders
     sizes = [(design, size) for design in designs if (size := ladders.largest(design))]
     if not sizes:
         return too_few_gpus(request)
 
-    def promise(pair: tuple[Design, tuple[int, int]]) -> tuple[bool, float, float]:
-        design, (replicas, _) = pair
-        ceiling = design.ceiling
-        return len(request.modes) == 1 or not design.prefill, replicas * ceiling.most_per_s, ceiling.rate_per_s[0]
-
-    misses = []
-    for design, size in sorted(sizes, key=promise, reverse=True)[:_NEAREST_TRIED]:
+    plain = [pair for pair in sizes if pair[0].doubt == 1] or sizes
+    strongest = max(plain, key=lambda pair: pair[1][0] * pair[0].ceiling.rate_per_s.max())
+    strongest_in_limits = max(plain, key=lambda pair: pair[1][0] * pair[0].ceiling.most_per_s)
+    quickest = max(plain, key=lambda pair: pair[0].ceiling.rate_per_s[0])
+    misses = list(sizing.misses)
+    for design, size in dict.fromkeys([strongest, strongest_in_limits, quickest]):
         nearly_idle_per_s = 0.1 * design.ceiling.rate_per_s[0]
         rung = ladders.rung(design, *size, reporter.demand.rate_per_s or nearly_idle_per_s)
-        misses.append((reporter.trials.thorough_outcome(design, rung, 1.0), reporter.settings_row(design, rung)))
-    miss, row = min(misses, key=lambda pair: pair[0].strain)
-    return DoesNotFitError(
-        f"none of {len(designs):,} designs qualifies: {_cause(request, miss)}. Nearest miss: {describe(row)}."
-    )
+        misses.append((reporter.trials.thorough_outcome(design, rung, 1.0), design, rung))
+    miss, design, rung = min(misses, key=lambda each: each[0].strain)
+    row = reporter.settings_row(design, rung)
+    untried = sizing.unexamined
+    message = f"none of {len(designs) - untried:,} designs qualifies: {_cause(request, miss)}."
+    message += f" Nearest miss: {describe(row)}."
+    return DoesNotFitError(f"{message} Note that {_untried(untried)}" if untried else message)
 
 
 def _shown(request: ServingRequest, found: Sequence[Sized]) -> list[Sized]:
@@ -241,9 +245,9 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
             break
         notes.append(f"nothing holds at {LOAD_FACTOR - 1:.0%} more load, so this plan has next to no room for error.")
     else:
-        raise _nothing_qualifies(reporter, designs)
+        raise _nothing_qualifies(reporter, designs, sizing)
     if sizing.unexamined:
-        notes.append(f"the search ended with {sizing.unexamined:,} designs untried; pin some choices to cover them.")
+        notes.append(_untried(sizing.unexamined))
 
     options = [
         (reporter.option(each, is_winner=each is sizing.found[0]), each) for each in _shown(request, sizing.found)

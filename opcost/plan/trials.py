@@ -233,9 +233,9 @@ class Trials:
             self._outcomes[case, rung] = self._try(design, rung, case, is_thorough=False)
         return self._outcomes[case, rung]
 
-    def thorough_outcome(self, design: Design, rung: Rung, factor: float, scale: Scale = FULL) -> Outcome:
+    def thorough_outcome(self, design: Design, rung: Rung, factor: float) -> Outcome:
         """With the results of a run, whether it holds or not."""
-        case = self.case(design, rung, factor, scale)
+        case = self.case(design, rung, factor, FULL)
         known = self._outcomes.get((case, rung))
         return known if known and known.results else self._try(design, rung, case, is_thorough=True)
 
