@@ -17,14 +17,14 @@ FRESH_SEEDS = (1, 2)
 # Without a rung to beat, the search strides down a ladder by this factor on the score.
 _STRIDE = 1.3
 # Past the first of these, only what could win or lead on its GPU is simulated. Past the second, the search ends.
-_LISTING_REQUESTS = 50_000
-_MOST_REQUESTS = 600_000
+_LISTING_REQUESTS = 27_000
+_MOST_REQUESTS = 400_000
 # Other settings shift time between prompts and decoding. They do not mend a wait that is further off than this.
 _MENDABLE = 1.5
 # A sketch that misses by no more than these may hold at full scale.
-_NEAR = 1.12
+_NEAR = 1.15
 _NEAR_TTFT = 1.6
-_VERY_NEAR = 1.03
+_VERY_NEAR = 1.05
 _ROUNDING = 1e-9
 
 
@@ -192,7 +192,10 @@ class Sizing:
         return not self.found or sized.order < self.found[0].order
 
     def _is_confirmed(self, design: Design, rung: Rung) -> bool:
-        seeds = (0,) if self._request.trace else (0, *FRESH_SEEDS)
+        """A trace has no other seeds. Pessimistic rows show the user's seed, so it must hold at full scale too."""
+        seeds: tuple[int, ...] = (0,) if self._request.trace else FRESH_SEEDS
+        if self._request.pessimistic:
+            seeds = (0, *seeds)
         return all(self._trials.outcome(design, rung, self.load_factor, FULL, seed).holds for seed in seeds)
 
     def _confirmed(self, sized: Sized, ladder: Sequence[Rung]) -> Sized | None:

@@ -18,7 +18,7 @@ from opcost.plan.request import LAYOUT_NAMES, ServingRequest
 from opcost.plan.result import Row
 from opcost.plan.sizing import Sized, Sizing
 from opcost.plan.space import Choice, Space, too_few_gpus
-from opcost.plan.trials import FITS, FULL, KEEPS_UP, REPORTED, Outcome, Trials, strain_of, worse_end
+from opcost.plan.trials import FITS, FULL, KEEPS_UP, LISTED, REPORTED, Outcome, Trials, strain_of, worse_end
 
 # A plan must hold at this many times its load, so that one run's luck does not decide.
 LOAD_FACTOR = 1.1
@@ -60,7 +60,9 @@ class _Reporter:
     def row(self, design: Design, rung: Rung, *, is_winner: bool = False) -> tuple[dict[str, Any], Sequence[str]]:
         """Return the row, and the simulation's notes."""
         # A pessimistic row must be the very run whose ranges were judged.
-        scale = REPORTED if is_winner and not self.request.pessimistic else FULL
+        scale = REPORTED if is_winner else LISTED
+        if self.request.pessimistic:
+            scale = FULL
         case = self.trials.case(design, rung, 1.0, scale)
         row, notes = self.trials.with_ranges(design, rung, scale)
         row |= self.settings_row(design, rung)

@@ -18,10 +18,12 @@ from opcost.plan.request import LAYOUT_NAMES, ServingRequest
 from opcost.simulate.case import SimulationCase
 from opcost.simulate.log import Log
 from opcost.simulate.metrics import duration_s
+from opcost.simulate.profile import simulator_profile
+from opcost.simulate.ranges import result_ranges, step_doubt, step_sensitivity
 from opcost.simulate.run import simulate
-from opcost.simulate.saturation import capacity_per_s
+from opcost.simulate.saturation import capacity_per_s, judge
 from opcost.simulate.scenario import Scenario, prepare
-from opcost.simulate.slo import RATE_METRICS, Limit
+from opcost.simulate.slo import RATE_METRICS, Limit, latency_of
 
 KEEPS_UP = "keeps_up"
 FITS = "fits"
@@ -46,8 +48,9 @@ class Scale:
 
 FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
 REPORTED = replace(FULL, rounds=12)
-SKETCH = Scale(most_replicas=3, least_requests=1000)
-SINGLE = Scale(most_replicas=1, least_requests=400, rounds=6)
+LISTED = replace(FULL, least_requests=1500, rounds=6)
+SKETCH = Scale(most_replicas=2, least_requests=700, rounds=7)
+SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
 
 
 @dataclass(frozen=True)
@@ -204,7 +207,9 @@ class Trials:
         """A request beyond the model's own limit counts against no deployment."""
         return next((cause for cause in scenario.refusals if "model's limit" not in cause), "")
 
-    def _try(self, design: Design, rung: Rung, case: SimulationCase, *, is_thorough: bool) -> Outcome:
+    def _try(
+        self, design: Design, rung: Rung, case: SimulationCase, *, is_thorough: bool, is_sketch: bool = False
+    ) -> Outcome:
         try:
             scenario = prepare(self._context, case)
         except DoesNotFitError as error:
@@ -220,7 +225,9 @@ class Trials:
             outcome = self._run(design, rung, scenario)
         if self._limits and outcome.holds and self._request.pessimistic:
             outcome = self._at_worse_ends(design, rung, case)
-        if self.is_paced(design) and (outcome.holds or is_thorough):
+        # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
+        shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self._limits)
+        if self.is_paced(design) and (is_thorough or (outcome.holds and not shows_backlog)):
             outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario)})
         return outcome
 
@@ -230,7 +237,8 @@ class Trials:
             scale = FULL  # ranges come from a case, and no case describes a thinned trace
         case = self.case(design, rung, factor, scale, seed)
         if (case, rung) not in self._outcomes:
-            self._outcomes[case, rung] = self._try(design, rung, case, is_thorough=False)
+            is_sketch = case != self.case(design, rung, factor, FULL, seed)
+            self._outcomes[case, rung] = self._try(design, rung, case, is_thorough=False, is_sketch=is_sketch)
         return self._outcomes[case, rung]
 
     def thorough_outcome(self, design: Design, rung: Rung, factor: float) -> Outcome:
@@ -242,23 +250,23 @@ class Trials:
     def with_ranges(self, design: Design, rung: Rung, scale: Scale) -> tuple[dict[str, Any], Sequence[str]]:
         """Return the results, and the simulation's notes.
 
-        Ranges take several more runs. Only the winner's, and any that limits are held to, are the whole
-        fleet's. The others' are a single replica's.
+        Ranges take several more runs. The winner's, and any that limits are held to, are those of `simulate`.
+        For the others, the effect of faster and slower steps is taken from a short run of one replica.
         """
         case = self.case(design, rung, 1.0, scale)
-        is_exact = scale is REPORTED or self._request.pessimistic
-        single = self.case(design, rung, 1.0, SINGLE)
-        if is_exact or case.trace or case.replicas == single.replicas:
+        if scale is not LISTED or case.trace:
             simulation = simulate(self._context, case)
             return self._sustained(flat_result(simulation), design, rung, case), simulation.notes
-        results = flat_result(simulate(self._context, single))
         scenario = prepare(self._context, case)
         log = scenario.run()
-        for name, value in _results(scenario, log).items():
-            for end in (f"{name}_low", f"{name}_high"):
-                if end in results:
-                    results[end] = value * results[end] / results[name] if results[name] else value
-            results[name] = value
-        if self.is_paced(design):
-            results["saturated"] = self._use(design, scenario) > 1
+        doubt = step_doubt(self._context, scenario, log)
+        single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
+        shifts = step_sensitivity(single, single.run(), doubt)
+        ranges = result_ranges(scenario.measure(log), shifts, doubt, simulator_profile(self._context.export.sections))
+        results: dict[str, Any] = _results(scenario, log)
+        for name, bounds in ranges.items():
+            results |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
+        results["basis"] = doubt.basis.label
+        results["kv_cache_tokens"] = scenario.engine.kv_cache_tokens
+        results["saturated"] = judge(scenario, log).saturated
         return self._sustained(results, design, rung, case), ()
