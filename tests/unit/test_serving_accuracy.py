@@ -26,16 +26,16 @@ def errors_on(predictor, runs):
 def test_the_public_runs_are_predicted_in_sample(shipped):
     runs = measured_runs("serving")
     errors = errors_on(shipped, runs[runs.gpu.isin(["h200_sxm", "b200_sxm"]) & (runs.tp == 4)])
-    assert errors["tpot_median_pct"] < 10
+    assert errors["tpot_median_pct"] < 9
     assert errors["tpot_mean_pct"] < 14
     assert errors["ttft_median_pct"] < 27
     assert errors["tpot_in_range_pct"] > 85
 
 
-def test_other_laboratories_runs_are_predicted(shipped):
+def test_other_laboratories_runs_are_predicted_in_sample(shipped):
     errors = errors_on(shipped, measured_runs("serving_other_labs"))
-    assert errors["tpot_mean_pct"] < 16
-    assert errors["ttft_median_pct"] < 40
+    assert errors["tpot_mean_pct"] < 9
+    assert errors["ttft_median_pct"] < 20
 
 
 def test_a_layer_reduces_after_attention_and_after_its_mlp(shipped):

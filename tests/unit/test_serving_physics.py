@@ -1,15 +1,37 @@
+import json
 import random
 
+import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
 from opcost.estimate.cases import StepCase
+from opcost.estimate.engine.costs import EngineCosts
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.engine.step_table import build_step_table
 from opcost.estimate.forward.tiled_decode import tile_times
 from opcost.predictor import open_context
 
 # Weights that every token multiplies, in billions: all but the embedding table, and only the chosen experts.
 ACTIVE_BILLIONS = {"Qwen3-8B": 7.56, "Qwen3-14B": 13.98, "Llama-3.1-8B": 7.50, "Qwen3-30B-A3B": 3.03}
 WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "fp8_block": 1, "int8": 1, "nvfp4": 0.5, "int4": 0.5}
+GLM_AIR = {
+    "model_type": "glm4_moe",
+    "num_hidden_layers": 46,
+    "first_k_dense_replace": 1,
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+    "vocab_size": 151552,
+    "max_position_embeddings": 131072,
+    "tie_word_embeddings": False,
+}
 GPUS = ["a100_sxm", "a100_pcie", "h100_sxm", "h200_sxm", "b200_sxm", "l40s", "rtx_pro_6000_server", "gb300"]
 
 
@@ -69,6 +91,28 @@ def test_ranges_on_unmeasured_gpus_stop_at_the_data_sheet(shipped):
     assert shipped.serving("Qwen3-14B", gpu="a100_pcie", input_len=4000).ranges["ttft_ms"].low > 340
 
 
+def test_one_releases_slow_fp8_experts_answer_only_for_that_release(shipped):
+    def mixtral(**flags):
+        return shipped.serving("Mixtral-8x7B", gpu="h200", tp=2, concurrency=32, **flags)
+
+    assert mixtral(weights="fp8").tpot_ms < mixtral().tpot_ms
+    assert mixtral(weights="fp8", engine_version="0.19.0").tpot_ms < mixtral().tpot_ms
+    assert any("times slower" in note for note in mixtral(weights="fp8", engine_version="0.24.0").notes)
+
+
+def test_four_bit_experts_under_load_match_published_runs(shipped, tmp_path):
+    gpt_oss = shipped.serving(
+        "gpt-oss-120b", gpu="h200", engine="sglang", tp=2, concurrency=43, input_len=128, output_len=682
+    )
+    assert gpt_oss.ranges["tpot_ms"].low < 10.7 < gpt_oss.ranges["tpot_ms"].high
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(GLM_AIR))
+    glm = shipped.serving(
+        config, gpu="h200", weights="int4", kv_cache="fp8", concurrency=256, input_len=1000, output_len=1000
+    )
+    assert glm.tpot_ms == pytest.approx(85.75, rel=0.2)
+
+
 @pytest.mark.parametrize(
     ("flags", "part", "cause"),
     [
@@ -105,6 +149,17 @@ def test_only_flash_attention_2_pads_decodes_beside_a_prompt(context):
     # 64 rows x 32 layers x 32 heads x 128 wide x 4 FLOPs, on 108 SMs at 1.1 TFLOP/s.
     assert tiled_ms(gpu="a100") == pytest.approx(2.824e-4, rel=1e-3)
     assert tiled_ms(gpu="h100") == tiled_ms(gpu="a100", engine="sglang") == tiled_ms(gpu="a100", kv_cache="fp8") == 0
+
+
+def test_chunks_on_a_cache_match_the_rtx_4090s_measured_attention(context, root):
+    rows = pd.read_csv(root / "data" / "contributed" / "rtx_4090_vllm_context_attention.csv")
+    rows = rows[(rows.step > 0) & (rows.batch_size == 1)]
+    deployment = context.deployment(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
+    table = build_step_table(context.curve_cache, deployment, EngineCosts(), default_scheduler(deployment))
+    predicted_ms = [table.prefill_attention_ms([chunk]) for chunk in zip(rows.isl, rows.step, strict=True)]
+    errors = (predicted_ms / (32 * rows.latency_us / 1000) - 1).abs()
+    assert errors.mean() < 0.15
+    assert errors[(rows.isl <= 64) & (rows.step >= 4096)].max() < 0.3
 
 
 def test_a_window_makes_prefill_attention_cheaper_on_every_engine(shipped):
