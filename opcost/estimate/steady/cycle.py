@@ -103,7 +103,7 @@ def _prompt_tokens_per_step(work: Workload, costs: EngineCosts) -> Floats:
     # The opening requests fill their steps.
     opening_tokens = np.minimum(running * work.input_len, room)
     opening = np.nan_to_num(work.opening_share)
-    return 1 / (opening / opening_tokens + (1 - opening) / later_tokens)
+    return np.asarray(1 / (opening / opening_tokens + (1 - opening) / later_tokens))
 
 
 def _cycle(stack: CurveStack, work: Workload, costs: EngineCosts) -> Cycle:
