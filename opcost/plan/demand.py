@@ -45,7 +45,7 @@ class Demand:
 
 
 def _shared_lens(traffic: Traffic) -> Ints:
-    seen = set()
+    seen: set[int] = set()
     shared = np.zeros(len(traffic), dtype=np.int64)
     for row, prefix in enumerate(traffic.prefixes):
         shared[row] = sum(tokens for key, tokens in prefix if key in seen)

@@ -142,6 +142,16 @@ def all_designs(context: Context, request: ServingRequest, demand: Demand, space
     return [design for part in space.by_source() for design in _designs_of(context, request, demand, *part)]
 
 
+def _counts(fewest: int, most: int) -> Iterator[int]:
+    """Each count up to 100, then steps of about 2%, which no prediction resolves."""
+    count = fewest
+    while count < most:
+        yield count
+        count += max(count // 50, 1)
+    if fewest <= most:
+        yield most
+
+
 @dataclass(frozen=True)
 class Ladders:
     """A ladder lists a design's sizes at the given load, or its loads at the largest size, most ambitious first."""
@@ -163,7 +173,7 @@ class Ladders:
         """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
         request = self.request
         most = request.max_gpus // design.choice.gpus
-        counts = [request.replicas] if request.replicas else range(1, most + 1)
+        counts = [request.replicas] if request.replicas else _counts(1, most)
         sizes = []
         for replicas in counts:
             left = request.max_gpus - replicas * design.choice.gpus
@@ -187,9 +197,7 @@ class Ladders:
         if request.replicas and request.replicas < fewest:
             return []
         if not design.prefill:
-            counts = (
-                [request.replicas] if request.replicas else range(fewest, request.max_gpus // design.choice.gpus + 1)
-            )
+            counts = [request.replicas] if request.replicas else _counts(fewest, request.max_gpus // design.choice.gpus)
             sizes = [(replicas, 0) for replicas in counts]
         else:
             uses = _RUNG_RATIO ** np.arange(_RUNGS)
