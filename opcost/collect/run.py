@@ -199,7 +199,7 @@ class Collector:
             version=kernel.version,
         )
         self._store.add(job, measured)
-        if job.op == "gemm" and self._gpu.supports(DTYPES[job.dtype].pipe):
+        if self._gpu.supports(DTYPES[job.dtype].pipe):
             self.spec_above_rows = above_measurement(self.spec_above_rows, job, timing.latency_ms)
         self._slowdowns[job.op, job.dtype].append(timing.latency_ms / planned.predicted_ms)
         self.tally.timed[job.op, kernel.name, kernel.framework] += 1

@@ -91,8 +91,8 @@ def describe_device(device: Device) -> tuple[Gpu, str]:
 
 
 def above_measurement(gpu: Gpu, job: Job, latency_ms: float) -> Gpu:
-    """Raise a probed spec's peaks where a GEMM came near them, as when the probe met a busy moment."""
-    work = OPS[job.op].work(job.shape)
+    """Raise a probed spec's peaks where a row came near them: the probe may have met a busy moment or a slow GEMM."""
+    work = OPS[job.op].least_work(job.shape)
     rate_key = _RATE_KEYS[work.pipe]
     raised = {rate_key: max(getattr(gpu, rate_key), _rounded(_HEADROOM * float(work.flops[0]) / latency_ms / 1e9))}
     if work.bytes_moved[0] > gpu.l2_bytes / 8:  # smaller operands were not rotated past the cache

@@ -23,6 +23,7 @@ from opcost.collect.collectives import collective_jobs, time_collectives  # noqa
 from opcost.collect.device import Device  # noqa: E402
 from opcost.collect.run import Collector  # noqa: E402
 from opcost.collect.shapes import PlannedJob  # noqa: E402
+from opcost.collect.spec import above_measurement  # noqa: E402
 from opcost.collect.timing import copies_past_cache, sample_until_stable  # noqa: E402
 
 CPU = Device(torch.device("cpu"))
@@ -151,6 +152,13 @@ def test_shapes_beyond_the_memory_or_the_budget_are_skipped(tmp_path):
     )
     assert +collector.tally.skipped == {"too large for the memory": 1, "too slow for the budget": 1}
     assert pd.read_csv(tmp_path / "gemm.csv").m.tolist() == [2]
+
+
+def test_a_probed_peak_rises_above_a_row_that_beat_it():
+    gpu = find_gpu("l4")
+    # 2 x 1000^3 FLOPs in 0.01 ms are 200 TFLOP/s.
+    assert above_measurement(gpu, gemm(1000, 1000, 1000), 0.01).bf16_tflops == 1.2 * 200
+    assert above_measurement(gpu, gemm(1000, 1000, 1000), 1.0) == gpu
 
 
 def test_samples_repeat_until_they_agree_and_operands_outgrow_the_cache():
