@@ -39,7 +39,8 @@ class Log:
 
     @classmethod
     def for_requests(cls, count: int) -> Log:
-        return cls(*(array("d", [0.0]) * count for _ in range(3)))
+        zero = array("d", [0.0])
+        return cls(sent_ms=zero * count, first_token_ms=zero * count, finished_ms=zero * count)
 
     @property
     def mean_running(self) -> float:

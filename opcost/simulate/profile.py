@@ -36,5 +36,8 @@ class SimulatorProfile:
 
 
 def simulator_profile(sections: Mapping[str, Any]) -> SimulatorProfile:
-    stored = sections.get(SECTION, {})
-    return SimulatorProfile(**{name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()})
+    stored: dict[str, Any] = dict(sections.get(SECTION, {}))
+    for name, value in stored.items():
+        if isinstance(value, list):
+            stored[name] = tuple(value)
+    return SimulatorProfile(**stored)
