@@ -108,7 +108,7 @@ def against_peer(wheel: zipfile.ZipFile) -> None:
         model = fit_with_ranges(seen, Recipe(seed=SEED)).model
         scores.append(score_rows(seen, parse(asked, folder).parts[0].rows, model.predict))
         print(split, name, *scores[-1].values(), flush=True)
-    both = peer.join(pd.DataFrame(scores), lsuffix="_peer")
+    both = peer.merge(pd.DataFrame(scores), left_index=True, right_index=True, suffixes=("_peer", ""))
     ratio = both.mean_error_pct / both.mean_error_pct_peer
     print(both.to_string(index=False))
     print(f"Geometric mean of the ratios: {np.exp(np.log(ratio).mean()):.3f}.")
