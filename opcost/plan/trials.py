@@ -262,11 +262,13 @@ class Trials:
         doubt = step_doubt(self._context, scenario, log)
         single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
         shifts = step_sensitivity(single, single.run(), doubt)
-        ranges = result_ranges(scenario.measure(log), shifts, doubt, simulator_profile(self._context.export.sections))
+        saturated = judge(scenario, log).saturated
+        profile = simulator_profile(self._context.export.sections)
+        ranges = result_ranges(scenario.measure(log), shifts, doubt, profile, saturated=saturated)
         results: dict[str, Any] = _results(scenario, log)
         for name, bounds in ranges.items():
             results |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
         results["basis"] = doubt.basis.label
         results["kv_cache_tokens"] = scenario.engine.kv_cache_tokens
-        results["saturated"] = judge(scenario, log).saturated
+        results["saturated"] = saturated
         return self._sustained(results, design, rung, case), ()

@@ -27,6 +27,8 @@ class SimulatorProfile:
     ttft_p99_range: LogRange = (-0.3, 0.7)
     tpot_range: LogRange = (-0.05, 0.05)
     tpot_p99_range: LogRange = (-0.1, 0.15)
+    # On every result of a saturated run. Those follow the machine's sustained speed, and machines differ.
+    saturated_range: LogRange = (-0.1, 0.3)
 
     def front_end_ms(self, costs: EngineCosts, input_len: Ints, seed: int) -> Floats:
         """Tokenizing, and a turn in an event loop that also streams every other request's output."""

@@ -121,8 +121,11 @@ def _log_ratio(value: float, reference: float) -> float:
     return math.log(value / reference)
 
 
-def _unexplained(metric: str, profile: SimulatorProfile) -> LogRange:
+def _unexplained(metric: str, profile: SimulatorProfile, saturated: bool) -> LogRange:
     latency = latency_of(metric)
+    if saturated:
+        faster, slower = profile.saturated_range
+        return (faster, slower) if latency else (-slower, -faster)
     if latency is None:
         return 0.0, 0.0
     centre, tail = profile.tpot_range, profile.tpot_p99_range
@@ -135,12 +138,17 @@ def _unexplained(metric: str, profile: SimulatorProfile) -> LogRange:
 
 
 def result_ranges(
-    results: dict[str, float], shifts: dict[str, LogRange], doubt: StepDoubt, profile: SimulatorProfile
+    results: dict[str, float],
+    shifts: dict[str, LogRange],
+    doubt: StepDoubt,
+    profile: SimulatorProfile,
+    *,
+    saturated: bool,
 ) -> dict[str, Range]:
     """The step times' effect and the error that it leaves are independent, so they add in quadrature."""
     ranges = {}
     for metric, value in results.items():
-        below, above = np.hypot(shifts[metric], _unexplained(metric, profile))
+        below, above = np.hypot(shifts[metric], _unexplained(metric, profile, saturated))
         floor = min(doubt.floors_ms.get(latency_of(metric) or "", 0.0), value)
         ranges[metric] = Range(
             max(value * math.exp(-below), floor), value * math.exp(above) if above < math.inf else above

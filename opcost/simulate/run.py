@@ -92,8 +92,9 @@ def simulate(context: Context, case: SimulationCase, *, costs: EngineCosts | Non
     results = scenario.measure(log)
     doubt = step_doubt(context, scenario, log)
     shifts = step_sensitivity(scenario, log, doubt)
-    ranges = result_ranges(results, shifts, doubt, simulator_profile(context.export.sections))
     verdict = judge(scenario, log)
+    profile = simulator_profile(context.export.sections)
+    ranges = result_ranges(results, shifts, doubt, profile, saturated=verdict.saturated)
     traffic = scenario.traffic
     hit_rate = log.hit_tokens / float(traffic.input_len.sum())
     limited = results | {"completed": len(traffic), "preemptions": log.preemptions, "prefix_hit_rate": hit_rate}

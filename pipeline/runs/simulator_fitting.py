@@ -15,6 +15,7 @@ from opcost.simulate.case import SimulationCase
 from opcost.simulate.metrics import request_times
 from opcost.simulate.profile import LogRange, SimulatorProfile
 from opcost.simulate.ranges import StepDoubt, result_ranges, step_doubt, step_sensitivity
+from opcost.simulate.saturation import judge
 from opcost.simulate.scenario import Scenario, prepare
 
 METRICS = ("tpot_ms", "tpot_p99_ms", "ttft_ms", "ttft_p99_ms")
@@ -34,6 +35,7 @@ class SimulatedRun:
     scenario: Scenario
     results: dict[str, float]
     engine_ttft_ms: Floats
+    saturated: bool
     doubt: StepDoubt
     shifts: dict[str, LogRange]
 
@@ -46,7 +48,7 @@ class SimulatedRun:
     def scored(self, profile: SimulatorProfile) -> dict[str, float]:
         """Each metric's measurement, prediction and range, as columns."""
         predicted = self.predicted(profile)
-        ranges = result_ranges(predicted, self.shifts, self.doubt, profile)
+        ranges = result_ranges(predicted, self.shifts, self.doubt, profile, saturated=self.saturated)
         row: dict[str, float] = {}
         for metric in METRICS:
             row |= {f"measured_{metric}": self.measured[metric], metric: predicted[metric]}
@@ -65,6 +67,7 @@ def simulate_run(context: Context, case: SimulationCase, origin: str, measured: 
         scenario=scenario,
         results=scenario.measure(log),
         engine_ttft_ms=request_times(log, scenario.traffic).ttft_ms - scenario.traffic.front_end_ms,
+        saturated=judge(scenario, log).saturated,
         doubt=doubt,
         shifts=step_sensitivity(scenario, log, doubt),
     )
@@ -88,17 +91,27 @@ def fit_front_end(runs: Sequence[SimulatedRun]) -> SimulatorProfile:
     return min((replace(prior, front_end_share=round(a, 1), random_share=round(b, 1)) for a, b in grid), key=loss)
 
 
-def with_ranges(
-    profile: SimulatorProfile, runs: Sequence[SimulatedRun], predictions: Sequence[Mapping[str, float]]
-) -> SimulatorProfile:
-    """The error that the doubt about step times does not explain. With too few runs, the default stands."""
-    ranges: dict[str, LogRange] = {}
-    for metric in METRICS:
-        name = f"{metric.removesuffix('_ms')}_range"
-        measured = np.array([run.measured[metric] for run in runs])
-        predicted = np.array([prediction[metric] for prediction in predictions])
-        ranges[name] = getattr(profile, name)
-        if np.isfinite(measured).sum() >= _LEAST_RUNS_FOR_RANGE:
-            falls, rises = np.array([run.shifts[metric] for run in runs]).T
-            ranges[name] = excess_range(measured, predicted, np.where(measured > predicted, rises, -falls))
-    return SimulatorProfile(front_end_share=profile.front_end_share, random_share=profile.random_share, **ranges)
+Predictions = Sequence[tuple[SimulatedRun, Mapping[str, float]]]
+
+
+def _range(predictions: Predictions, metrics: Sequence[str], default: LogRange) -> LogRange:
+    """The error that the doubt about step times does not explain. Few laboratories can widen a range, not narrow it."""
+    if len(predictions) < _LEAST_RUNS_FOR_RANGE:
+        return default
+    rows = [(run.measured[name], results[name], *run.shifts[name]) for run, results in predictions for name in metrics]
+    measured, predicted, falls, rises = np.array(rows).T
+    low, high = excess_range(measured, predicted, np.where(measured > predicted, rises, -falls))
+    return min(low, default[0]), max(high, default[1])
+
+
+def with_ranges(profile: SimulatorProfile, predictions: Predictions) -> SimulatorProfile:
+    keeping_up = [(run, results) for run, results in predictions if not run.saturated]
+    saturated = [(run, results) for run, results in predictions if run.saturated]
+    return replace(
+        profile,
+        ttft_range=_range(keeping_up, ["ttft_ms"], profile.ttft_range),
+        ttft_p99_range=_range(keeping_up, ["ttft_p99_ms"], profile.ttft_p99_range),
+        tpot_range=_range(keeping_up, ["tpot_ms"], profile.tpot_range),
+        tpot_p99_range=_range(keeping_up, ["tpot_p99_ms"], profile.tpot_p99_range),
+        saturated_range=_range(saturated, METRICS, profile.saturated_range),
+    )

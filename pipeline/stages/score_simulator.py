@@ -53,10 +53,10 @@ def fit_and_score(runs: list[SimulatedRun]) -> tuple[SimulatorProfile, pd.DataFr
     for origin in dict.fromkeys(run.origin for run in runs):
         others = [run for run in runs if run.origin != origin]
         profile = fit_front_end(others)
-        without[origin] = with_ranges(profile, others, [run.predicted(profile) for run in others])
-    out_of_fold = [run.predicted(without[run.origin]) for run in runs]
+        without[origin] = with_ranges(profile, [(run, run.predicted(profile)) for run in others])
+    out_of_fold = [(run, run.predicted(without[run.origin])) for run in runs]
     scored = pd.DataFrame([run.scored(without[run.origin]) for run in runs])
-    return with_ranges(fit_front_end(runs), runs, out_of_fold), scored
+    return with_ranges(fit_front_end(runs), out_of_fold), scored
 
 
 def run(config: Config, workspace: Workspace) -> None:
