@@ -25,6 +25,8 @@ class SimulatorProfile:
     random_share: float = 0.5
     ttft_range: LogRange = (-0.2, 0.3)
     ttft_p99_range: LogRange = (-0.3, 0.7)
+    # A real server stalls now and then, for a time that does not scale with TTFT. This is added to the 99th's high end.
+    stall_ms: float = 100.0
     tpot_range: LogRange = (-0.05, 0.05)
     tpot_p99_range: LogRange = (-0.1, 0.15)
     # On every result of a saturated run. Those follow the machine's sustained speed, and machines differ.

@@ -121,6 +121,10 @@ def _log_ratio(value: float, reference: float) -> float:
     return math.log(value / reference)
 
 
+def _tail_weight(metric: str) -> float:
+    return next((weight for mark, weight in _TAIL_WEIGHTS.items() if mark in metric), 0.0)
+
+
 def _unexplained(metric: str, profile: SimulatorProfile, saturated: bool) -> LogRange:
     latency = latency_of(metric)
     if saturated:
@@ -133,7 +137,7 @@ def _unexplained(metric: str, profile: SimulatorProfile, saturated: bool) -> Log
         centre, tail = profile.ttft_range, profile.ttft_p99_range
     elif latency == "itl":
         tail = profile.ttft_p99_range  # both tails are steps with prompts in them
-    weight = next((weight for mark, weight in _TAIL_WEIGHTS.items() if mark in metric), 0.0)
+    weight = _tail_weight(metric)
     return centre[0] + weight * (tail[0] - centre[0]), centre[1] + weight * (tail[1] - centre[1])
 
 
@@ -150,9 +154,10 @@ def result_ranges(
     for metric, value in results.items():
         below, above = np.hypot(shifts[metric], _unexplained(metric, profile, saturated))
         floor = min(doubt.floors_ms.get(latency_of(metric) or "", 0.0), value)
-        ranges[metric] = Range(
-            max(value * math.exp(-below), floor), value * math.exp(above) if above < math.inf else above
-        )
+        high = value * math.exp(above) if above < math.inf else above
+        if latency_of(metric) == "ttft":
+            high += _tail_weight(metric) ** 2 * profile.stall_ms
+        ranges[metric] = Range(max(value * math.exp(-below), floor), high)
     # With no good request, or nearly none, a ratio says nothing; but no more can be good than are served.
     goodput = ranges["goodput_per_s"]
     ranges["goodput_per_s"] = Range(goodput.low, min(goodput.high, ranges["requests_per_s"].high))

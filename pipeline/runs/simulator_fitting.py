@@ -10,6 +10,7 @@ import numpy as np
 
 from opcost.estimate.context import Context
 from opcost.features.ops.declaration import Floats
+from opcost.models.ranges import covering_quantile
 from opcost.pipeline.runs.engine_fitting import excess_range
 from opcost.simulate.case import SimulationCase
 from opcost.simulate.metrics import request_times
@@ -104,13 +105,25 @@ def _range(predictions: Predictions, metrics: Sequence[str], default: LogRange) 
     return min(low, default[0]), max(high, default[1])
 
 
+def _stall_ms(predictions: Predictions, profile: SimulatorProfile) -> float:
+    """How far a measured p99 TTFT lies above its range without stalls, 19 times in 20."""
+    if len(predictions) < _LEAST_RUNS_FOR_RANGE:
+        return profile.stall_ms
+    steady = replace(profile, stall_ms=0.0)
+    above_ms = []
+    for run, results in predictions:
+        ranges = result_ranges(dict(results), run.shifts, run.doubt, steady, saturated=False)
+        above_ms.append(run.measured["ttft_p99_ms"] - ranges["ttft_p99_ms"].high)
+    return max(round(covering_quantile(np.nan_to_num(above_ms), 0.95), 1), profile.stall_ms)
+
+
 def with_ranges(profile: SimulatorProfile, predictions: Predictions) -> SimulatorProfile:
     keeping_up = [(run, results) for run, results in predictions if not run.saturated]
     saturated = [(run, results) for run, results in predictions if run.saturated]
     return replace(
         profile,
         ttft_range=_range(keeping_up, ["ttft_ms"], profile.ttft_range),
-        ttft_p99_range=_range(keeping_up, ["ttft_p99_ms"], profile.ttft_p99_range),
+        stall_ms=_stall_ms(keeping_up, profile),
         tpot_range=_range(keeping_up, ["tpot_ms"], profile.tpot_range),
         tpot_p99_range=_range(keeping_up, ["tpot_p99_ms"], profile.tpot_p99_range),
         saturated_range=_range(saturated, METRICS, profile.saturated_range),
