@@ -5,11 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+import numpy as np
+
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.memory import GB, cache_layout, does_not_fit, weight_bytes
+from opcost.estimate.engine.interface import Limits as EngineLimits
+from opcost.estimate.engine.memory import GB, cache_layout, cache_room, does_not_fit, weight_bytes
 from opcost.estimate.engine.rules import Scheduler, default_scheduler
 from opcost.estimate.engine.step_table import build_step_table
 from opcost.estimate.forward.deployment import Deployment
@@ -146,10 +149,15 @@ def too_small(
     """Why an engine holds not even one request of so many tokens, and what would."""
 
     def room_bytes(candidate: Deployment) -> float:
-        layout = cache_layout(candidate, token_budget, max_seqs, memory_fraction)
-        if layout.pool_bytes > 0:
-            return layout.pool_bytes - layout.sequence_bytes(tokens)
-        return min(candidate.gpu.memory_bytes - weight_bytes(candidate), 0) - layout.sequence_bytes(tokens)
+        rules = default_scheduler(candidate, max_seqs)
+        limits = EngineLimits(
+            step_tokens=np.array([token_budget or rules.token_budget], dtype=float),
+            max_seqs=np.array([rules.max_seqs], dtype=float),
+            memory_fraction=np.array([memory_fraction or rules.memory_fraction]),
+        )
+        room = cache_room(candidate, limits, np.array([float(tokens)]))
+        spare_bytes = float(np.ravel(room.footprint.cache_pool)[0] - room.sequence_bytes[0])
+        return spare_bytes if room.sequences[0] >= 1 else min(spare_bytes, -1.0)
 
     return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
 

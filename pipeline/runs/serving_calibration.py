@@ -42,6 +42,7 @@ _MAX_ROUNDS = 8
 _MAX_MOVE = 2.5
 _STEP_SHARES = (1.0, 0.4, 0.1)
 _MIN_GAIN = 0.03
+_TRIAL_SLOWDOWN = 1.1
 
 
 class _Estimators:
@@ -73,6 +74,20 @@ class _Estimators:
             predicted[row] = self._simulate(self._runs[row], costs, shortened)
         return predicted
 
+    def feedback(self, costs: EngineCosts) -> Floats:
+        """How far each run's TPOT magnifies an error in step times. At a fixed rate, slow steps grow the batch."""
+        feedback = np.ones(len(self._runs))
+        for row in np.setdiff1d(np.arange(len(self._runs)), self._steady_rows):
+            run = self._runs[row]
+            usual = scenario.prepare(self._context, _shortened(run), costs)
+            slowed = replace(usual, cluster=usual.cluster.with_time_scale(_TRIAL_SLOWDOWN))
+            usual_ms, slowed_ms = (each.measure(each.run())["tpot_ms"] for each in (usual, slowed))
+            if usual_ms:
+                growth = math.log(slowed_ms / usual_ms) / math.log(_TRIAL_SLOWDOWN) - 1
+                # A run that was slower than predicted was that much nearer to saturation.
+                feedback[row] += max(growth, 0) * np.fmax(run.measured[0] / usual_ms, 1) ** 2
+        return feedback
+
 
 def _impossible(run: Run, cause: Exception) -> InputError:
     return InputError(f"{run.place}: {cause} This run did happen, so check its flags.")
@@ -94,17 +109,19 @@ class _Point:
 
     shifts: Floats
     errors: Floats
+    # Of each run's TPOT and TTFT.
+    trust: Floats
 
     @property
     def loss(self) -> float:
         """The Cauchy loss, and the pull."""
-        misfit = (_WEIGHTS * _OUTLIER_ERRORS) ** 2 * np.log1p((self.errors / _OUTLIER_ERRORS) ** 2)
+        misfit = (self.trust * _OUTLIER_ERRORS) ** 2 * np.log1p((self.errors / _OUTLIER_ERRORS) ** 2)
         return float(np.sum(misfit) + np.sum((_PULL * self.shifts) ** 2))
 
     @property
     def weights(self) -> Floats:
         """Those under which least squares has the same slope here as `loss`."""
-        return np.asarray(_WEIGHTS / np.sqrt(1 + (self.errors / _OUTLIER_ERRORS) ** 2))
+        return np.asarray(self.trust / np.sqrt(1 + (self.errors / _OUTLIER_ERRORS) ** 2))
 
 
 def _linear_optimum(point: _Point, slopes: Floats, used: Mask) -> Floats:
@@ -148,14 +165,17 @@ class _Fit:
         move /= max(1, np.abs(move).max() / _MAX_MOVE)
         for share in _STEP_SHARES:
             shifts = point.shifts + share * move
-            tried = _Point(shifts, self._errors(shifts))
+            tried = _Point(shifts, self._errors(shifts), point.trust)
             if tried.loss < point.loss:
                 return tried
         return point
 
     def _solve(self) -> tuple[_Point, Floats]:
         shifts = np.zeros(len(NAMES))
-        point = _Point(shifts, self._errors(shifts))
+        errors = self._errors(shifts)
+        # Near saturation a run says little about step times, and much about whatever else limits that server.
+        trust = _WEIGHTS / self._estimators.feedback(self._costs(shifts))[:, None] ** 2
+        point = _Point(shifts, errors, trust)
         slopes = self._slopes(shifts, np.ones(len(NAMES), dtype=bool))
         for _ in progress(range(_MAX_ROUNDS), _MAX_ROUNDS, "Fitting the engine's costs"):
             if np.abs(point.shifts - shifts).max() > _SLOPE_REACH:

@@ -171,3 +171,10 @@ def test_windowed_layers_read_each_sequence_only_up_to_the_window(shipped):
 
 def test_a_predictor_pickles(shipped):
     assert pickle.loads(pickle.dumps(shipped)).serving(**LLAMA) == shipped.serving(**LLAMA)
+
+
+def test_a_model_that_does_not_fit_gets_the_closed_forms_explanation(cli):
+    flags = "Llama-3.1-70B --gpu h100"
+    refusal = cli("simulate", flags)
+    refusal.assert_refused("The smallest layout that fits", code=1)
+    assert refusal.err == cli("estimate serving", flags).err
