@@ -11,7 +11,7 @@ import timeit
 from pathlib import Path
 
 import numpy as np
-from against_peer import side_by_side, time_process
+from against_peer import in_turns, time_process
 
 import opcost
 from opcost.estimate.cases import DeploymentCase
@@ -46,8 +46,8 @@ def our_command(requests: int) -> list[str]:
 
 
 def compare_commands(peer_python: Path) -> None:
-    for requests, repeats in ((10_000, 5), (100_000, 1)):
-        ours, theirs = side_by_side(our_command(requests), [str(peer_python), "-c", PEER, str(requests)], repeats)
+    for requests, repeats in ((10_000, 5), (100_000, 3)):
+        ours, theirs = in_turns([our_command(requests), [str(peer_python), "-c", PEER, str(requests)]], repeats)
         print(
             f"{requests:>9,} requests: {ours.seconds:.2f} s in {ours.peak_mb:.0f} MB, the peer {theirs.seconds:.2f} s"
             f" in {theirs.peak_mb:.0f} MB; ratio {ours.seconds / theirs.seconds:.3f}",

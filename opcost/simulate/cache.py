@@ -22,7 +22,8 @@ class Cache:
         self._window_block_bytes = shape.block_tokens * shape.window_token_bytes
         self._whole_window_bytes = shape.window_bytes(shape.window)
         self._all_token_bytes = max(shape.token_bytes + shape.window_token_bytes, 1)
-        self._most_padding = shape.lookahead + shape.block_tokens
+        # The most that a sequence holds beyond its length, in tokens.
+        self._most_padding = shape.lookahead + shape.block_tokens + shape.state_bytes // self._all_token_bytes + 1
         # What the requests with a prompt in progress hold, and what all running requests save by sharing.
         self._prefilling_bytes = 0
         self.saved_bytes = 0
@@ -47,8 +48,7 @@ class Cache:
         """Whether `free_bytes` is at least `more_bytes`. Mostly a rough bound settles it, with no blocks counted."""
         lengths = self._batch.lengths
         most_tokens = lengths.offsets + lengths.count * (clock + self._most_padding)
-        most_bytes = most_tokens * self._all_token_bytes + lengths.count * self.shape.state_bytes
-        if most_bytes + self._prefilling_bytes + more_bytes <= self.shape.pool_bytes:
+        if most_tokens * self._all_token_bytes + self._prefilling_bytes + more_bytes <= self.shape.pool_bytes:
             return True
         return self.free_bytes(clock) >= more_bytes
 
@@ -112,12 +112,11 @@ class Cache:
 
     def release(self, request: Request, computed: int, *, returns: bool) -> None:
         """Make a request's `computed` tokens idle, its tail first, so that its prefix lives longest."""
-        if not self._keeps_prefixes:
+        # What nobody will ask for again matters only in that it ages the shared prefixes.
+        if not self._keeps_prefixes or not (returns or self._saw_prefixes):
             return
         computed -= computed % self.shape.block_tokens
-        # What nobody will ask for again matters only in that it ages the shared prefixes.
-        if returns or self._saw_prefixes:
-            self._make_idle(_own_key(request), computed - request.shared_tokens)
+        self._make_idle(_own_key(request), computed - request.shared_tokens)
         start = request.shared_tokens
         for key, tokens in reversed(request.prefix):
             start -= tokens

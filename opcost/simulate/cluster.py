@@ -75,7 +75,7 @@ class _Cluster:
                 send_ms = self._next_send_ms()
             else:
                 number = heappop(busy)[1]
-                if self._workers[number].end_ms == worker_ms and self._advance(number):
+                if self._workers[number].end_ms == worker_ms and self._advance(number, send_ms):
                     send_ms = self._next_send_ms()
 
     def _next_send_ms(self) -> float:
@@ -104,15 +104,19 @@ class _Cluster:
         if worker.end_ms != planned_end_ms:
             heappush(self._busy, (worker.end_ms, self._numbers[worker]))
 
-    def _advance(self, number: int) -> bool:
-        """Return whether any request left the worker."""
+    def _advance(self, number: int, send_ms: float) -> bool:
+        """Run a worker until a request leaves it or another event is due. Return whether any left."""
         worker = self._workers[number]
-        now_ms = worker.end_ms
-        ended = worker.advance()
+        is_alone = len(self._workers) == 1
+        while True:
+            now_ms = worker.end_ms
+            ended = worker.advance()
+            if now_ms >= self._next_sample_ms:
+                self._sample(now_ms)
+            if ended or worker.end_ms >= send_ms or not is_alone:
+                break
         if worker.end_ms != inf:
             heappush(self._busy, (worker.end_ms, number))
-        if now_ms >= self._next_sample_ms:
-            self._sample(now_ms)
         for request in ended:
             if number < len(self._replicas):
                 self._finish(request, now_ms)

@@ -19,7 +19,7 @@ from opcost.simulate.scenario import Scenario
 from opcost.simulate.slo import latency_of
 
 # The runs with faster and slower steps replay only the start of long traffic: (at least, as a share of all).
-_SHORT_REPLAY = (400, 0.03)
+_SHORT_REPLAY = (400, 0.005)
 _LONG_REPLAY = (3000, 0.15)
 _REPLAYED_PER_RUNNING = 6
 # When a latency moves this many times as far as the step times, a queue is building, and that takes time to show.

@@ -176,6 +176,9 @@ class RecomputingScheduler(Scheduler):
             self._preempt(newest)
             self.waiting.appendleft(newest)
             preempted = True
+        if not (self.waiting or self._prefilling):
+            self.decodes = len(batch.requests)
+            return
         budget = self.limits.token_budget - len(batch.requests) * self.limits.step_width
         if self._prefilling:
             budget -= self._add_chunk(self._prefilling[0], budget)

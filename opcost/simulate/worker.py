@@ -70,30 +70,36 @@ class Worker:
     def advance(self) -> list[Request]:
         """Finish the planned steps, and plan the next. Return the requests that ended."""
         now_ms = self.end_ms
+        spec = self._spec
         seen_until_ms = now_ms
-        ended: list[Request] = []
-        if self._steps:
+        if steps := self._steps:
             ended = self._complete(now_ms)
-            self.load -= len(ended)
-            if self._spec.overlaps_host:
-                seen_until_ms = self._start_ms + self._elapsed_ms(self._steps - 1)
+            if ended:
+                self.load -= len(ended)
+            if spec.overlaps_host:
+                seen_until_ms = self._start_ms if steps == 1 else self._start_ms + self._elapsed_ms(steps - 1)
+        else:
+            ended = []
         if not self.load:
             self._steps = 0
             self.end_ms = inf
             return ended
         line = self._plan(seen_until_ms) or self._plan(now_ms)
         assert line is not None, "every request that is let in fits an empty engine"
-        step_ms, slope_ms, steps = line
+        step_ms, slope_ms, straight_steps = line
         self._start_ms = now_ms
-        self._first_ms = step_ms * self._spec.time_scale
-        self._slope_ms = slope_ms * self._spec.time_scale
-        self._steps = int(steps)
-        self.end_ms = now_ms + self._elapsed_ms(self._steps)
+        self._first_ms = step_ms * spec.time_scale
+        self._slope_ms = slope_ms * spec.time_scale
+        self._steps = steps = int(straight_steps)
+        self.end_ms = now_ms + (self._first_ms if steps == 1 else self._elapsed_ms(steps))
         return ended
 
     def _complete(self, now_ms: float) -> list[Request]:
         scheduler = self.schedulers[0]
-        self._log.add_time(now_ms - self._start_ms, bool(scheduler.chunks), scheduler.full)
+        if scheduler.chunks or scheduler.full:
+            self._log.add_time(now_ms - self._start_ms, bool(scheduler.chunks), scheduler.full)
+        else:
+            self._log.decode_ms += now_ms - self._start_ms
         return scheduler.complete(self._steps, self._start_ms, now_ms)
 
     def _plan(self, seen_until_ms: float) -> Line | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import exp, log
 
 import numpy as np
@@ -95,6 +95,8 @@ class StepTable:
     # The sliding window, or 0, and those layers' part of `decode`.
     window: int
     windowed_decode: Surface | None
+    # Attention of a step's only chunk, by its length, if nothing is cached. Most steps with prompts are such.
+    _lone_prompt_ms: dict[int, float] = field(default_factory=dict)
 
     def step_ms(self, chunks: Sequence[Chunk], decoding: int, context_len: float, width: int = 1) -> float:
         """One step. `context_len` is the mean over the decoding sequences, each of which brings `width` tokens."""
@@ -124,6 +126,11 @@ class StepTable:
         whole prompt so far takes beyond its two halves, and never less than reading the cache.
         """
         prefill_ms = self.prefill.ms
+        if len(chunks) == 1 and not chunks[0][1]:
+            new = chunks[0][0]
+            if new not in self._lone_prompt_ms:
+                self._lone_prompt_ms[new] = prefill_ms(1, new)
+            return self._lone_prompt_ms[new]
         tokens = 0
         squares = 0
         cached_ms = 0.0
