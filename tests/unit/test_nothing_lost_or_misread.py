@@ -48,7 +48,9 @@ def test_two_outputs_cannot_share_a_path(cli):
 
 def test_a_full_disk_leaves_the_old_file_and_one_message(tmp_path):
     (tmp_path / "out.csv").write_text("earlier\n")
-    command = [sys.executable, "-m", "opcost", "estimate", "step", "Qwen3-8B", "--gpu", "h100", "--out", "out.csv"]
+    # Without -B, the size limit would leave cut-off bytecode behind, which breaks every later run.
+    python = [sys.executable, "-B"]
+    command = [*python, "-m", "opcost", "estimate", "step", "Qwen3-8B", "--gpu", "h100", "--out", "out.csv"]
     done = subprocess.run(
         command,
         cwd=tmp_path,
