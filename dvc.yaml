@@ -112,7 +112,9 @@ stages:
     cmd: python -m opcost.pipeline clean_runs
     deps:
       - pipeline/stages/clean_runs.py
+      - features/gpus.csv
       - opcost/architectures
+      - opcost/estimate
       - pipeline/runs
       - pipeline/workspace.py
       - outputs/dvc/public
@@ -126,7 +128,9 @@ stages:
       - features
       - models
       - opcost/architectures
+      - opcost/closed_loop.py
       - opcost/estimate
+      - opcost/simulate
       - pipeline/runs
       - pipeline/stages/fit_engines.py
       - pipeline/workspace.py

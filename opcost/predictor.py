@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from opcost.closed_loop import estimate_serving
 from opcost.estimate.cases import DeploymentCase, ServingCase, StepCase, check_choice
 from opcost.estimate.context import Context
 from opcost.estimate.results import ServingEstimate, StepEstimate
-from opcost.estimate.steady.estimate import estimate_serving
 from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
 from opcost.models.export import SHIPPED, read_export
@@ -176,7 +176,7 @@ class Predictor:
         requests: int | None = None,
         gpu_price: float | None = None,
     ) -> ServingEstimate:
-        """Mean latencies and throughput under steady load, in closed form. For real traffic, see `simulate`.
+        """Mean latencies and throughput under steady load. For real traffic, see `simulate`.
 
         Args:
             model: This and the arguments up to `attention_dp` describe the deployment; see `Predictor`.
@@ -230,6 +230,8 @@ class Predictor:
         replicas: int = _TRAFFIC.replicas,
         prefill_workers: int = _TRAFFIC.prefill_workers,
         prefill_tp: int | None = None,
+        prefill_token_budget: int | None = None,
+        prefill_max_seqs: int | None = None,
         token_budget: int | None = None,
         max_seqs: int | None = None,
         memory_fraction: float | None = None,
@@ -244,7 +246,8 @@ class Predictor:
             request_rate: Requests a second. Infinity, or no rate, concurrency or trace, sends all at once.
             burstiness: The shape of the gaps between requests: below 1 is bursty, 1 Poisson, infinity even.
             concurrency: Alone, the clients of a closed loop. With a rate or a trace, the most requests in flight.
-            requests: How many to send. None is 1,000, ten a client in a closed loop, or the whole trace.
+            requests: How many to send. None lets a rate run until it has settled, and is ten a client in a closed
+                loop, or the whole trace.
             seed: The same seed gives the same result.
             input_len: Mean prompt tokens, the shared prefix included.
             input_len_std: Their standard deviation.
@@ -262,6 +265,8 @@ class Predictor:
             replicas: Copies of the engine behind a least-loaded router.
             prefill_workers: Separate prefill workers. The replicas then only decode.
             prefill_tp: Their tensor-parallel size. None gives them the replicas' layout.
+            prefill_token_budget: Their own token budget. None is the replicas', if they have as many attention groups.
+            prefill_max_seqs: Their own cap on sequences, likewise.
             token_budget: Most tokens in one step. None takes the engine's default, as in the next two.
             max_seqs: Most running sequences.
             memory_fraction: The engine's memory fraction.
@@ -271,8 +276,8 @@ class Predictor:
 
         Example:
             >>> run = opcost.load().simulate("Llama-3.1-8B", gpu="h100", request_rate=10, slo={"ttft_p99_ms": 1500})
-            >>> run.completed, run.saturated, run.meets_limits
-            (1000, False, True)
+            >>> run.saturated, run.meets_limits
+            (False, True)
         """
         slo = slo_texts(slo)
         case = SimulationCase(**_flags(locals()))
@@ -394,16 +399,15 @@ class Predictor:
             >>> opcost.load().runs("serving", loads, model="Qwen/Qwen3-8B", gpu="h100").tpot_ms.is_monotonic_increasing
             True
         """
-        from opcost.estimate.runs import KINDS, estimate_cases, join_answers, parse_cases
+        from opcost.estimate.runs import estimate_cases, join_answers, parse_cases
         from opcost.features.files.sheet import Sheet
-        from opcost.simulate.runs import SIMULATION
+        from opcost.kinds import KINDS
 
-        kinds = KINDS | {"simulate": SIMULATION}
-        check_choice("kind", kind, kinds)
+        check_choice("kind", kind, KINDS)
         if "slo" in defaults:
             defaults["slo"] = slo_texts(defaults["slo"])
-        parsed = parse_cases(kinds[kind], Sheet("cases", cases), defaults)
-        return join_answers(cases, estimate_cases(self._context, kinds[kind], parsed))
+        parsed = parse_cases(KINDS[kind], Sheet("cases", cases), defaults)
+        return join_answers(cases, estimate_cases(self._context, KINDS[kind], parsed))
 
     def plan_serving(
         self,

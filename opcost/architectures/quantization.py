@@ -76,6 +76,7 @@ def read_quantization(
         notes.append("the quantization config names no module that is known: assumed bf16. Choose with --weights.")
     return Quantization(
         weights=quantized.most_common(1)[0][0].dtype if quantized else "bf16",
+        method=str(block.get("quant_method") or "").lower(),
         kv_cache=_cache_dtype(block),
         modules={module: _mix(parameters) for module, parameters in by_module.items()},
     )

@@ -19,7 +19,7 @@ _EXCLUSION_KEYS = (
     "ignored_layers",
     "llm_int8_skip_modules",
 )
-_MXFP8 = WeightFormat("fp8_block", 1 + 1 / 32)
+_MXFP8 = WeightFormat("fp8_block", 1 + 1 / 32, group=32)
 # ModelOpt's algorithms, by a part of their name. The first that fits wins.
 _ALGORITHMS = {
     "mxfp8": _MXFP8,
@@ -61,7 +61,7 @@ def _integer_format(bits: int, group_size: int, has_zero_points: bool, notes: li
     weight_bytes = bits / 8
     if group_size > 0:
         weight_bytes += (2 + (bits / 8 if has_zero_points else 0)) / group_size
-    return WeightFormat(dtype, weight_bytes, weight_only=dtype == "int8")
+    return WeightFormat(dtype, weight_bytes, weight_only=dtype == "int8", group=max(group_size, 1))
 
 
 def _algorithm_format(algorithm: object) -> WeightFormat | None:
@@ -100,7 +100,7 @@ def _method_format(block: Block, notes: list[str]) -> WeightFormat | None:
         stored = _algorithm_format(str(scheme["weight"]["dtype"]).replace("fp4", "mxfp4"))
         return stored and replace(stored, weight_only=not scheme.get("input_tensors"))
     if "fp8" in method and block.get("weight_block_size") and method != "mxfp8":
-        return usual_format("fp8_block")
+        return replace(usual_format("fp8_block"), group=_whole(block["weight_block_size"][-1]))
     if block.get("load_in_4bit") or block.get("load_in_8bit"):
         notes.append("bitsandbytes weights are timed with the engines' own, faster, integer kernels.")
         if not block.get("load_in_4bit"):

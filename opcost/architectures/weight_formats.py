@@ -10,6 +10,7 @@ from opcost.features.dtypes import DTYPES
 
 # A 16-bit scale and a 4-bit zero point for every 128 weights, which the dtype's nominal size leaves out.
 _INT4_SCALE_BYTES = 2.5 / 128
+_FP8_BLOCK = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +20,13 @@ class WeightFormat:
     weight_bytes: float
     # Whether activations stay in 16 bits although the dtype has a faster unit.
     weight_only: bool = False
+    # The inputs of a matrix that share one scale, so that no GPU's shard may end among them. 1 where none is known.
+    group: int = 1
 
 
 def usual_format(dtype: str) -> WeightFormat:
-    return WeightFormat(dtype, DTYPES[dtype].weight_bytes + (_INT4_SCALE_BYTES if dtype == "int4" else 0))
+    weight_bytes = DTYPES[dtype].weight_bytes + (_INT4_SCALE_BYTES if dtype == "int4" else 0)
+    return WeightFormat(dtype, weight_bytes, group=_FP8_BLOCK if dtype == "fp8_block" else 1)
 
 
 BF16 = usual_format("bf16")
@@ -36,5 +40,7 @@ class Quantization:
     """What a checkpoint's config says. `weights` is the dtype of most quantized parameters."""
 
     weights: str = "bf16"
+    # The quantizer, as `quant_method` names it.
+    method: str = ""
     kv_cache: str | None = None
     modules: Mapping[Module, Mix] = field(default_factory=dict)

@@ -50,6 +50,8 @@ def calibrate(
     replicas: traffic.Replicas = None,
     prefill_workers: traffic.PrefillWorkers = None,
     prefill_tp: traffic.PrefillTp = None,
+    prefill_token_budget: traffic.PrefillTokenBudget = None,
+    prefill_max_seqs: traffic.PrefillMaxSeqs = None,
     gpus: t.Gpus = None,
     precision: t.Precision = None,
     seq_len: t.SeqLen = None,

@@ -7,11 +7,17 @@ from typing import Any, Literal
 
 from opcost.cli.labels import LATENCY_NAMES, metric_label, metric_name
 from opcost.cli.page import Chart, Guide, Point, Series, Table, number
-from opcost.simulate.slo import Limit, latency_of
+from opcost.simulate.slo import WAITING_LATENCIES, Limit, latency_of
 
 # A flat result, with `meets_limits` and with its load under `load`.
 Row = Mapping[str, Any]
 _USUAL_METRICS = {"ttft": ("ttft_ms", "ttft_p99_ms"), "tpot": ("tpot_ms", "tpot_p99_ms")}
+GROWING = "grows"
+
+
+def keeps_growing(row: Row, metric: str) -> bool:
+    """Such a result has no steady value to show."""
+    return bool(row.get("queue_grows")) and latency_of(metric) in WAITING_LATENCIES
 
 
 def limit_guide(limit: Limit, axis: Literal["x", "y"] = "y") -> Guide:
@@ -32,7 +38,7 @@ def _metrics(row: Row, limits: Sequence[Limit]) -> dict[str, list[str]]:
 def _series(rows: Sequence[Row], metric: str, limits: Sequence[Limit]) -> Series:
     own_limits = [limit for limit in limits if limit.metric == metric]
     points = []
-    for row in rows:
+    for row in (each for each in rows if not keeps_growing(each, metric)):
         bounds = (row[f"{metric}_low"], row[f"{metric}_high"]) if f"{metric}_low" in row else None
         is_met = all(limit.is_met(row[metric]) for limit in own_limits)
         points.append(Point(row["load"], row[metric], bounds, mark="plain" if is_met else "failing"))
@@ -59,10 +65,10 @@ def load_charts(
     return charts
 
 
-def throughput_chart(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Chart:
+def throughput_chart(rows: Sequence[Row], load_label: str, limits: Sequence[Limit], guides: Sequence[Guide]) -> Chart:
     metrics = ("requests_per_s", "goodput_per_s") if limits else ("requests_per_s",)
     series = [_series(rows, metric, limits) for metric in metrics]
-    return Chart("Load curve: throughput, with 90% ranges", load_label, "requests/s served", series)
+    return Chart("Load curve: throughput, with 90% ranges", load_label, "requests/s served", series, guides)
 
 
 def status(row: Row, limits: Sequence[Limit]) -> str:
@@ -83,9 +89,13 @@ def _load_text(load: float) -> str:
     return f"{load:,.0f}" if load >= 100 else f"{load:.3g}"
 
 
+def _cell(row: Row, metric: str) -> str:
+    return GROWING if keeps_growing(row, metric) else number(row[metric])
+
+
 def load_table(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Table:
     metrics = [name for names in _metrics(rows[0], limits).values() for name in names]
     metrics += [name for name in ("output_tokens_per_s", "cost_per_million_tokens") if rows[0].get(name)]
-    cells = [[status(row, limits), _load_text(row["load"]), *(number(row[name]) for name in metrics)] for row in rows]
+    cells = [[status(row, limits), _load_text(row["load"]), *(_cell(row, name) for name in metrics)] for row in rows]
     header = ["verdict", load_label, *map(metric_label, metrics)]
     return Table("Load curve", header, cells, failing=[not row["meets_limits"] for row in rows])

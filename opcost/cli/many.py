@@ -25,12 +25,12 @@ from opcost.estimate.runs import (
     parse_cases,
     read_runs,
     report_skipped,
-    run_kind,
 )
 from opcost.features.files.sheet import Sheet
 from opcost.features.op_rows import TableDefaults, read_op_table
 from opcost.features.ops.declaration import Floats
 from opcost.features.tables import check_units
+from opcost.kinds import KINDS
 from opcost.models.grid import chunks_of
 
 _SHOWN_ROWS = 50
@@ -183,17 +183,15 @@ def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: 
     _deliver(parsed.sheet, answers, list(answers.columns[:4]), comparisons, to)
 
 
-def estimate_runs(context: Context, kind: RunKind | str, path: Path, flags: dict[str, Any], to: Destination) -> None:
+def estimate_runs(context: Context, kind: str, path: Path, flags: dict[str, Any], to: Destination) -> None:
     """Answer the rows of a runs file. Flags fill what it lacks."""
-    _answer_sheet(context, run_kind(kind), read_runs(path, flags, kind), flags, path.parent, to)
+    _answer_sheet(context, KINDS[kind], read_runs(path, flags, KINDS[kind]), flags, path.parent, to)
 
 
-def estimate_table(
-    context: Context, kind: RunKind | str, cases: pd.DataFrame, flags: dict[str, Any], to: Destination
-) -> None:
+def estimate_table(context: Context, kind: str, cases: pd.DataFrame, flags: dict[str, Any], to: Destination) -> None:
     """The same for cases that a command made, such as every pairing of its comma lists."""
     sheet = Sheet("cases", cases.set_axis(pd.RangeIndex(1, len(cases) + 1)))
-    _answer_sheet(context, run_kind(kind), sheet, flags, None, to)
+    _answer_sheet(context, KINDS[kind], sheet, flags, None, to)
 
 
 def _answer_sheet(

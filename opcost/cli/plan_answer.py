@@ -28,6 +28,8 @@ def _service(plan: ServingPlan, *, has_limits: bool) -> str:
     given_rate = winner.get("request_rate") or plan.inputs["request_rate"]
     rate = f"{number(given_rate or winner['requests_per_s'])} requests/s"
     within = " within the limits" if has_limits else ""
+    if winner.get("peak_request_rate", 0) > winner.get("request_rate", 0):
+        rate += f" on average and {number(winner['peak_request_rate'])} in the trace's busiest stretch"
     if not given_rate:
         rate += f" from {counted(winner['concurrency'] * winner['replicas'], 'client')}"
     if not given_rate and not winner["simulated"]:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opcost.cli.labels import metric_label, part_label, settings_text
+from opcost.cli.labels import metric_label, metric_name, part_label, settings_text
 from opcost.cli.load_curve import load_charts, load_table, status
-from opcost.cli.page import Block, Chart, Command, Guide, Page, Point, Script, Series, Table, number
+from opcost.cli.page import Block, Chart, Command, Guide, Page, Point, Script, Series, Table, number, span
 from opcost.cli.pages import figures_table
 from opcost.cli.plan_answer import plan_answer, plan_limits
 from opcost.estimate.engine.launchers import LAUNCHERS
@@ -57,9 +57,10 @@ def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: 
         [_configuration(row) + (" *" if row["margin"] else ""), *(_cell(row[name]) for name in names)] for row in rows
     ]
     if margins := [row["margin"] for row in rows if row["margin"]]:
+        shares = dict.fromkeys(f"{margin:.0%}" for margin in (min(margins), max(margins)))
         caption += (
-            " * Pipelines, attention groups and separate workers are predicted less surely, so they rank as if"
-            f" {' to '.join(dict.fromkeys(f'{margin:.0%}' for margin in (min(margins), max(margins))))} worse."
+            " * Unmeasured GPUs and kernels, pipelines, attention groups and separate workers are predicted less"
+            f" surely, so they rank as if {' to '.join(shares)} worse."
         )
     return Table(title, ["configuration", *map(_label, names)], cells, caption=caption.strip())
 
@@ -79,7 +80,8 @@ def _load_curve(plan: ServingPlan) -> list[Block]:
     limits = [limit for limit in plan_limits(plan) if limit.metric in plan.load_curve[0]]
     is_paced = "request_rate" in winner
     label = "requests/s in all" if is_paced else "clients per replica"
-    planned = Guide("x", winner["request_rate" if is_paced else "concurrency"], "planned", is_limit=False)
+    load = winner.get("peak_request_rate") or winner["request_rate" if is_paced else "concurrency"]
+    planned = Guide("x", load, "planned", is_limit=False)
     return [*load_charts(plan.load_curve, label, limits, [planned]), load_table(plan.load_curve, label, limits)]
 
 
@@ -140,6 +142,14 @@ def _worker_comment(worker: Worker) -> str:
     return f"{comment}. This starts the first; give each its own ports and CUDA_VISIBLE_DEVICES"
 
 
+def _expected(expects: Row) -> str:
+    figures = []
+    for name in filter(expects.__contains__, LATENCY_METRICS):
+        bounds = span(expects[f"{name}_low"], expects[f"{name}_high"])
+        figures.append(f"a {metric_name(name)} of {number(expects[name])} ms ({bounds})")
+    return f"It should show {' and '.join(figures)}"
+
+
 def _scripts(plan: ServingPlan) -> list[Block]:
     launch = [
         Command(f"Write {name}", f"cat > {name} <<'EOF'\n{text}\nEOF") for name, text in plan.config_files.items()
@@ -148,7 +158,10 @@ def _scripts(plan: ServingPlan) -> list[Block]:
     if plan.router:
         launch.append(Command("The router, which clients call", plan.router))
     target = "the workers through their router" if len(plan.workers) > 1 else "one replica at its share of the load"
-    comments = (f"Test {target}", "See how far off the prediction was, then plan again with --predictor calibrated")
+    comments = (
+        f"Test {target}. {_expected(plan.check_expects)}",
+        "See how far off the prediction was, then plan again with --predictor calibrated",
+    )
     return [
         Script(f"Launch, with the flags of {LAUNCHERS[plan.best[0]['engine']].checked_against}", launch),
         Script("Check the prediction", [Command(*pair) for pair in zip(comments, plan.checks, strict=False)]),

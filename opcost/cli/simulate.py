@@ -10,7 +10,6 @@ from opcost.cli.output import Destination, check_not_an_input, write_rows
 from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
 from opcost.estimate.results import flat_result
-from opcost.features.progress import progress
 from opcost.predictor import open_context
 
 if TYPE_CHECKING:
@@ -57,6 +56,8 @@ def simulate(
     replicas: t.Replicas = None,
     prefill_workers: t.PrefillWorkers = None,
     prefill_tp: t.PrefillTp = None,
+    prefill_token_budget: t.PrefillTokenBudget = None,
+    prefill_max_seqs: t.PrefillMaxSeqs = None,
     token_budget: o.TokenBudget = None,
     max_seqs: o.MaxSeqs = None,
     memory_fraction: o.MemoryFraction = None,
@@ -84,9 +85,8 @@ def simulate(
     if curve:
         raise InputError("lists of values cannot be combined with --runs; put them in the file's rows.")
     from opcost.cli.many import estimate_runs
-    from opcost.simulate.runs import SIMULATION
 
-    estimate_runs(open_context(predictor), SIMULATION, runs, flags, to)
+    estimate_runs(open_context(predictor), "simulate", runs, flags, to)
 
 
 def _check_outputs(to: Destination, requests_out: Path | None, *, is_one_run: bool) -> None:
@@ -108,7 +108,7 @@ def _simulate(
 ) -> None:
     from opcost.cli.simulation_pages import load_curve_page, simulation_page
     from opcost.simulate.case import SimulationCase
-    from opcost.simulate.run import simulate
+    from opcost.simulate.run import simulate, simulate_curve
 
     o.require_model_and_gpu(flags)
     if len(curve) > 1:
@@ -118,7 +118,7 @@ def _simulate(
     if len(cases) > _MAX_LOADS:
         raise InputError(f"the load curve has {len(cases):,} points; the limit is {_MAX_LOADS}.")
     context = open_context(predictor)
-    results = [simulate(context, case) for case in progress(cases, len(cases), "Simulating loads")]
+    results = simulate_curve(context, cases) if curve else [simulate(context, first)]
     for path in filter(None, (to.out, requests_out)):
         check_not_an_input(path)
     page = load_curve_page(results, next(iter(curve))) if curve else simulation_page(results[0])

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from opcost.cli.labels import LATENCY_NAMES, metric_label, metric_name, settings_text
-from opcost.cli.load_curve import limit_guide, load_charts, load_table, throughput_chart
-from opcost.cli.page import Block, Chart, Page, Point, Series, Table, number, span
+from opcost.cli.load_curve import GROWING, keeps_growing, limit_guide, load_charts, load_table, throughput_chart
+from opcost.cli.page import Block, Chart, Guide, Page, Point, Series, Table, number, span
 from opcost.cli.pages import memory_table
 from opcost.estimate.results import flat_result
 from opcost.features.ops.declaration import Floats
@@ -31,6 +31,8 @@ def _title(result: Simulation) -> str:
 def _row(result: Simulation, metric: str, label: str) -> list[str]:
     bounds = result.ranges.get(metric)
     value = getattr(result, metric)
+    if keeps_growing(vars(result), metric):
+        return [label, GROWING, ""]
     return [
         label,
         f"{value:,}" if isinstance(value, int) else number(value),
@@ -60,7 +62,7 @@ def _limits_table(result: Simulation, limits: Sequence[Limit]) -> Table:
     rows = []
     for limit in limits:
         label, value, bounds = _row(result, limit.metric, metric_label(limit.metric))
-        verdict = "met" if limit.is_met(getattr(result, limit.metric)) else "BROKEN"
+        verdict = "BROKEN" if limit.is_broken_by(vars(result)) else "met"
         rows.append([label, verdict, f"{limit.value:,.6g}", value, bounds])
     failing = [row[1] != "met" for row in rows]
     return Table("Limits", ["result", "verdict", "limit", "estimate", "90% range"], rows, 2, failing=failing)
@@ -79,7 +81,7 @@ def _charts(result: Simulation, limits: Sequence[Limit]) -> list[Chart]:
     charts = []
     for latency in ("ttft", "tpot", "request_latency"):
         times_ms = getattr(result.request_times, f"{latency}_ms")
-        if not np.isnan(times_ms).all():
+        if not (np.isnan(times_ms).all() or keeps_growing(vars(result), f"{latency}_ms")):
             charts.append(_distribution(latency, times_ms, limits))
     samples = result.timeline
     queue = [
@@ -98,9 +100,11 @@ def _answer(result: Simulation, limits: Sequence[Limit]) -> str:
     sentences = [result.verdict]
     if result.refused:
         sentences.append(f"It refuses {result.refused:,} of the requests.")
-    broken = [metric_name(limit.metric) for limit in limits if not limit.is_met(getattr(result, limit.metric))]
-    if limits:
-        sentences.append(f"It breaks the limit on {' and '.join(broken)}." if broken else "Every limit is met.")
+    broken = [metric_name(limit.metric) for limit in limits if limit.is_broken_by(vars(result))]
+    if broken:
+        sentences.append(f"It breaks the limit on {' and '.join(broken)}.")
+    elif limits:
+        sentences.append("Every limit is met." if result.meets_limits else "So it fails, whatever the latencies.")
     return " ".join(sentences)
 
 
@@ -127,9 +131,8 @@ def _curve_answer(loads: Sequence[float], holds: Sequence[bool], load_label: str
     first_failing = holds.index(False)
     if first_failing == 0:
         return f"The deployment fails already at {loads[0]:g} {load_label}, the lowest load tried."
-    return (
-        f"The deployment {does} up to {loads[first_failing - 1]:g} {load_label}, and fails at {loads[first_failing]:g}."
-    )
+    held = f"{'up to' if has_limits else 'with'} {loads[first_failing - 1]:g} {load_label}"
+    return f"The deployment {does} {held}, and fails at {loads[first_failing]:g}."
 
 
 def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
@@ -139,11 +142,17 @@ def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
     rows = [flat_result(result) | {"load": float(result.inputs[load])} for result in results]
     rows.sort(key=lambda row: row["load"])
     blocks: list[Block] = [load_table(rows, label, limits)]
-    if drawn := [row for row in rows if row["load"] < math.inf]:
-        blocks += [*load_charts(drawn, label, limits), throughput_chart(drawn, label, limits)]
     holds = [bool(row["meets_limits"] and (limits or not row["saturated"])) for row in rows]
     answer = _curve_answer([row["load"] for row in rows], holds, label, has_limits=bool(limits))
-    varying = (load, "requests") if load == "concurrency" else (load,)
+    guides = []
+    if load != "concurrency" and (measured := [row for row in rows if "capacity_per_s" in row]):
+        capacity = measured[-1]["capacity_per_s"]
+        answer += f" It can serve about {number(capacity)} requests/s."
+        if load == "request_rate":
+            guides = [Guide("x", capacity, f"capacity: {number(capacity)}", is_limit=False)]
+    if drawn := [row for row in rows if row["load"] < math.inf]:
+        blocks += [*load_charts(drawn, label, limits, guides), throughput_chart(drawn, label, limits, guides)]
+    varying = (load, "requests") if len({each.inputs["requests"] for each in results}) > 1 else (load,)
     settings = settings_text({name: value for name, value in results[0].inputs.items() if name not in varying})
     notes = [note for note in results[0].notes if all(note in result.notes for result in results)]
     notes += [f"at {each.inputs[load]} {label}, {note}" for each in results for note in each.notes if note not in notes]

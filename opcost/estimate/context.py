@@ -11,6 +11,7 @@ from opcost.architectures.loading import load_architecture
 from opcost.estimate.cases import DeploymentCase
 from opcost.estimate.engine.deploy import deploy
 from opcost.estimate.engine.logged_cache import with_logged_cache
+from opcost.estimate.engine.refusals import check_starts
 from opcost.estimate.forward.curves import CurveCache
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.gpus import Gpu, find_gpu
@@ -20,13 +21,13 @@ from opcost.models.export import Export
 _MAX_DEPLOYMENTS = 8192
 
 
-def _file_stamp(label: str | Path) -> tuple[int, int] | None:
-    """Part of a cache key, so that an edited config or spec is read again."""
+def file_stamp(label: str | Path) -> tuple[int, int, int] | None:
+    """Part of a cache key, so that an edited file is read again."""
     try:
         status = (Path(label) / "config.json" if Path(label).is_dir() else Path(label)).stat()
     except (OSError, ValueError):
         return None
-    return status.st_ino, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Context:
@@ -44,12 +45,18 @@ class Context:
         return Context, (replace(export, contents={entry.sha256: export.read(entry) for entry in export.entries}),)
 
     def architecture(self, model: str | Path) -> Architecture:
-        return self._architecture(model, _file_stamp(model))
+        return self._architecture(model, file_stamp(model))
 
     def gpu(self, label: str | Path) -> Gpu:
-        return self._gpu(label, _file_stamp(label))
+        return self._gpu(label, file_stamp(label))
 
     def deployment(self, case: DeploymentCase) -> Deployment:
+        """One that its engine would start."""
+        deployment = self.unchecked_deployment(case)
+        check_starts(deployment)
+        return deployment
+
+    def unchecked_deployment(self, case: DeploymentCase) -> Deployment:
         architecture, gpu = self.architecture(case.model), self.gpu(case.gpu)
         key = (architecture, gpu, case.deployment_key)
         if key not in self._deployments:

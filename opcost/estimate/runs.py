@@ -8,22 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from opcost.errors import DoesNotFitError, InputError, unknown_name
+from opcost.errors import InputError, unknown_name
 from opcost.estimate.case_table import build_cases, read_columns, settings_of
-from opcost.estimate.cases import ServingCase, StepCase, check_choice
+from opcost.estimate.cases import ServingCase, StepCase
 from opcost.estimate.context import Context
-from opcost.estimate.results import Estimate, flat_result
 from opcost.estimate.run_columns import measurement_names, point_out_columns, read_measurements, setting_headers
 from opcost.estimate.run_files import results_sheet
-from opcost.estimate.steady.batch import prepare
-from opcost.estimate.steady.estimate import evaluate
 from opcost.estimate.steady.ranges import RANGED_METRICS
-from opcost.estimate.step import estimate_step
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.estimate import estimate_training
 from opcost.features.files.option_names import FLAG_BY_OPTION
 from opcost.features.files.results.detect import read_results
 from opcost.features.files.results.record import UnusableFileError
@@ -31,11 +25,9 @@ from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import parse_sheet
 from opcost.features.files.text import read_bytes
 from opcost.features.ops.declaration import Floats
-from opcost.features.progress import progress
-from opcost.models.grid import chunks_of
-from opcost.models.ranges import Basis
 
-_SERVING_CHUNK = 20_000
+STEP_METRICS = ("prefill_ms", "decode_ms")
+TRAINING_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb")
 _logger = logging.getLogger(__name__)
 
 Answerer = Callable[[Context, Sequence[Any]], pd.DataFrame]
@@ -53,58 +45,13 @@ class RunKind:
     answer: Answerer
 
 
-def one_by_one(estimate: Callable[[Context, Any], Estimate]) -> Answerer:
-    """The `answer` of an estimator that takes one case at a time."""
-
-    def answer(context: Context, cases: Sequence[Any]) -> pd.DataFrame:
-        rows = []
-        for case in progress(cases, len(cases), "Estimating"):
-            try:
-                rows.append(flat_result(estimate(context, case)))
-            except (InputError, DoesNotFitError) as error:
-                rows.append({"error": str(error)})
-        return pd.DataFrame(rows)
-
-    return answer
-
-
-def _serving_chunk(context: Context, cases: Sequence[ServingCase]) -> pd.DataFrame:
-    batch, failures = prepare(context, cases)
-    answers = pd.DataFrame()
-    if batch is not None:
-        answers = pd.DataFrame(evaluate(batch)[0], index=batch.positions)
-        answers["basis"] = np.array([basis.label for basis in Basis])[answers.basis.to_numpy()]
-    errors = [str(failures[position]) if position in failures else None for position in range(len(cases))]
-    return answers.reindex(range(len(cases))).assign(error=pd.array(errors, dtype="str"))
-
-
-def _answer_serving(context: Context, cases: Sequence[ServingCase]) -> pd.DataFrame:
-    parts = chunks_of(max(len(cases), 1), _SERVING_CHUNK)
-    chunks = [_serving_chunk(context, cases[part]) for part in progress(parts, len(parts), "Estimating")]
-    return pd.concat(chunks, ignore_index=True)
-
-
-KINDS = {
-    "step": RunKind(StepCase, ("prefill_ms", "decode_ms"), one_by_one(estimate_step)),
-    "serving": RunKind(ServingCase, RANGED_METRICS, _answer_serving),
-    "training": RunKind(
-        TrainingCase, ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb"), one_by_one(estimate_training)
-    ),
-}
-_ALL_SETTINGS = {name for kind in KINDS.values() for name in settings_of(kind.case)}
-
-
-def run_kind(kind: RunKind | str) -> RunKind:
-    """A kind, or the name of one in KINDS."""
-    if isinstance(kind, RunKind):
-        return kind
-    check_choice("kind", kind, KINDS)
-    return KINDS[kind]
+_ALL_SETTINGS = {name for case in (StepCase, ServingCase, TrainingCase) for name in settings_of(case)}
+_ALL_METRICS = (*STEP_METRICS, *RANGED_METRICS, *TRAINING_METRICS)
 
 
 def _known_headers(kind: RunKind) -> set[str]:
     measurements = {name for metric in kind.metrics for name in measurement_names(metric, bare=True)}
-    measurements |= {f"measured_{metric}" for each in KINDS.values() for metric in each.metrics}
+    measurements |= {f"measured_{metric}" for metric in _ALL_METRICS}
     return _ALL_SETTINGS | settings_of(kind.case).keys() | FLAG_BY_OPTION.keys() | measurements
 
 
@@ -123,9 +70,8 @@ def report_skipped(sheet: Sheet) -> None:
         _logger.warning("%s: skipped: %s (%d row%s).", sheet.origin, reason, rows, "s" if rows > 1 else "")
 
 
-def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind | str = "serving") -> Sheet:
+def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind) -> Sheet:
     """A table of cases, or a tool's results as one. `flags` are those given on the command line."""
-    kind = run_kind(kind)
     content = read_bytes(path)
     results = read_results(content, path)
     if results is None:
@@ -136,11 +82,9 @@ def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind | str = "servi
     return sheet
 
 
-def parse_cases(
-    kind: RunKind | str, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None
-) -> list[Any]:
+def parse_cases(kind: RunKind, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None) -> list[Any]:
     """One case or InputError per row. `defaults` fill absent columns and blank cells; paths start at `folder`."""
-    case = run_kind(kind).case
+    case = kind.case
     settings = settings_of(case)
     headers = setting_headers(sheet, settings)
     if unknown := sorted(defaults.keys() - _ALL_SETTINGS - settings.keys()):
@@ -153,9 +97,8 @@ def parse_cases(
     return build_cases(case, read_columns(sheet, headers, settings, folder), defaults, len(sheet.cells))
 
 
-def estimate_cases(context: Context, kind: RunKind | str, cases: Sequence[Any]) -> pd.DataFrame:
+def estimate_cases(context: Context, kind: RunKind, cases: Sequence[Any]) -> pd.DataFrame:
     """One row per case or InputError. A row with no answer has an `error` and no numbers."""
-    kind = run_kind(kind)
     valid = [position for position, case in enumerate(cases) if not isinstance(case, InputError)]
     answers = kind.answer(context, [cases[position] for position in valid]).set_axis(valid)
     leading = [name + end for name in kind.metrics for end in ("", "_low", "_high")]
@@ -182,9 +125,9 @@ def join_answers(cells: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([cells.rename(columns=renamed), answers.set_axis(cells.index)], axis=1)
 
 
-def measured_columns(kind: RunKind | str, sheet: Sheet, others: Sequence[str] = ()) -> dict[str, Floats]:
+def measured_columns(kind: RunKind, sheet: Sheet, others: Sequence[str] = ()) -> dict[str, Floats]:
     """Measurements of the kind's metrics and of `others`, from columns such as `measured_tpot_ms`.
 
     In a file that opcost did not write, a metric's bare name counts too.
     """
-    return read_measurements(sheet, run_kind(kind).metrics, others)
+    return read_measurements(sheet, kind.metrics, others)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 import numpy as np
 
+from opcost.errors import DoesNotFitError
 from opcost.estimate.cases import StepCase
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.estimate.engine.description import deployment_inputs, deployment_notes
-from opcost.estimate.engine.memory import GB, does_not_fit, footprint, sequence_bytes
+from opcost.estimate.engine.memory import GB, footprint, sequence_bytes
+from opcost.estimate.engine.obstacles import obstacle
+from opcost.estimate.engine.refusals import does_not_fit
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.engine.step_time import StepLoad, part_scale, routed_tokens, untabled_ms
 from opcost.estimate.engine.sureness import range_factors
@@ -100,22 +104,39 @@ def price_phase(context: Context, deployment: Deployment, load: StepLoad, costs:
     return Phase(parts=parts, ops=ops, bound_ms=passes * least_ms)
 
 
+def _prefill_passes(deployment: Deployment, case: StepCase) -> tuple[Floats, int, Floats]:
+    """One attention group's sequences, the passes in which it prefills them, and the tokens of each pass."""
+    batch = np.array([math.ceil(case.batch / deployment.layout.attention_dp)], dtype=float)
+    passes = math.ceil(batch[0] * case.input_len / _MAX_PASS_TOKENS)
+    return batch, passes, batch * case.input_len / passes
+
+
+def _spare_bytes(deployment: Deployment, case: StepCase) -> float:
+    batch, _, pass_tokens = _prefill_passes(deployment, case)
+    pool = footprint(deployment, pass_tokens, batch, None).cache_pool
+    return float((pool - batch * sequence_bytes(deployment, np.array([case.input_len + 1.0])))[0])
+
+
+def _too_large(deployment: Deployment, case: StepCase) -> DoesNotFitError:
+    def fits(candidate: Deployment) -> bool:
+        return not obstacle(candidate) and _spare_bytes(candidate, case) >= 0
+
+    batches = range(1, case.batch)
+    largest = bisect_left(batches, True, key=lambda batch: _spare_bytes(deployment, replace(case, batch=batch)) < 0)
+    what = f"the cache of {math.ceil(case.batch / case.attention_dp):,} x {case.input_len:,} tokens"
+    here = f"The batch is the cause: it fits with --batch {largest}. " if largest else ""
+    return does_not_fit(deployment, _spare_bytes(deployment, case), what, fits, here)
+
+
 def estimate_step(context: Context, case: StepCase) -> StepEstimate:
     """All prompts are prefilled in as few passes as an engine would make, and then each decodes one token."""
     deployment = context.deployment(case)
     check_length(deployment.architecture, "input_len", case.input_len)
-    batch = np.array([math.ceil(case.batch / case.attention_dp)], dtype=float)
+    batch, passes, pass_tokens = _prefill_passes(deployment, case)
     length = np.array([case.input_len], dtype=float)
-    passes = math.ceil(batch[0] * case.input_len / _MAX_PASS_TOKENS)
-    pass_tokens = batch * length / passes
-
-    def room_bytes(candidate: Deployment) -> float:
-        pool = footprint(candidate, pass_tokens, batch, None).cache_pool
-        return float((pool - batch * sequence_bytes(candidate, length + 1))[0])
-
-    free_bytes = room_bytes(deployment)
+    free_bytes = _spare_bytes(deployment, case)
     if free_bytes < 0:
-        raise does_not_fit(deployment, room_bytes, f"the cache of {batch[0]:,.0f} x {case.input_len:,} tokens")
+        raise _too_large(deployment, case)
 
     profile = engine_profile(context.export.sections, deployment.source)
     graph_batch = max(default_scheduler(deployment).graph_sizes, default=0)

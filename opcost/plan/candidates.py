@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opcost.closed_loop import schedule_of
+from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
+from opcost.estimate.engine.sureness import sureness
 from opcost.estimate.steady.batch import ServingBatch, assemble
 from opcost.estimate.steady.disaggregated import (
     MAX_PREFILL_LOAD,
@@ -21,7 +24,7 @@ from opcost.estimate.steady.disaggregated import (
 from opcost.estimate.steady.estimate import evaluate
 from opcost.estimate.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats, Ints
-from opcost.plan.options import doubt_factor, is_unvouched
+from opcost.plan.doubt import is_unvouched, kernel_doubt, layout_doubt
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import Choice, at_loads, unqueued_loads
 
@@ -67,13 +70,20 @@ def aggregated(
     given = np.array(concurrencies, dtype=float)
     loads = [given if concurrencies else unqueued_loads(each.deployment, each.loads, 1.02) for each in choices]
     batch = _batch(context, choices, loads)
-    columns = evaluate(batch)[0]
+
+    def case_at(row: int) -> ServingCase:
+        return replace(choices[int(batch.index[row])].case, concurrency=int(batch.admission.loads.concurrency[row]))
+
+    result = schedule_of(context, batch, case_at)
+    sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
+    columns = evaluate(batch, result, sure)
+    doubts = np.array([layout_doubt(context, request, [each.deployment]) for each in choices])
     return Candidates(
         choices=choices,
         choice=batch.index,
         concurrency=batch.admission.loads.concurrency,
         replica_gpus=batch.admission.total_gpus,
-        doubt=np.array([doubt_factor(context, request, [each.deployment]) for each in choices])[batch.index],
+        doubt=doubts[batch.index] * kernel_doubt(batch.profiles[0], sure.log_width),
         basis=columns["basis"],
         metrics={name: columns[name] for name in _METRICS},
     )
@@ -134,13 +144,13 @@ def disaggregated(
         )
         width = np.hypot(decode.log_width, decode.separate_width)
         bounds = Bounds(ttft_ms=prefill.bound_ms, tpot_ms=decode.bound_ms)
-        doubts = [doubt_factor(context, request, [prefiller.deployment, each.deployment]) for each in choices]
+        doubts = [layout_doubt(context, request, [prefiller.deployment, each.deployment]) for each in choices]
         yield Candidates(
             choices=choices,
             choice=index,
             concurrency=np.round(served.clients),
             replica_gpus=np.asarray(served.gpus, dtype=np.int64),
-            doubt=np.array(doubts)[index],
+            doubt=np.array(doubts)[index] * kernel_doubt(decodes.profiles[0], decode.log_width),
             basis=np.maximum(prefill.basis, decode.basis),
             metrics=ranged_metrics(ttft_ms, decode.step_ms, decodes.profiles, index, width, served, bounds),
             separation=Separation(

@@ -14,10 +14,12 @@ import numpy as np
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import engine_profile
 from opcost.estimate.engine.rules import default_scheduler
-from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
+from opcost.estimate.engine.step_time import StepLoad, step_parts
+from opcost.estimate.engine.sureness import Steps, sureness
 from opcost.estimate.forward.curves import CurveStack
 from opcost.features.ops.declaration import Floats
 from opcost.plan.demand import Demand
+from opcost.plan.doubt import kernel_doubt
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import Choice, flooded
 from opcost.simulate.slo import latency_of
@@ -25,6 +27,7 @@ from opcost.simulate.slo import latency_of
 # What the closed form might still understate, against the simulator.
 _BENEFIT_OF_THE_DOUBT = 1.1
 _LOAD_POINTS = 48
+_USUAL_BATCH = 32.0
 _CHUNKS = (512, 2048, 8192)
 
 
@@ -51,7 +54,7 @@ class Ceilings:
         self._demand = demand
         self._choice = choice
         self._rules = default_scheduler(deployment, request.max_seqs)
-        self._costs = engine_profile(context.export.sections, deployment.source).costs
+        self._profile = engine_profile(context.export.sections, deployment.source)
         self._curves = context.curve_cache.curves(deployment)
         reuses = self._rules.prefix_cache if request.prefix_cache is None else request.prefix_cache
         self._new_len = max(demand.input_len - (demand.shared_len if reuses else 0), 1.0)
@@ -62,7 +65,7 @@ class Ceilings:
         values = [limit.value for limit in self._request.limits if latency_of(limit.metric) == latency]
         return _BENEFIT_OF_THE_DOUBT * min(values, default=math.inf)
 
-    def _step_ms(self, decoding: Floats, prompt_tokens: Floats | None = None, prompt_len: float = 0) -> Floats:
+    def _steps(self, decoding: Floats, prompt_tokens: Floats | None = None, prompt_len: float = 0) -> Steps:
         demand = self._demand
         load = StepLoad(
             decoding=decoding,
@@ -71,8 +74,21 @@ class Ceilings:
             prompt_len=None if prompt_tokens is None else np.full_like(decoding, prompt_len or self._new_len),
             graph_batch=max(self._rules.graph_sizes, default=0),
         )
-        stack = CurveStack([self._curves], np.zeros(len(decoding), dtype=np.int64))
-        return total_ms(step_parts(stack, load, self._costs, self._rules))
+        parts = step_parts(self._stack(len(decoding)), load, self._profile.costs, self._rules)
+        return Steps(count=np.ones_like(decoding), load=load, parts=parts)
+
+    def _stack(self, loads: int) -> CurveStack:
+        return CurveStack([self._curves], np.zeros(loads, dtype=np.int64))
+
+    def _step_ms(self, decoding: Floats, prompt_tokens: Floats | None = None, prompt_len: float = 0) -> Floats:
+        return self._steps(decoding, prompt_tokens, prompt_len).step_ms
+
+    def kernel_doubt(self) -> float:
+        """Of one request: its prompt, and its share of the decode steps of a usual batch."""
+        batch = np.array([_USUAL_BATCH])
+        decode = replace(self._steps(batch), count=self._decode_steps / batch)
+        prompt = self._steps(np.zeros(1), np.array([self._new_len]))
+        return float(kernel_doubt(self._profile, sureness(self._stack(1), [prompt, decode]).log_width)[0])
 
     def _admitted(self) -> Floats:
         """Loads from one sequence to all that one attention group holds."""

@@ -5,98 +5,186 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from opcost.estimate.context import Context
 from opcost.estimate.engine.launching import FRONT_PORT, Flags, flag_words
 from opcost.plan.demand import Demand
 from opcost.plan.options import Option
 from opcost.plan.request import LAYOUT_NAMES, ServingRequest
-from opcost.plan.result import Worker
-from opcost.simulate.case import DEFAULT_REQUESTS, REQUESTS_PER_CLIENT
+from opcost.plan.result import Row, Worker
+from opcost.simulate.case import DEFAULT_REQUESTS, MAX_REQUESTS, REQUESTS_PER_CLIENT
+from opcost.simulate.scenario import prepare
+from opcost.simulate.settling import SETTLED_LATENCIES
+from opcost.simulate.slo import latency_of
 
 _RESULT_FILE = "check.json"
 _WIDEST_RANGE_RATIO = 0.99
+# The closed form takes outputs to vary in length. Equal ones would keep the clients in lock step.
+_STEADY_OUTPUT_RATIO = 0.1
+_SHOWN_METRICS = ("ttft_ms", "tpot_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """The load test, then the calibration on its result; and the latencies that the test should report."""
+
+    commands: tuple[str, ...]
+    expects: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TestTraffic:
+    """What the client is to send. It draws lengths evenly, within these shares of their means."""
+
+    shared_len: int
+    prefix_count: int
+    own_len: int
+    own_ratio: float
+    output_len: int
+    output_ratio: float
+    request_rate: float | None
+    burstiness: float | None
+    concurrency: int | None
+    requests: int
+
+    def client_flags(self) -> Flags:
+        dataset: Flags = {
+            "--dataset-name": "prefix_repetition",
+            "--prefix-repetition-prefix-len": self.shared_len,
+            "--prefix-repetition-suffix-len": self.own_len,
+            "--prefix-repetition-num-prefixes": self.prefix_count,
+            "--prefix-repetition-output-len": self.output_len,
+        }
+        if self.prefix_count == 1:
+            ratios = {"input": self.own_ratio, "output": self.output_ratio}
+            dataset = {
+                "--dataset-name": "random",
+                "--random-prefix-len": self.shared_len,
+                "--random-input-len": self.own_len,
+                "--random-output-len": self.output_len,
+                "--random-range-ratio": any(ratios.values()) and json.dumps(ratios, separators=(",", ":")),
+            }
+        return {
+            **dataset,
+            "--request-rate": self.request_rate and f"{self.request_rate:g}",
+            "--burstiness": self.burstiness,
+            "--max-concurrency": self.concurrency,
+            "--num-prompts": self.requests,
+        }
+
+    def simulation_flags(self) -> dict[str, Any]:
+        return {
+            "trace": None,
+            "lengths": None,
+            "speed_up": 1.0,
+            "prefix_len": self.shared_len,
+            "prefix_count": self.prefix_count,
+            "input_len": self.shared_len + self.own_len,
+            "input_len_std": self.own_len * self.own_ratio / math.sqrt(3),
+            "output_len": self.output_len,
+            "output_len_std": self.output_len * self.output_ratio / math.sqrt(3),
+            "request_rate": self.request_rate,
+            "concurrency": self.concurrency,
+            "requests": self.requests,
+        }
 
 
 def _range_ratio(mean: float, std: float) -> float:
-    """The client draws evenly around the mean. This range has the same spread, as far as it can."""
+    """This range has the same spread, as far as it can."""
     return round(min(math.sqrt(3) * std / mean, _WIDEST_RANGE_RATIO), 2)
 
 
-def _dataset(request: ServingRequest, demand: Demand) -> Flags:
+def _test_traffic(request: ServingRequest, demand: Demand, row: Row) -> _TestTraffic:
+    """One replica takes its share alone. Separate workers are tested together, through their router."""
+    is_separate = row["mode"] == "disaggregated"
+    copies = row["replicas"] if is_separate else 1
+    clients = copies * row["concurrency"]
+    rate = row.get("peak_request_rate", row.get("request_rate"))
+    is_capped = not rate or bool(request.concurrencies)
+    if is_separate and not row["simulated"]:  # the closed form has prompts arrive one by one there
+        rate = row["requests_per_s"]
+    requests = max(DEFAULT_REQUESTS, SETTLED_LATENCIES * clients) if rate else REQUESTS_PER_CLIENT * clients
     shared_len = round(demand.shared_len)
+    prefix_count = (shared_len and request.prefix_count) or 1
     own_len = max(round(demand.input_len) - shared_len, 1)
     output_len = max(round(demand.output_len), 1)
-    if shared_len and (request.prefix_count or 1) > 1:
-        return {
-            "--dataset-name": "prefix_repetition",
-            "--prefix-repetition-prefix-len": shared_len,
-            "--prefix-repetition-suffix-len": own_len,
-            "--prefix-repetition-num-prefixes": request.prefix_count,
-            "--prefix-repetition-output-len": output_len,
-        }
-    ratios = {
-        "input": _range_ratio(own_len, demand.input_len_std),
-        "output": _range_ratio(output_len, demand.output_len_std),
-    }
-    return {
-        "--dataset-name": "random",
-        "--random-prefix-len": shared_len,
-        "--random-input-len": own_len,
-        "--random-output-len": output_len,
-        "--random-range-ratio": any(ratios.values()) and json.dumps(ratios, separators=(",", ":")),
-    }
+    output_ratio = _range_ratio(output_len, demand.output_len_std) if row["simulated"] else _STEADY_OUTPUT_RATIO
+    return _TestTraffic(
+        shared_len=shared_len,
+        prefix_count=prefix_count,
+        own_len=own_len,
+        own_ratio=_range_ratio(own_len, demand.input_len_std) if prefix_count == 1 else 0.0,
+        output_len=output_len,
+        output_ratio=output_ratio if prefix_count == 1 and output_len > 1 else 0.0,
+        request_rate=rate and float(f"{rate * copies / row['replicas']:.4g}"),
+        burstiness=request.burstiness,
+        concurrency=clients if is_capped else None,
+        requests=min(max(requests, prefix_count), MAX_REQUESTS),
+    )
 
 
-def _load(request: ServingRequest, winner: Option) -> Flags:
-    """One replica takes its share alone. Separate workers are tested together, through their router."""
-    row = winner.row
-    copies = row["replicas"] if row["mode"] == "disaggregated" else 1
-    clients = copies * row["concurrency"]
-    if "request_rate" not in row:
-        return {"--max-concurrency": clients, "--num-prompts": REQUESTS_PER_CLIENT * clients}
-    return {
-        "--request-rate": f"{row['request_rate'] * copies / row['replicas']:.4g}",
-        "--burstiness": request.burstiness,
-        "--max-concurrency": bool(request.concurrencies) and clients,
-        "--num-prompts": max(DEFAULT_REQUESTS, REQUESTS_PER_CLIENT * clients),
-    }
-
-
-def _can_calibrate(request: ServingRequest, winner: Option) -> bool:
-    """No calibration covers speculation, nor prefill workers of a layout that `--prefill-tp` cannot describe."""
+def _has_flags(winner: Option) -> bool:
+    """Whether `--prefill-tp` can describe the prefill workers, if there are any."""
     prefill = winner.pools[0].settings.deployment.layout
-    is_described = prefill.gpus == prefill.tp or prefill == winner.pools[-1].settings.deployment.layout
-    return is_described and not request.draft_method
+    return prefill.gpus == prefill.tp or prefill == winner.pools[-1].settings.deployment.layout
 
 
-def _calibration(request: ServingRequest, demand: Demand, winner: Option, gpu: str) -> Flags:
-    """What the client's file does not record."""
+def _tested_workers(winner: Option) -> dict[str, Any]:
+    """As the flags of `simulate`."""
     row = winner.row
-    flags: dict[str, object] = {"model": request.model, "gpu": gpu}
-    flags |= {name: row[name] for name in ("engine", "engine_version", "weights", "kv_cache")}
+    flags = {name: row[name] for name in ("engine", "engine_version", "weights", "kv_cache")}
     flags |= {name: row[name] for name in LAYOUT_NAMES if row[name] > 1}
     flags |= {name: row[name] for name in ("token_budget", "max_seqs")}
-    flags |= {name: getattr(request, name) for name in ("memory_fraction", "kv_cache_tokens", "prefix_count")}
-    flags["prefix_len"] = round(demand.shared_len)
-    flags["no_prefix_cache"] = request.prefix_cache is False
     if row["mode"] == "disaggregated":
         prefill, decode = winner.pools
-        has_own_layout = prefill.settings.deployment.layout != decode.settings.deployment.layout
         flags |= {"replicas": decode.count, "prefill_workers": prefill.count}
-        flags["prefill_tp"] = has_own_layout and prefill.settings.deployment.layout.gpus
+        flags |= {name: row[name] for name in ("prefill_token_budget", "prefill_max_seqs")}
+        if prefill.settings.deployment.layout != decode.settings.deployment.layout:
+            flags["prefill_tp"] = prefill.settings.deployment.layout.gpus
+    return flags
+
+
+def _expected(
+    context: Context, request: ServingRequest, traffic: _TestTraffic, winner: Option, gpu: str
+) -> dict[str, float]:
+    """The test's own traffic, simulated, with ranges as wide as the winner's. A large fleet needs only a part."""
+    row = winner.row
+    results: Row = row
+    if _has_flags(winner):
+        whole = request.case(gpu=gpu, **_tested_workers(winner), **traffic.simulation_flags())
+        part = whole.part(1)
+        scenario = prepare(context, replace(part, requests=max(traffic.requests * part.replicas // whole.replicas, 1)))
+        results = scenario.measure(scenario.run())
+    limited = (limit.metric for limit in request.limits if latency_of(limit.metric))
+    return {
+        name + end: results[name] * row[name + end] / row[name]
+        for name in dict.fromkeys((*_SHOWN_METRICS, *limited))
+        for end in ("", "_low", "_high")
+        if row[name]
+    }
+
+
+def _calibration(request: ServingRequest, traffic: _TestTraffic, winner: Option, gpu: str) -> Flags:
+    """What the client's file does not record."""
+    flags = {"model": request.model, "gpu": gpu, **_tested_workers(winner)}
+    flags |= {name: getattr(request, name) for name in ("memory_fraction", "kv_cache_tokens", "prefix_count")}
+    flags["prefix_len"] = traffic.shared_len
+    flags["no_prefix_cache"] = request.prefix_cache is False
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | {"--out": "calibrated"}
 
 
-def check_commands(
-    request: ServingRequest, demand: Demand, winner: Option, workers: Sequence[Worker], gpu: str
-) -> tuple[str, ...]:
+def plan_check(
+    context: Context, request: ServingRequest, demand: Demand, winner: Option, workers: Sequence[Worker], gpu: str
+) -> Check:
     """`gpu` is the winner's, as the user named it."""
+    traffic = _test_traffic(request, demand, winner.row)
     address = workers[0].addresses[0] if len(workers) == 1 else f"localhost:{FRONT_PORT}"
     bench = {
         "--model": winner.pools[0].settings.deployment.architecture.repository,
         "--base-url": f"http://{address}",
-        **_dataset(request, demand),
-        **_load(request, winner),
+        **traffic.client_flags(),
         "--ignore-eos": True,
         "--percentile-metrics": "ttft,tpot,itl,e2el",
         "--metric-percentiles": "50,90,95,99",
@@ -105,6 +193,6 @@ def check_commands(
         "--result-filename": _RESULT_FILE,
     }
     commands = [f"vllm bench serve {flag_words(bench)}"]
-    if _can_calibrate(request, winner):
-        commands.append(f"opcost calibrate {_RESULT_FILE} {flag_words(_calibration(request, demand, winner, gpu))}")
-    return tuple(commands)
+    if _has_flags(winner) and not request.draft_method:  # no calibration covers speculation
+        commands.append(f"opcost calibrate {_RESULT_FILE} {flag_words(_calibration(request, traffic, winner, gpu))}")
+    return Check(commands=tuple(commands), expects=_expected(context, request, traffic, winner, gpu))

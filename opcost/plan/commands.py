@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
+from opcost.estimate.engine.interface import Role
 from opcost.estimate.engine.launchers import LAUNCHERS
-from opcost.estimate.engine.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, Role, Settings, nodes_of
+from opcost.estimate.engine.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, Settings, nodes_of
 from opcost.estimate.engine.memory import GB, CacheLayout, cache_layout, footprint
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.plan.demand import Demand

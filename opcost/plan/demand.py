@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
-from opcost.errors import InputError
+from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
 from opcost.plan.request import ServingRequest
+from opcost.plan.stretches import busiest_stretch
+from opcost.simulate.case import MAX_REQUESTS
 from opcost.simulate.slo import PERCENTILES
 from opcost.simulate.traffic import Traffic, make_traffic
 
-MAX_TRACE_REQUESTS = 30_000
 _SAMPLED_REQUESTS = 20_000
 # A run's own percentile may lie this far below the sample's.
 _PERCENTILE_SLACK = 3
@@ -24,7 +26,7 @@ _TAIL_STDS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
-    """Lengths are means, in tokens."""
+    """Lengths are means, in tokens. Of a trace, they and the rate are those of the stretch that sets the size."""
 
     input_len: float
     output_len: float
@@ -39,9 +41,14 @@ class Demand:
     longest_output: int
     # None where the search is to find it.
     rate_per_s: float | None
-    # The requests of a trace that are replayed.
-    trace_requests: int | None = None
-    notes: tuple[str, ...] = ()
+    # The requests with the longest prompt and the most tokens, which a run may happen to lack.
+    extremes: Traffic | None = None
+    trace: Traffic | None = None
+    stretch: range = range(0)
+
+    @property
+    def is_part_of_trace(self) -> bool:
+        return self.trace is not None and len(self.stretch) < len(self.trace)
 
 
 def _shared_lens(traffic: Traffic) -> Ints:
@@ -72,38 +79,63 @@ def _from_flags(request: ServingRequest) -> Demand:
     )
 
 
-def summarise_demand(request: ServingRequest, max_positions: int) -> Demand:
-    """Requests that are beyond the model's `max_positions` are left out: no deployment could serve them."""
-    if not request.is_simulated:
-        return _from_flags(request)
-    count = request.requests if request.trace else _SAMPLED_REQUESTS
-    traffic = make_traffic(request.case(gpu="", requests=count))
-    if not (request.trace or request.lengths):
-        return replace(_from_flags(request), new_len_at=_new_len_at(traffic.input_len - _shared_lens(traffic)))
-    notes = []
-    if request.trace and not request.requests and len(traffic) > MAX_TRACE_REQUESTS:
-        notes.append(
-            f"only the first {MAX_TRACE_REQUESTS:,} of the trace's {len(traffic):,} requests are replayed."
-            " Ask for more with --requests, or cut the file to its busiest stretch."
-        )
-        traffic = traffic.take(np.arange(MAX_TRACE_REQUESTS))
-    if request.trace and traffic.rate_per_s == math.inf:
-        raise InputError(f"{request.trace}: all its requests arrive at once. Give it as --lengths, with a rate.")
+def _of_requests(demand: Demand, traffic: Traffic) -> Demand:
+    shared_lens = _shared_lens(traffic)
+    return replace(
+        demand,
+        input_len=float(traffic.input_len.mean()),
+        output_len=float(traffic.output_len.mean()),
+        input_len_std=float(traffic.input_len.std()),
+        output_len_std=float(traffic.output_len.std()),
+        shared_len=float(shared_lens.mean()),
+        new_len_at=_new_len_at(traffic.input_len - shared_lens),
+    )
+
+
+def in_stretch(demand: Demand, rows: range) -> Demand:
+    """The same trace, sized for these of its requests."""
+    assert demand.trace is not None
+    traffic = demand.trace.stretch(rows)
+    return replace(_of_requests(demand, traffic), stretch=rows, rate_per_s=traffic.rate_per_s)
+
+
+def _check_lengths(request: ServingRequest, traffic: Traffic, max_positions: int) -> None:
     lengths = traffic.input_len + traffic.output_len
     if lengths.min() > max_positions:
         raise InputError(f"the shortest request is {lengths.min():,} tokens; the model's limit is {max_positions:,}.")
-    servable = traffic.take(np.flatnonzero(lengths <= max_positions))
-    shared_lens = _shared_lens(servable)
-    return Demand(
-        input_len=float(servable.input_len.mean()),
-        output_len=float(servable.output_len.mean()),
-        input_len_std=float(servable.input_len.std()),
-        output_len_std=float(servable.output_len.std()),
-        shared_len=float(shared_lens.mean()),
-        new_len_at=_new_len_at(servable.input_len - shared_lens),
-        longest_prompt=int(servable.input_len.max()),
-        longest_output=int(servable.output_len.max()),
-        rate_per_s=traffic.rate_per_s if request.trace else request.request_rate,
-        trace_requests=len(traffic) if request.trace else None,
-        notes=tuple(notes),
-    )
+    if too_long := int(np.sum(lengths > max_positions)):
+        is_file = request.trace or request.lengths
+        raise DoesNotFitError(
+            f"no deployment can serve this traffic: {too_long:,} of {len(traffic):,} requests are longer than the"
+            f" model's limit of {max_positions:,} tokens, and would be refused. The longest has {lengths.max():,}. Take"
+            f" a model with that context, or {'shorten those rows' if is_file else 'give the lengths less spread'}."
+        )
+
+
+def _request_count(request: ServingRequest) -> int | None:
+    """Enough to hold every row of a file."""
+    if request.trace:
+        return request.requests
+    if not request.lengths:
+        return _SAMPLED_REQUESTS
+    from opcost.simulate.traces import read_lengths
+
+    return min(max(len(read_lengths(Path(request.lengths))), _SAMPLED_REQUESTS), MAX_REQUESTS)
+
+
+def summarise_demand(request: ServingRequest, max_positions: int) -> Demand:
+    demand = _from_flags(request)
+    if not request.is_simulated:
+        return demand
+    traffic = make_traffic(request.case(gpu="", requests=_request_count(request)))
+    _check_lengths(request, traffic, max_positions)
+    longest = np.unique([traffic.input_len.argmax(), (traffic.input_len + traffic.output_len).argmax()])
+    demand = replace(demand, extremes=traffic.take(longest))
+    if not (request.trace or request.lengths):
+        return replace(demand, new_len_at=_new_len_at(traffic.input_len - _shared_lens(traffic)))
+    demand = replace(demand, longest_prompt=int(traffic.input_len.max()), longest_output=int(traffic.output_len.max()))
+    if request.lengths:
+        return _of_requests(demand, traffic)
+    if traffic.rate_per_s == math.inf:
+        raise InputError(f"{request.trace}: all its requests arrive at once. Give it as --lengths, with a rate.")
+    return in_stretch(replace(demand, trace=traffic), busiest_stretch(traffic, _shared_lens(traffic)))

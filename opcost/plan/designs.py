@@ -13,7 +13,7 @@ from opcost.estimate.engine.launchers import LAUNCHERS
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.plan.ceilings import Ceiling, Ceilings
 from opcost.plan.demand import Demand
-from opcost.plan.options import doubt_factor
+from opcost.plan.doubt import layout_doubt
 from opcost.plan.request import ServingRequest
 from opcost.plan.space import Choice, Space, flooded
 
@@ -43,10 +43,16 @@ class Design:
     clients: int | None = None
     prefill: Choice | None = None
     prefill_per_s: float = math.inf
+    prefill_max_seqs: int | None = None
 
     @property
     def gpu(self) -> str:
         return self.choice.deployment.gpu.name
+
+    @property
+    def choice_key(self) -> tuple[int, bool]:
+        """Designs that share it differ only in their settings and prefill workers."""
+        return id(self.choice), self.prefill is None
 
     def has_room_for(self, rate_per_s: float) -> bool:
         """Whether the cap lets a replica run the sequences that this rate needs at the least, and some more."""
@@ -73,6 +79,13 @@ def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int
     held = ceiling.running[-1] / choice.deployment.layout.attention_dp
     roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
     return min(default_scheduler(choice.deployment).max_seqs, choice.token_budget, int(roomy))
+
+
+def _prefill_cap(request: ServingRequest, prefill: Choice, decode: Choice) -> int:
+    """A given cap is that of the decode workers' attention groups."""
+    if request.max_seqs and prefill.case.attention_dp == decode.case.attention_dp:
+        return request.max_seqs
+    return min(_LEAST_USUAL_CAP, prefill.token_budget)
 
 
 def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
@@ -112,28 +125,30 @@ def _designs_of(
     ]
     prefillers.sort(key=lambda pair: (-pair[1] / pair[0].gpus, pair[0].gpus))
 
-    def design(choice: Choice, ceiling: Ceiling, prefill: Choice | None = None) -> Design:
+    def design(choice: Choice, ceiling: Ceiling, kernel_doubt: float, prefill: Choice | None = None) -> Design:
         deployments = [each.deployment for each in (prefill, choice) if each]
         return Design(
             choice=choice,
             ceiling=ceiling,
-            doubt=doubt_factor(context, request, deployments),
+            doubt=kernel_doubt * layout_doubt(context, request, deployments),
             token_budget=choice.token_budget,
             max_seqs=_usual_cap(request, choice, ceiling),
             prefill=prefill,
+            prefill_max_seqs=_prefill_cap(request, prefill, choice) if prefill else None,
         )
 
     designs = []
     for choice in choices:
         ceilings = Ceilings(context, request, demand, choice)
+        kernel_doubt = ceilings.kernel_doubt()
         if "aggregated" in request.modes:
-            alone = design(choice, ceilings.replica())
+            alone = design(choice, ceilings.replica(), kernel_doubt)
             designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
         if separates and choice.can_be("decode"):
             partners = [pair for pair in prefillers if _can_be_simulated(pair[0], choice)]
             ceiling = ceilings.decoder()
             for prefill, prefill_per_s in partners[:_PREFILL_KINDS]:
-                designs.append(replace(design(choice, ceiling, prefill), prefill_per_s=prefill_per_s))
+                designs.append(replace(design(choice, ceiling, kernel_doubt, prefill), prefill_per_s=prefill_per_s))
     return designs
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import engine_profile
 from opcost.estimate.engine.launching import Settings
-from opcost.estimate.forward.deployment import Deployment, Layout
+from opcost.estimate.forward.deployment import Deployment
+from opcost.plan.demand import Demand
 from opcost.plan.frontier import pareto_rows
-from opcost.plan.request import LAYOUT_NAMES, ServingRequest
+from opcost.plan.request import LAYOUT_NAMES
 from opcost.plan.result import Row
 
 
@@ -32,7 +30,7 @@ class Option:
 
     row: dict[str, Any]
     pools: tuple[Pool, ...]
-    # The ranking figure, turned so that less is better; and the same after the margin on a doubtful layout.
+    # The ranking figure, turned so that less is better; and the same after the margin for its doubt.
     score: float
     standing: float
     # Decides between equal standings; less is better.
@@ -40,8 +38,8 @@ class Option:
     notes: Sequence[str] = ()
 
     @property
-    def order(self) -> tuple[float, bool, tuple[float, ...]]:
-        return self.standing, self.standing > self.score, self.tie_break
+    def order(self) -> tuple[float, float, tuple[float, ...]]:
+        return self.standing, self.row["margin"], self.tie_break
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,26 +52,9 @@ class Findings:
     ranked_by: str
     searched: int
     qualified: int
+    # What the winner was sized for.
+    demand: Demand
     notes: Sequence[str] = ()
-
-
-def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
-    """Whether the search, not the user, chose a kind of layout that no body of measured runs validates."""
-    return (layout.pp > 1 and not request.pp) or (layout.attention_dp > 1 and not request.attention_dp)
-
-
-def doubt_factor(context: Context, request: ServingRequest, deployments: Sequence[Deployment]) -> float:
-    """How many times better than a plain layout a configuration must look to be ranked above it.
-
-    Among thousands of candidates, the best-looking is often the one whose prediction errs the most in its favour.
-    So separate workers are ranked by the slow end of their measured 90% range. No runs measure the error for
-    pipelines and attention groups, and they are trusted no further.
-    """
-    is_separate = len(deployments) > 1 and len(request.modes) > 1
-    if not is_separate and not any(is_unvouched(request, each.layout) for each in deployments):
-        return 1.0
-    profile = engine_profile(context.export.sections, deployments[-1].source)
-    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width))
 
 
 def ranked(options: Iterable[Option]) -> list[Option]:

@@ -60,7 +60,7 @@ class Worker:
 class ServingPlan(Plan):
     """`commands` are those of `workers`. They read `config_files`, and `router` goes in front of them."""
 
-    # The result that `best` is ordered by, after the margin on layouts that no runs vouch for.
+    # The result that `best` is ordered by, after each row's `margin` for what is unsure about it.
     ranked_by: str
     # The share of further load that the winner takes before a limit breaks.
     headroom: float
@@ -74,6 +74,8 @@ class ServingPlan(Plan):
     config_files: Mapping[str, str] = field(default_factory=dict)
     # The load test that would check the prediction, then the calibration on its result.
     checks: tuple[str, ...] = ()
+    # The latencies that the load test should report, each with its `_low` and `_high` ends.
+    check_expects: Mapping[str, float] = field(default_factory=dict)
 
     def _other_lists(self) -> dict[str, tuple[Row, ...]]:
         return {"frontier": self.frontier, "best_per_gpu": self.best_per_gpu, "worth_a_trial": self.worth_a_trial}

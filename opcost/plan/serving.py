@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from opcost.estimate.context import Context
 from opcost.estimate.engine.description import deployment_notes
-from opcost.plan.checks import check_commands
+from opcost.plan.checks import plan_check
 from opcost.plan.commands import start_of
 from opcost.plan.demand import summarise_demand
 from opcost.plan.request import ServingRequest
@@ -23,16 +23,17 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
 
         findings = traffic_search(context, request, demand, space)
     else:
-        findings = steady_search(context, request, space)
+        findings = steady_search(context, request, demand, space)
 
     winner = findings.ranked[0]
     best_per_gpu: dict[str, Row] = {}
     for option in findings.ranked:
         best_per_gpu.setdefault(option.row["gpu"], option.row)
     on_paper = min(findings.ranked, key=lambda option: option.score)
-    start = start_of(winner.pools, demand)
+    start = start_of(winner.pools, findings.demand)
     gpu_labels = {context.gpu(label).name: str(label) for label in request.gpus}
-    notes = [*demand.notes, *findings.notes, *winner.notes]
+    check = plan_check(context, request, findings.demand, winner, start.workers, gpu_labels[winner.row["gpu"]])
+    notes = [*findings.notes, *winner.notes]
     for pool in winner.pools:
         notes += deployment_notes(context.bank, pool.settings.deployment)
     notes += [*start.notes, *space.notes]
@@ -53,5 +54,6 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         workers=start.workers,
         router=start.router,
         config_files=start.config_files,
-        checks=check_commands(request, demand, winner, start.workers, gpu_labels[winner.row["gpu"]]),
+        checks=check.commands,
+        check_expects=check.expects,
     )

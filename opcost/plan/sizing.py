@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from opcost.features.progress import progress
 from opcost.plan.designs import Design, Ladders, Rung, other_settings
 from opcost.plan.request import ServingRequest
-from opcost.plan.trials import FITS, FULL, KEEPS_UP, SKETCH, Outcome, Trials
+from opcost.plan.trials import BACKLOG, FITS, FULL, KEEPS_UP, SKETCH, Outcome, Trials
 from opcost.simulate.slo import latency_of
 
 FRESH_SEEDS = (1, 2)
@@ -43,8 +43,8 @@ class Sized:
         return self.design.choice.gpus, self.strain
 
     @property
-    def order(self) -> tuple[float, bool, tuple[float, float]]:
-        return self.standing, self.design.doubt > 1, self.tie_break
+    def order(self) -> tuple[float, float, tuple[float, float]]:
+        return self.standing, self.design.doubt, self.tie_break
 
 
 def _is_near_miss(sketch: Outcome) -> bool:
@@ -52,7 +52,8 @@ def _is_near_miss(sketch: Outcome) -> bool:
     if sketch.holds or sketch.strains.get(KEEPS_UP, 0) > 1:
         return False
     return all(
-        strain <= (_NEAR_TTFT if latency_of(name) == "ttft" else _NEAR) for name, strain in sketch.strains.items()
+        strain <= (_NEAR_TTFT if (latency_of(name) or name) in ("ttft", BACKLOG) else _NEAR)
+        for name, strain in sketch.strains.items()
     )
 
 
@@ -69,7 +70,7 @@ def _might_mend(usual: Design, other: Design, miss: Outcome) -> bool:
     """A smaller budget or cap favours decoding at the prompts' expense, and a larger budget does the reverse."""
     if FITS in miss.strains:
         return other.token_budget < usual.token_budget  # it leaves more memory to the cache
-    waiting = _strain_on(miss, "ttft", "request_latency", KEEPS_UP)
+    waiting = _strain_on(miss, "ttft", "request_latency", KEEPS_UP, BACKLOG)
     if other.token_budget == usual.token_budget:
         return _slows_decoding(miss) and waiting <= 1
     if other.token_budget > usual.token_budget and _slows_decoding(miss):
@@ -83,7 +84,11 @@ def _might_mend(usual: Design, other: Design, miss: Outcome) -> bool:
 class Sizing:
     """A design must hold at `load_factor` times its load. `found` stays in order, best first."""
 
-    def __init__(self, request: ServingRequest, ladders: Ladders, trials: Trials, load_factor: float) -> None:
+    def __init__(
+        self, request: ServingRequest, ladders: Ladders, trials: Trials, load_factor: float, failed: Sequence[Sized]
+    ) -> None:
+        """`failed` held in the search but not in a settled run, so their kinds must now do with a worse score."""
+        self._failed_scores = {each.design.choice_key: each.rung.score for each in failed}
         self._request = request
         self._ladders = ladders
         self._trials = trials
@@ -210,18 +215,20 @@ class Sizing:
         return None
 
     def _held_to_its_doubt(self, sized: Sized, ladder: Sequence[Rung]) -> Sized:
-        """GPUs come whole, so a tiny gain can save one. To lead, a layout must save it even at its slow end."""
+        """GPUs come whole, so a tiny gain can save one. To lead, a design must save it even at its slow end."""
         design = sized.design
-        plain = next((each for each in self.found if each.design.doubt == 1), None)
-        if not plain or design.doubt == 1 or not self._request.has_load or not self._leads(sized):
+        surer = next((each for each in self.found if each.design.doubt < design.doubt), None)
+        if not surer or not self._request.has_load or not self._leads(sized):
             return sized
-        cheaper = max((sized.rung, *(each for each in ladder if each.score < plain.standing)), key=lambda r: r.score)
-        if self._trials.outcome(design, cheaper, self.load_factor * design.doubt, FULL).holds:
+        cheaper = max((sized.rung, *(each for each in ladder if each.score < surer.rung.score)), key=lambda r: r.score)
+        slowdown = design.doubt / surer.design.doubt
+        if self._trials.outcome(design, cheaper, self.load_factor, FULL, slowdown=slowdown).holds:
             return sized
-        return replace(sized, standing=plain.standing)
+        return replace(sized, standing=surer.standing)
 
     def _consider(self, design: Design, ladder: Sequence[Rung]) -> None:
         cutoff = self._cutoff(design)
+        ladder = [rung for rung in ladder if rung.score > self._failed_scores.get(design.choice_key, 0.0)]
         rungs = [rung for rung in ladder if rung.score <= cutoff]
         if not rungs:
             return
@@ -237,14 +244,14 @@ class Sizing:
         everyone = sorted([*self.found, self._held_to_its_doubt(sized, ladder)], key=lambda each: each.order)
         kinds: dict[tuple[int, bool], Sized] = {}
         for each in everyone:
-            kinds.setdefault((id(each.design.choice), each.design.prefill is None), each)
+            kinds.setdefault(each.design.choice_key, each)
         self.found = list(kinds.values())
 
     def search(self, designs: Sequence[Design]) -> None:
-        """Branch and bound. Plain layouts go first, by their ceilings, so that the bar rises early."""
+        """Branch and bound. The surest designs go first, by their ceilings, so that the bar rises early."""
         hopes = [
             (design, ladder[0].score) for design in designs if (ladder := self._ladders.of(design, self.load_factor))
         ]
-        hopes.sort(key=lambda pair: (pair[0].doubt > 1, pair[1], -pair[0].ceiling.most_per_s / pair[0].choice.gpus))
+        hopes.sort(key=lambda pair: (pair[0].doubt, pair[1], -pair[0].ceiling.most_per_s / pair[0].choice.gpus))
         for design, _ in progress(hopes, len(hopes), "Simulating designs"):
             self._consider(design, self._ladders.of(design, self.load_factor))

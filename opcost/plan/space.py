@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -12,9 +12,11 @@ import numpy as np
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
+from opcost.estimate.engine.interface import Role
 from opcost.estimate.engine.launchers import LAUNCHERS
-from opcost.estimate.engine.launching import Role
-from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
+from opcost.estimate.engine.obstacles import can_hand_over, cuts_a_group, obstacle
+from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.engine.whole_prompts import DECODING_ROOM, roomy_budget
 from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
 from opcost.estimate.steady.admission import Admission, Loads, admit, explain_failure
 from opcost.features.ops.declaration import Floats
@@ -51,12 +53,10 @@ class Choice:
         return int(self.loads.token_budget[0])
 
     def can_be(self, role: Role) -> bool:
-        return LAUNCHERS[self.deployment.source.engine].obstacle(self.deployment, role) is None
+        return obstacle(self.deployment, role) is None
 
     def can_hand_over_to(self, decode: Choice) -> bool:
-        """A cache's heads are regrouped on the way only where one `tp` divides the other."""
-        fewer, more = sorted((self.deployment.layout.tp, decode.deployment.layout.tp))
-        return more % fewer == 0
+        return can_hand_over(self.deployment.layout, decode.deployment.layout)
 
 
 @dataclass(frozen=True)
@@ -118,15 +118,16 @@ def _token_budget(deployment: Deployment, request: ServingRequest, demand: Deman
         return request.token_budget
     longest = min(demand.longest_prompt, deployment.architecture.max_positions)
     if request.token_budget and request.token_budget >= longest:
-        return request.token_budget
+        return roomy_budget(request.token_budget, longest, DECODING_ROOM)
     roomy = _BUDGET_STEP * int(np.ceil((_PROMPT_ROOM * longest + TEMPLATE_TOKENS) / _BUDGET_STEP))
     return max(roomy, request.token_budget or scheduler.token_budget)
 
 
 def _obstacle(deployment: Deployment, request: ServingRequest) -> str | None:
-    if request.draft_method and deployment.layout.pp > 1:
-        return "does not speculate in a pipeline"
-    return LAUNCHERS[deployment.source.engine].obstacle(deployment, "replica")
+    cause = obstacle(deployment, speculates=bool(request.draft_method))
+    if not cause and not request.ep and cuts_a_group(deployment) and deployment.formats.weights == "fp8_block":
+        return "runs experts that are cut across their blocks with kernels that no table measures; pin --ep to try it"
+    return cause
 
 
 class _Survey:
@@ -157,13 +158,9 @@ class _Survey:
         )
 
     def _choice(self, gpu: str | Path, price: float | None, engine: str, layout: Layout) -> Choice | None:
-        device = self._context.gpu(gpu)
-        if not ENGINE_RULES[engine].runs_on(device):
-            self.obstacles[device.name, engine] = f"does not run on {device.name}"
-            return None
-        deployment = self._context.deployment(self._case(gpu, engine, layout))
-        if obstacle := _obstacle(deployment, self._request):
-            self.obstacles[deployment.gpu.name, engine] = obstacle
+        deployment = self._context.unchecked_deployment(self._case(gpu, engine, layout))
+        if cause := _obstacle(deployment, self._request):
+            self.obstacles[deployment.gpu.name, engine] = cause
             return None
         case = self._case(gpu, engine, layout, _token_budget(deployment, self._request, self._demand))
         loads = Loads.of(deployment, [case])
@@ -184,14 +181,17 @@ class _Survey:
 
     def failure(self) -> Exception:
         if not self.too_small:
-            reasons = dict.fromkeys(f"{engine} {obstacle}" for (_, engine), obstacle in self.obstacles.items())
+            reasons = dict.fromkeys(f"{engine} {cause}" for (_, engine), cause in self.obstacles.items())
             return InputError(f"no engine can launch this: {'; '.join(reasons)}.")
 
         def size(pair: tuple[Deployment, ServingCase]) -> tuple[float, int]:
             layout = pair[0].layout
             return layout.gpus * pair[0].gpu.memory_gib, -layout.attention_dp
 
-        return explain_failure(*max(self.too_small, key=size))
+        failure = explain_failure(*max(self.too_small, key=size))
+        if isinstance(failure, DoesNotFitError):
+            return DoesNotFitError(f"{failure} The search stops at --max-gpus {self._request.max_gpus}.")
+        return failure
 
 
 def _ready_to_start(choices: list[Choice]) -> tuple[list[Choice], list[str]]:
@@ -207,7 +207,11 @@ def _ready_to_start(choices: list[Choice]) -> tuple[list[Choice], list[str]]:
     return [each for each in choices if each.case.engine not in engines], [note]
 
 
-def _pinned_prefillers(context: Context, request: ServingRequest, survey: _Survey) -> list[Choice]:
+def _pinned_prefillers(context: Context, request: ServingRequest, demand: Demand) -> list[Choice]:
+    """They have one attention group, so limits that were given for each of several are not theirs."""
+    if (request.attention_dp or 1) > 1:
+        request = replace(request, token_budget=None, max_seqs=None)
+    survey = _Survey(context, request, demand)
     tp = request.prefill_tp or 1
     architecture = context.architecture(request.model)
     check_layout(architecture, Layout(tp=tp))
@@ -224,12 +228,12 @@ def survey_space(context: Context, request: ServingRequest, demand: Demand) -> S
     offered = {(each.deployment.gpu.name, each.case.engine) for each in choices}
     crowded = {(deployment.gpu.name, case.engine) for deployment, case in survey.too_small}
     notes = [
-        f"{engine} is left out on {gpu}: it {obstacle}."
-        for (gpu, engine), obstacle in survey.obstacles.items()
+        f"{engine} is left out on {gpu}: it {cause}."
+        for (gpu, engine), cause in survey.obstacles.items()
         if (gpu, engine) not in offered | crowded
     ]
     choices, unready_notes = _ready_to_start(choices)
-    prefillers = _pinned_prefillers(context, request, survey) if request.prefill_tp else choices
+    prefillers = _pinned_prefillers(context, request, demand) if request.prefill_tp else choices
     return Space(choices, [each for each in prefillers if each.can_be("prefill")], notes + unready_notes)
 
 

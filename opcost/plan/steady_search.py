@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.description import deployment_inputs
-from opcost.estimate.engine.launching import Role, Settings
+from opcost.estimate.engine.interface import Role
+from opcost.estimate.engine.launching import Settings
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.ranges import Basis
 from opcost.plan.candidates import Candidates, aggregated, disaggregated
+from opcost.plan.demand import Demand
 from opcost.plan.frontier import evenly_thinned, pareto_rows
 from opcost.plan.options import Findings, Option, Pool, describe, frontier_of, ranked
 from opcost.plan.request import LAYOUT_NAMES, ServingRequest
@@ -133,11 +135,13 @@ class _Judged:
             row["decode_batch"] = int(separation.decode_batch[position])
             row["prefill_workers"] = int(separation.prefill_workers[position])
             row["prefill_batch"] = separation.prefill_batch
+            row["prefill_token_budget"] = separation.prefill.token_budget
             row |= {f"prefill_{name}": getattr(separation.prefill.case, name) for name in LAYOUT_NAMES}
             pools = (
                 self._pool(separation.prefill, "prefill", row["prefill_batch"], replicas * row["prefill_workers"]),
                 self._pool(choice, "decode", row["decode_batch"], replicas * row["decode_workers"]),
             )
+            row["prefill_max_seqs"] = pools[0].settings.max_seqs
         row["token_budget"] = choice.token_budget
         row["max_seqs"] = pools[-1].settings.max_seqs
         for name, column in candidates.metrics.items():
@@ -158,14 +162,14 @@ class _Judged:
         )
 
     def leaders(self) -> list[Option]:
-        """The best load of each deployment, for as many plain and as many doubtful ones as might be listed."""
+        """The best load of each deployment, for as many as might be listed, and the best on paper."""
         candidates = self.candidates
         rows = np.flatnonzero(self.worst <= 1)
-        rows = rows[np.lexsort([key[rows] for key in (candidates.replica_gpus, self._token_score, self._score)])]
+        keys = (candidates.replica_gpus, self._token_score, self._score * candidates.doubt)
+        rows = rows[np.lexsort([key[rows] for key in keys])]
         rows = rows[np.sort(np.unique(candidates.choice[rows], return_index=True)[1])]
-        is_plain = candidates.doubt[rows] == 1
-        kept = [*rows[is_plain][: self.request.top], *rows[~is_plain][: self.request.top]]
-        return [self.option(position) for position in kept]
+        on_paper = rows[np.argsort(self._score[rows], kind="stable")[:1]]
+        return [self.option(position) for position in dict.fromkeys([*rows[: self.request.top], *on_paper])]
 
     def frontier(self) -> list[Row]:
         """TPOT is the frontier's own axis, so only the TTFT limit narrows it."""
@@ -247,7 +251,7 @@ def _load_curve(context: Context, request: ServingRequest, space: Space, winner:
     return [{**each, "load": each["concurrency"]} for each in rows]
 
 
-def steady_search(context: Context, request: ServingRequest, space: Space) -> Findings:
+def steady_search(context: Context, request: ServingRequest, demand: Demand, space: Space) -> Findings:
     """Answer every deployment at every load. Of each part only the few rows that could be shown are kept."""
     options: list[Option] = []
     frontier: list[Row] = []
@@ -279,4 +283,5 @@ def steady_search(context: Context, request: ServingRequest, space: Space) -> Fi
         ranked_by=priced_by if request.gpu_prices else unpriced_by,
         searched=searched,
         qualified=qualified,
+        demand=demand,
     )

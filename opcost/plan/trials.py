@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,25 +11,27 @@ import numpy as np
 
 from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
+from opcost.estimate.engine.refusals import NONE_SERVED
 from opcost.estimate.results import flat_result
 from opcost.plan.demand import Demand
 from opcost.plan.designs import Design, Rung
 from opcost.plan.request import LAYOUT_NAMES, ServingRequest
-from opcost.simulate.case import SimulationCase
-from opcost.simulate.log import Log
-from opcost.simulate.metrics import duration_s
+from opcost.simulate.case import SimulationCase, replicas_of_part
 from opcost.simulate.profile import simulator_profile
 from opcost.simulate.ranges import result_ranges, step_doubt, step_sensitivity
-from opcost.simulate.run import simulate
-from opcost.simulate.saturation import capacity_per_s, judge
+from opcost.simulate.result import Simulation
+from opcost.simulate.run import run_case, summarise
+from opcost.simulate.saturation import capacity_per_s, judge, longest_backlog, smallest_like
 from opcost.simulate.scenario import Scenario, prepare
+from opcost.simulate.settling import Run, run_once
 from opcost.simulate.slo import RATE_METRICS, Limit, latency_of
 
 KEEPS_UP = "keeps_up"
 FITS = "fits"
+# The longest wait in any stretch of a trace.
+BACKLOG = "backlog"
 # A part of a fleet is made small enough to settle within this many requests, if it can be.
 _USUAL_REQUESTS = 12_000
-_LEAST_KEPT = 0.94
 _REQUEST_STEP = 100
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
 _FLOORS_OF_SIZE = ("goodput_per_s", "prefix_hit_rate")
@@ -47,7 +49,6 @@ class Scale:
 
 
 FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
-REPORTED = replace(FULL, rounds=12)
 LISTED = replace(FULL, least_requests=1500, rounds=6)
 SKETCH = Scale(most_replicas=2, least_requests=700, rounds=7)
 SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
@@ -55,7 +56,7 @@ SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
 
 @dataclass(frozen=True)
 class Outcome:
-    # By limited metric, `KEEPS_UP` and `FITS`: the share of what is allowed that is used. Above 1, it is broken.
+    # By limited metric, `KEEPS_UP`, `BACKLOG` and `FITS`: the share of what is allowed that is used. Above 1 breaks.
     strains: Mapping[str, float]
     results: Mapping[str, float] = field(default_factory=dict)
     # Why requests were turned away.
@@ -81,22 +82,6 @@ def worse_end(limit: Limit, row: Mapping[str, Any]) -> float:
     return float(row.get(f"{limit.metric}_{'low' if limit.is_floor else 'high'}", row[limit.metric]))
 
 
-def _keeps_the_mix(rung: Rung, replicas: int) -> bool:
-    """A part's share of the prefill workers is rounded down, which must not lose much."""
-    share = replicas * rung.prefill_workers / rung.replicas
-    return math.floor(share) >= _LEAST_KEPT * share
-
-
-def _results(scenario: Scenario, log: Log) -> dict[str, float]:
-    return scenario.measure(log) | {
-        "completed": len(scenario.traffic),
-        "refused": sum(scenario.refusals.values()),
-        "preemptions": log.preemptions,
-        "prefix_hit_rate": log.hit_tokens / float(scenario.traffic.input_len.sum()),
-        "duration_s": duration_s(log),
-    }
-
-
 class Trials:
     """`factor` multiplies a rung's load, and `seed` counts on from the user's."""
 
@@ -104,13 +89,15 @@ class Trials:
         self._context = context
         self._request = request
         self._demand = demand
-        self._limits = [
+        # Those that the search judges.
+        self.limits = [
             limit
             for limit in request.limits
             if not limit.is_floor or (request.has_load and limit.metric in _FLOORS_OF_SIZE)
         ]
-        self._outcomes: dict[tuple[SimulationCase, Rung], Outcome] = {}
-        self._capacities: dict[tuple[Design, int, int], float] = {}
+        self._outcomes: dict[tuple[SimulationCase, Rung, float], Outcome] = {}
+        self._refusals: dict[Design, str] = {}
+        self._capacities: dict[tuple[Design, int, int, float], float] = {}
         self.simulated_requests = 0
 
     def is_paced(self, design: Design) -> bool:
@@ -123,11 +110,11 @@ class Trials:
         running = min(ceiling.running_at(rung.rate_per_s * factor / rung.replicas), ceiling.most_running)
         if not self.is_paced(design):
             running = (design.clients or 1) * factor
-        given = self._demand.trace_requests or self._request.requests
+        given = len(self._demand.stretch) or self._request.requests
         if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
         fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
-        replicas = next(count for count in range(fewest, rung.replicas + 1) if _keeps_the_mix(rung, count))
+        replicas = replicas_of_part(fewest, rung.replicas, rung.prefill_workers)
         if given:
             return replicas, given if self._request.trace else max(given * replicas // rung.replicas, 1)
         wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
@@ -148,6 +135,8 @@ class Trials:
         if design.prefill:
             choices["prefill_workers"] = replicas * rung.prefill_workers // rung.replicas
             choices["prefill_tp"] = None if design.prefill is design.choice else design.prefill.case.tp
+            choices["prefill_token_budget"] = design.prefill.token_budget
+            choices["prefill_max_seqs"] = design.prefill_max_seqs
         return request.case(
             **choices,
             replicas=replicas,
@@ -163,10 +152,13 @@ class Trials:
         fleet_share = case.replicas / rung.replicas
         offered = dict.fromkeys(RATE_METRICS, 1 / fleet_share) | {"tokens_per_s_per_gpu": 1.0}
         is_served = self.is_paced(design) and not results.get("saturated")
+        rate_per_s = rung.rate_per_s
+        output_len = self._demand.output_len
+        if (trace := self._demand.trace) and case.requests == len(trace):
+            rate_per_s = trace.rate_per_s
+            output_len = float(trace.output_len.mean())
         if is_served:
-            served = results["completed"] / (results["completed"] + results["refused"])
-            rate_per_s = rung.rate_per_s * served
-            tokens = rate_per_s * self._demand.output_len / results["output_tokens_per_s"]
+            tokens = rate_per_s * output_len / results["output_tokens_per_s"]
             offered = dict.fromkeys(RATE_METRICS, rate_per_s / results["requests_per_s"])
             offered["output_tokens_per_s"] = tokens
             offered["tokens_per_s_per_gpu"] = tokens * fleet_share
@@ -184,91 +176,124 @@ class Trials:
 
     def _run(self, design: Design, rung: Rung, scenario: Scenario) -> Outcome:
         self.simulated_requests += len(scenario.traffic)
-        results = self._sustained(_results(scenario, scenario.run()), design, rung, scenario.case)
-        return Outcome({limit.metric: strain_of(limit, results[limit.metric]) for limit in self._limits}, results)
-
-    def _at_worse_ends(self, design: Design, rung: Rung, case: SimulationCase) -> Outcome:
-        results = self._sustained(flat_result(simulate(self._context, case)), design, rung, case)
-        self.simulated_requests += 2 * case.request_count
-        return Outcome({limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self._limits}, results)
+        log = scenario.run()
+        results = self._sustained(scenario.measure(log) | scenario.count(log), design, rung, scenario.case)
+        strains = {limit.metric: strain_of(limit, results[limit.metric]) for limit in self.limits}
+        if self._request.trace:
+            backlog = longest_backlog(scenario, log)
+            strains[BACKLOG] = backlog.wait_ms / backlog.allowed_ms
+        outcome = Outcome(strains, results)
+        if not (self.limits and outcome.holds and self._request.pessimistic):
+            return outcome
+        self.simulated_requests += len(scenario.traffic)
+        run = Run(case=scenario.case, scenario=scenario, log=log, verdict=judge(scenario, log))
+        results = self._sustained(flat_result(summarise(self._context, run)), design, rung, scenario.case)
+        strains |= {limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self.limits}
+        return Outcome(strains, results)
 
     def _use(self, design: Design, scenario: Scenario) -> float:
         """The load as a share of the most that the workers get through."""
         case = scenario.case
-        copies = 1 if case.prefill_workers or case.concurrency else case.replicas
-        key = (design, case.replicas // copies, case.prefill_workers)
+        part = smallest_like(scenario).cluster
+        copies = case.replicas / part.replicas
+        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale)
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
-            self.simulated_requests += len(scenario.traffic) // copies
+            self.simulated_requests += round(len(scenario.traffic) / copies)
         slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.pessimistic else 1
         return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
 
-    def _refusal(self, scenario: Scenario) -> str:
-        """A request beyond the model's own limit counts against no deployment."""
-        return next((cause for cause in scenario.refusals if "model's limit" not in cause), "")
+    def _refusal(self, design: Design, case: SimulationCase) -> str:
+        """Why a design turns some of the requests away, if it does."""
+        if design not in self._refusals:
+            try:
+                causes = prepare(self._context, case, traffic=self._demand.extremes).refusals
+                self._refusals[design] = next((f"some requests are {cause}" for cause in causes), "")
+            except DoesNotFitError as error:
+                self._refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
+        return self._refusals[design]
+
+    def _scenario(self, rung: Rung, case: SimulationCase) -> Scenario:
+        """Of a trace, a part of the fleet gets its share of the requests in the stretch."""
+        if self._demand.trace is None:
+            return prepare(self._context, case)
+        traffic = self._demand.trace.stretch(self._demand.stretch)
+        traffic = traffic.take(np.arange(0, len(traffic), rung.replicas / case.replicas).astype(np.int64))
+        pace = case.speed_up / (self._request.speed_up or 1.0)
+        return prepare(self._context, case, traffic=replace(traffic, arrival_ms=traffic.arrival_ms / pace))
 
     def _try(
-        self, design: Design, rung: Rung, case: SimulationCase, *, is_thorough: bool, is_sketch: bool = False
+        self,
+        design: Design,
+        rung: Rung,
+        case: SimulationCase,
+        *,
+        is_thorough: bool = False,
+        is_sketch: bool = False,
+        slowdown: float = 1.0,
     ) -> Outcome:
-        try:
-            scenario = prepare(self._context, case)
-        except DoesNotFitError as error:
-            return Outcome({FITS: math.inf}, refusal=str(error).rstrip("."))
-        if cause := self._refusal(scenario):
-            return Outcome({FITS: math.inf}, refusal=f"some requests are {cause}")
-        is_thinned = case.trace and case.replicas < rung.replicas
-        if is_thinned:
-            rows = np.arange(0, len(scenario.traffic), rung.replicas / case.replicas).astype(np.int64)
-            scenario = replace(scenario, traffic=scenario.traffic.take(rows))
+        if cause := self._refusal(design, case):
+            return Outcome({FITS: math.inf}, refusal=cause)
+        scenario = self._scenario(rung, case)
+        scenario = replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
         outcome = Outcome({})
-        if self._limits or is_thorough or not self.is_paced(design):
+        if self.limits or is_thorough or self._request.trace or not self.is_paced(design):
             outcome = self._run(design, rung, scenario)
-        if self._limits and outcome.holds and self._request.pessimistic:
-            outcome = self._at_worse_ends(design, rung, case)
         # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
-        shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self._limits)
+        shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self.limits)
         if self.is_paced(design) and (is_thorough or (outcome.holds and not shows_backlog)):
             outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario)})
         return outcome
 
-    def outcome(self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0) -> Outcome:
-        """As little is simulated as settles whether it holds."""
-        if self._request.trace and self._request.pessimistic:
-            scale = FULL  # ranges come from a case, and no case describes a thinned trace
+    def outcome(
+        self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0, slowdown: float = 1.0
+    ) -> Outcome:
+        """As little is simulated as settles whether it holds. `slowdown` multiplies every step's time."""
         case = self.case(design, rung, factor, scale, seed)
-        if (case, rung) not in self._outcomes:
+        key = (case, rung, slowdown)
+        if key not in self._outcomes:
             is_sketch = case != self.case(design, rung, factor, FULL, seed)
-            self._outcomes[case, rung] = self._try(design, rung, case, is_thorough=False, is_sketch=is_sketch)
-        return self._outcomes[case, rung]
+            self._outcomes[key] = self._try(design, rung, case, is_sketch=is_sketch, slowdown=slowdown)
+        return self._outcomes[key]
 
     def thorough_outcome(self, design: Design, rung: Rung, factor: float) -> Outcome:
         """With the results of a run, whether it holds or not."""
         case = self.case(design, rung, factor, FULL)
-        known = self._outcomes.get((case, rung))
+        known = self._outcomes.get((case, rung, 1.0))
         return known if known and known.results else self._try(design, rung, case, is_thorough=True)
 
-    def with_ranges(self, design: Design, rung: Rung, scale: Scale) -> tuple[dict[str, Any], Sequence[str]]:
-        """Return the results, and the simulation's notes.
+    def _results(self, design: Design, rung: Rung, run: Run, results: Mapping[str, Any]) -> dict[str, Any]:
+        return self._sustained(results, design, rung, run.case) | {
+            "requests": run.scenario.case.request_count,
+            "seed": run.case.seed,
+            "simulated_replicas": run.scenario.case.replicas,
+            "serves_all": not (run.verdict.falls_behind or run.scenario.refusals),
+        }
 
-        Ranges take several more runs. The winner's, and any that limits are held to, are those of `simulate`.
-        For the others, the effect of faster and slower steps is taken from a short run of one replica.
-        """
-        case = self.case(design, rung, 1.0, scale)
-        if scale is not LISTED or case.trace:
-            simulation = simulate(self._context, case)
-            return self._sustained(flat_result(simulation), design, rung, case), simulation.notes
-        scenario = prepare(self._context, case)
-        log = scenario.run()
-        doubt = step_doubt(self._context, scenario, log)
+    def in_full(self, design: Design, rung: Rung) -> tuple[dict[str, Any], Simulation]:
+        """As `simulate` answers: on the whole trace, or until the load has settled."""
+        case = self.case(design, rung, 1.0, FULL)
+        if self._demand.trace:
+            case = replace(case, requests=len(self._demand.trace))
+        elif self.is_paced(design) and not self._request.requests:
+            case = replace(case, requests=None)
+        run = run_case(self._context, case)
+        simulation = summarise(self._context, run)
+        return self._results(design, rung, run, flat_result(simulation)), simulation
+
+    def in_brief(self, design: Design, rung: Rung) -> dict[str, Any]:
+        """Ranges take several more runs, so the effect of other step times is that on a short run of one replica."""
+        case = self.case(design, rung, 1.0, LISTED)
+        run = run_once(prepare(self._context, case))
+        doubt = step_doubt(self._context, run.scenario, run.log)
         single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
         shifts = step_sensitivity(single, single.run(), doubt)
-        saturated = judge(scenario, log).saturated
         profile = simulator_profile(self._context.export.sections)
-        ranges = result_ranges(scenario.measure(log), shifts, doubt, profile, saturated=saturated)
-        results: dict[str, Any] = _results(scenario, log)
-        for name, bounds in ranges.items():
+        measured = run.scenario.measure(run.log)
+        results: dict[str, Any] = measured | run.scenario.count(run.log)
+        for name, bounds in result_ranges(measured, shifts, doubt, profile, saturated=run.verdict.saturated).items():
             results |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
         results["basis"] = doubt.basis.label
-        results["kv_cache_tokens"] = scenario.engine.kv_cache_tokens
-        results["saturated"] = saturated
-        return self._sustained(results, design, rung, case), ()
+        results["kv_cache_tokens"] = run.scenario.engine.kv_cache_tokens
+        results["saturated"] = run.verdict.saturated
+        return self._results(design, rung, run, results)

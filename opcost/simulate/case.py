@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 
@@ -20,7 +20,19 @@ MAX_DRAFT_TOKENS = 64
 _MAX_SEED = 2**32
 _MAX_CACHE_TOKENS = 2**40
 _SLOWEST_RATE = 1e-4
+_PREFILL_SETTINGS = ("prefill_tp", "prefill_token_budget", "prefill_max_seqs")
+# A part of a fleet gets its share of the prefill workers and clients rounded down, which must not lose more than this.
+_LEAST_KEPT = 0.97
 _STEADY = ServingCase(model="", gpu="")
+
+
+def replicas_of_part(fewest: int, replicas: int, *shared_counts: int) -> int:
+    """The smallest part of a fleet, from `fewest` replicas up, that gets a fair share of each of these counts."""
+    return next(
+        part
+        for part in range(min(fewest, replicas), replicas + 1)
+        if all(part * count // replicas >= _LEAST_KEPT * part * count / replicas for count in shared_counts)
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +60,8 @@ class SimulationCase(DeploymentCase):
     replicas: int = 1
     prefill_workers: int = 0
     prefill_tp: int | None = None
+    prefill_token_budget: int | None = None
+    prefill_max_seqs: int | None = None
     token_budget: int | None = None
     max_seqs: int | None = None
     memory_fraction: float | None = None
@@ -60,8 +74,9 @@ class SimulationCase(DeploymentCase):
         self._check_traffic()
         self._check_speculation()
         parse_slo(self.slo)
-        if self.prefill_tp and not self.prefill_workers:
-            raise InputError("prefill_tp is for separate prefill workers; give prefill_workers too.")
+        for name in _PREFILL_SETTINGS:
+            if getattr(self, name) and not self.prefill_workers:
+                raise InputError(f"{name} is for separate prefill workers; give prefill_workers too.")
 
     def _check_numbers(self) -> None:
         for name in (
@@ -71,7 +86,7 @@ class SimulationCase(DeploymentCase):
             "concurrency",
             "token_budget",
             "max_seqs",
-            "prefill_tp",
+            *_PREFILL_SETTINGS,
         ):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
@@ -133,3 +148,21 @@ class SimulationCase(DeploymentCase):
         if self.concurrency and not self.request_rate:
             return min(REQUESTS_PER_CLIENT * max(self.concurrency, REQUESTS_PER_CLIENT), MAX_REQUESTS)
         return DEFAULT_REQUESTS
+
+    @property
+    def is_sustained(self) -> bool:
+        """Whether the question is about a rate that goes on, and not about a run of some length."""
+        return not self.requests and (self.request_rate or math.inf) < math.inf
+
+    def part(self, fewest_replicas: int) -> SimulationCase:
+        """Some of the replicas, with their share of the load and of the prefill workers."""
+        replicas = replicas_of_part(fewest_replicas, self.replicas, self.prefill_workers, self.concurrency or 0)
+        if replicas == self.replicas:
+            return self
+        return replace(
+            self,
+            replicas=replicas,
+            prefill_workers=replicas * self.prefill_workers // self.replicas,
+            concurrency=self.concurrency and replicas * self.concurrency // self.replicas,
+            request_rate=self.request_rate and max(self.request_rate * replicas / self.replicas, _SLOWEST_RATE),
+        )

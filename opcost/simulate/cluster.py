@@ -34,8 +34,9 @@ class ClusterSpec:
     transfer: Delay = Delay()
 
     def with_time_scale(self, factor: float) -> ClusterSpec:
-        prefill_worker = self.prefill_worker and replace(self.prefill_worker, time_scale=factor)
-        return replace(self, worker=replace(self.worker, time_scale=factor), prefill_worker=prefill_worker)
+        scale = factor * self.worker.time_scale
+        prefill_worker = self.prefill_worker and replace(self.prefill_worker, time_scale=scale)
+        return replace(self, worker=replace(self.worker, time_scale=scale), prefill_worker=prefill_worker)
 
 
 class _Cluster:

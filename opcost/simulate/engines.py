@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-import numpy as np
-
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.interface import Limits as EngineLimits
-from opcost.estimate.engine.memory import GB, cache_layout, cache_room, does_not_fit, weight_bytes
+from opcost.estimate.engine.interface import Role
+from opcost.estimate.engine.memory import GB, cache_layout, weight_bytes
+from opcost.estimate.engine.refusals import Need, check_starts, no_room
 from opcost.estimate.engine.rules import Scheduler, default_scheduler
 from opcost.estimate.engine.step_table import build_step_table
+from opcost.estimate.engine.whole_prompts import roomy_budget
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.ops.declaration import Ints
 from opcost.simulate.case import SimulationCase
@@ -39,6 +39,15 @@ class StartedEngine:
     limits: Limits
     prices: StepPrices
     kv_cache_tokens: int
+
+    def with_room_beside(self, longest_prompt: int) -> StartedEngine:
+        """An engine that does not chunk gets the budget to run its longest prompt while others decode."""
+        if self.rules.chunks_prompts:
+            return self
+        limits = self.limits
+        others = min(limits.cache.pool_bytes // limits.cache.sequence_bytes(longest_prompt), limits.max_seqs) - 1
+        token_budget = roomy_budget(limits.token_budget, longest_prompt, others * limits.step_width)
+        return replace(self, limits=replace(limits, token_budget=token_budget))
 
     def worker_spec(self, longest_request: int) -> WorkerSpec:
         """A pipeline's micro-batches divide the cache and the cap, as far as each still holds the longest request."""
@@ -90,18 +99,23 @@ def _drafter_deployment(context: Context, target: Deployment, case: SimulationCa
     return deploy(architecture, context.gpu(case.gpu), own)
 
 
+def _drafter_bytes(drafter: Deployment | None, case: SimulationCase) -> float:
+    """On one GPU. It shares the target's embedding, and an MTP layer its output head too."""
+    if drafter is None:
+        return 0.0
+    shared_tables = 1 if drafter.architecture.tied_embeddings or case.draft_method == "eagle" else 2
+    return weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / case.tp
+
+
 def _cache(
     deployment: Deployment, drafter: Deployment | None, rules: Scheduler, case: SimulationCase, mean_tokens: float
 ) -> tuple[CacheShape, int, int]:
     """Return the cache, its size in tokens, and the sequences that fixed state slots allow."""
     layout = cache_layout(deployment, rules.token_budget, case.max_seqs, rules.memory_fraction, mean_tokens=mean_tokens)
-    pool_bytes = layout.pool_bytes
+    pool_bytes = layout.pool_bytes - _drafter_bytes(drafter, case)
     token_bytes = layout.full_bytes_per_token
     window_token_bytes = sum(each_bytes for _, each_bytes in layout.windows)
     if drafter:
-        # It shares the target's embedding, and an MTP layer its output head too.
-        shared_tables = 1 if drafter.architecture.tied_embeddings or case.draft_method == "eagle" else 2
-        pool_bytes -= weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / case.tp
         token_bytes += cache_layout(drafter).full_bytes_per_token
     token_bytes = round(token_bytes)
     window_token_bytes = round(window_token_bytes)
@@ -139,33 +153,13 @@ def _check_given_cache(deployment: Deployment, pool_bytes: float, tokens: int) -
         )
 
 
-def too_small(
-    deployment: Deployment,
-    tokens: int,
-    token_budget: int | None = None,
-    max_seqs: int | None = None,
-    memory_fraction: float | None = None,
-) -> DoesNotFitError:
-    """Why an engine holds not even one request of so many tokens, and what would."""
-
-    def room_bytes(candidate: Deployment) -> float:
-        rules = default_scheduler(candidate, max_seqs)
-        limits = EngineLimits(
-            step_tokens=np.array([token_budget or rules.token_budget], dtype=float),
-            max_seqs=np.array([rules.max_seqs], dtype=float),
-            memory_fraction=np.array([memory_fraction or rules.memory_fraction]),
-        )
-        room = cache_room(candidate, limits, np.array([float(tokens)]))
-        spare_bytes = float(np.ravel(room.footprint.cache_pool)[0] - room.sequence_bytes[0])
-        return spare_bytes if room.sequences[0] >= 1 else min(spare_bytes, -1.0)
-
-    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
-
-
-def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, request_tokens: Ints) -> StartedEngine:
+def start_engine(
+    context: Context, case: SimulationCase, costs: EngineCosts, request_tokens: Ints, role: Role
+) -> StartedEngine:
     """`request_tokens` is what each request will come to hold here."""
     shortest_request = int(request_tokens.min())
     deployment = context.deployment(case)
+    check_starts(deployment, role, speculates=bool(case.draft_method))
     rules = _rules(deployment, case)
     width = 1 + (case.draft_tokens or 0)
     if rules.token_budget < max(width, 1 if rules.mixes_steps else rules.block_tokens):
@@ -175,7 +169,16 @@ def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, req
     if slots < 1 or cache.sequence_bytes(shortest_request) > cache.pool_bytes:
         if case.kv_cache_tokens:
             raise DoesNotFitError(f"kv_cache_tokens is {tokens:,}; the shortest request needs {shortest_request:,}.")
-        raise too_small(deployment, shortest_request, case.token_budget, case.max_seqs, case.memory_fraction)
+        need = Need(
+            tokens=shortest_request,
+            token_budget=case.token_budget,
+            max_seqs=case.max_seqs,
+            memory_fraction=case.memory_fraction,
+            drafter_bytes=case.tp * _drafter_bytes(drafter_deployment, case),
+            role=role,
+            speculates=bool(case.draft_method),
+        )
+        raise no_room(deployment, need)
     graphs = _with_wider_graphs(rules, width) if case.draft_tokens else rules
     table = _step_table(context.curve_cache, deployment, costs, graphs)
     drafter = None
@@ -201,8 +204,15 @@ def start_engine(context: Context, case: SimulationCase, costs: EngineCosts, req
 
 
 def prefill_case(case: SimulationCase) -> SimulationCase:
-    """A prefill worker has the replicas' layout, or with `prefill_tp` plain tensor parallelism."""
-    case = replace(case, draft_method=None, draft_tokens=None, accepted_length=None, kv_cache_tokens=None)
-    if case.prefill_tp is None:
-        return case
-    return replace(case, tp=case.prefill_tp, pp=1, attention_dp=1, ep=case.prefill_tp if case.ep > 1 else 1)
+    """A prefill worker has the replicas' layout, or with `prefill_tp` plain tensor parallelism.
+
+    Limits are each attention group's, so it takes the replicas' only if it has as many groups.
+    """
+    own = replace(case, draft_method=None, draft_tokens=None, accepted_length=None, kv_cache_tokens=None)
+    if case.prefill_tp:
+        own = replace(own, tp=case.prefill_tp, pp=1, attention_dp=1, ep=case.prefill_tp if case.ep > 1 else 1)
+    if own.attention_dp != case.attention_dp:
+        own = replace(own, token_budget=None, max_seqs=None)
+    return replace(
+        own, token_budget=case.prefill_token_budget or own.token_budget, max_seqs=case.prefill_max_seqs or own.max_seqs
+    )

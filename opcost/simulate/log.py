@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
+from typing import Any
 
 _MAX_SAMPLES = 400
+_BY_REQUEST = ("sent_ms", "first_token_ms", "finished_ms", "queued_ms", "cached_tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,12 @@ class Log:
     sent_ms: array[float]
     first_token_ms: array[float]
     finished_ms: array[float]
+    # The wait in the workers' queues before the first token, and the prompt tokens that came from the prefix cache.
+    queued_ms: array[float]
+    cached_tokens: array[float]
     # The gaps between a request's outputs, each with how many there were.
     gaps_ms: array[float] = field(default_factory=lambda: array("d"))
     gap_counts: array[float] = field(default_factory=lambda: array("d"))
-    hit_tokens: int = 0
     preemptions: int = 0
     # Summed over workers: time in steps with prompts, in other steps, and with a request waiting for room.
     prefill_ms: float = 0.0
@@ -39,8 +43,19 @@ class Log:
 
     @classmethod
     def for_requests(cls, count: int) -> Log:
-        zero = array("d", [0.0])
-        return cls(sent_ms=zero * count, first_token_ms=zero * count, finished_ms=zero * count)
+        by_request: dict[str, Any] = {name: array("d", [0.0]) * count for name in _BY_REQUEST}
+        return cls(**by_request)
+
+    def section(self, start: int, stop: int) -> Log:
+        """Of these requests. Gaps are logged in order of time, so it takes the same part of them."""
+        count = len(self.sent_ms)
+        gaps = slice(start * len(self.gaps_ms) // count, stop * len(self.gaps_ms) // count)
+        by_request = {name: getattr(self, name)[start:stop] for name in _BY_REQUEST}
+        return Log(**by_request, gaps_ms=self.gaps_ms[gaps], gap_counts=self.gap_counts[gaps])
+
+    @property
+    def hit_tokens(self) -> float:
+        return sum(self.cached_tokens)
 
     @property
     def mean_running(self) -> float:

@@ -14,11 +14,14 @@ from opcost.estimate.forward.curves import CurveStack
 from opcost.estimate.results import Range
 from opcost.models.ranges import Basis
 from opcost.simulate.log import Log
+from opcost.simulate.metrics import request_times
 from opcost.simulate.profile import LogRange, SimulatorProfile
 from opcost.simulate.scenario import Scenario
-from opcost.simulate.slo import latency_of
+from opcost.simulate.slo import RATE_METRICS, latency_of
+from opcost.simulate.traffic import heaviest_rows
 
-# The runs with faster and slower steps replay only the start of long traffic: (at least, as a share of all).
+# The runs with faster and slower steps replay only the start of long traffic, or the slowest stretch of a trace:
+# (at least, as a share of all).
 _SHORT_REPLAY = (400, 0.005)
 _LONG_REPLAY = (3000, 0.15)
 _REPLAYED_PER_RUNNING = 6
@@ -99,7 +102,11 @@ def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str
 
 def _shifts(scenario: Scenario, log: Log, doubt: StepDoubt, replayed: int) -> dict[str, LogRange]:
     if replayed < len(scenario.traffic):
-        scenario = replace(scenario, traffic=scenario.traffic.take(np.arange(replayed)))
+        traffic = scenario.traffic.take(np.arange(replayed))
+        if scenario.case.trace:
+            times = request_times(log, scenario.traffic)
+            traffic = scenario.traffic.stretch(heaviest_rows(times.request_latency_ms / times.output_len, replayed))
+        scenario = replace(scenario, traffic=traffic)
         log = scenario.run()
     centre = scenario.measure(log)
     ends = []
@@ -162,3 +169,9 @@ def result_ranges(
     goodput = ranges["goodput_per_s"]
     ranges["goodput_per_s"] = Range(goodput.low, min(goodput.high, ranges["requests_per_s"].high))
     return ranges
+
+
+def within_offered(ranges: dict[str, Range], results: dict[str, float]) -> dict[str, Range]:
+    """Faster steps serve no more than arrives."""
+    most = results | {"goodput_per_s": results["requests_per_s"]}
+    return ranges | {name: Range(ranges[name].low, min(ranges[name].high, most[name])) for name in RATE_METRICS}

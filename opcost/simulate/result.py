@@ -52,6 +52,10 @@ class Simulation(Estimate):
     preemptions: int
     prefix_hit_rate: float
     saturated: bool
+    # Whether the load goes on above the capacity. TTFT and request latency then only describe its start.
+    queue_grows: bool
+    # The most requests a second that the deployment serves. It is measured only where the load comes near it.
+    capacity_per_s: float | None
     # Whether no request is refused, a paced load is kept up with, and every `slo` holds.
     meets_limits: bool
     verdict: str

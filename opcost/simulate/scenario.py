@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +12,16 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.estimate.engine.handover import HANDOVER_MS, transfer_bytes_per_ms
+from opcost.estimate.engine.interface import Role
+from opcost.estimate.engine.obstacles import can_hand_over
+from opcost.estimate.engine.refusals import NONE_SERVED
+from opcost.estimate.engine.whole_prompts import over_budget
 from opcost.features.ops.declaration import Ints
 from opcost.simulate.case import SimulationCase
 from opcost.simulate.cluster import ClusterSpec, Delay, serve
 from opcost.simulate.engines import StartedEngine, prefill_case, start_engine
 from opcost.simulate.log import Log
-from opcost.simulate.metrics import measure
+from opcost.simulate.metrics import duration_s, measure
 from opcost.simulate.profile import simulator_profile
 from opcost.simulate.slo import parse_slo
 from opcost.simulate.traffic import Traffic, make_traffic
@@ -29,6 +34,7 @@ class Scenario:
     case: SimulationCase
     profile: EngineProfile
     engine: StartedEngine
+    prefiller: StartedEngine | None
     cluster: ClusterSpec
     traffic: Traffic
     refusals: dict[str, int]
@@ -39,6 +45,16 @@ class Scenario:
 
     def measure(self, log: Log) -> dict[str, float]:
         return measure(log, self.traffic, parse_slo(self.case.slo), self.total_gpus)
+
+    def count(self, log: Log) -> dict[str, Any]:
+        """The results that have no ranges."""
+        return {
+            "completed": len(self.traffic),
+            "refused": sum(self.refusals.values()),
+            "preemptions": log.preemptions,
+            "prefix_hit_rate": log.hit_tokens / float(self.traffic.input_len.sum()),
+            "duration_s": duration_s(log),
+        }
 
 
 def _beyond_cache(engine: StartedEngine, tokens: Ints) -> NDArray[np.bool_]:
@@ -60,11 +76,7 @@ def _refused(traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine |
         refused[cause] = _beyond_cache(prefiller, traffic.input_len + 1)
     rules = (prefiller or engine).rules
     if not rules.chunks_prompts:
-        cause = (
-            f"over the token budget of {rules.token_budget:,}: {engine.deployment.source.engine} does not chunk"
-            " prompts, so raise --token-budget"
-        )
-        refused[cause] = traffic.input_len > rules.token_budget
+        refused[over_budget(engine.deployment, rules.token_budget)] = traffic.input_len > rules.token_budget
     return refused
 
 
@@ -78,7 +90,7 @@ def _servable(
             refusals[cause] = count
         kept &= ~refused
     if not kept.any():
-        raise DoesNotFitError(f"no request can be served: all are {', or '.join(refusals)}.")
+        raise DoesNotFitError(f"{NONE_SERVED} {', or '.join(refusals)}.")
     return (traffic.take(np.flatnonzero(kept)) if refusals else traffic), refusals
 
 
@@ -89,21 +101,28 @@ def _transfer(engine: StartedEngine, prefiller: StartedEngine, mean_prompt: floa
     return Delay(fixed_ms=HANDOVER_MS, ms_per_token=ms_per_token)
 
 
-def prepare(context: Context, case: SimulationCase, costs: EngineCosts | None = None) -> Scenario:
-    """Start the engines and draw the traffic. `costs` stand in for the predictor's, as a calibration tries them."""
+def prepare(
+    context: Context, case: SimulationCase, costs: EngineCosts | None = None, traffic: Traffic | None = None
+) -> Scenario:
+    """Start the engines and draw the traffic. `costs` stand in for the predictor's, and `traffic` for the case's."""
     deployment = context.deployment(case)
     profile = engine_profile(context.export.sections, deployment.source)
     costs = costs or profile.costs
-    traffic = make_traffic(case)
+    traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
     shortest = int(np.min(traffic.input_len + traffic.output_len))
     if shortest > deployment.architecture.max_positions:
         limit = deployment.architecture.max_positions
         raise InputError(f"the shortest request is {shortest:,} tokens; the model's limit is {limit:,}.")
-    engine = start_engine(context, case, costs, traffic.input_len + traffic.output_len)
+    role: Role = "decode" if case.prefill_workers else "replica"
+    engine = start_engine(context, case, costs, traffic.input_len + traffic.output_len, role)
     prefiller = None
     if case.prefill_workers:
-        prefiller = start_engine(context, prefill_case(case), costs, traffic.input_len + 1)
+        prefiller = start_engine(context, prefill_case(case), costs, traffic.input_len + 1, "prefill")
+        if not can_hand_over(prefiller.deployment.layout, deployment.layout):
+            raise InputError(f"prefill_tp is {case.prefill_tp} and tp {case.tp}; one must divide the other.")
     traffic, refusals = _servable(traffic, engine, prefiller)
+    if not prefiller:
+        engine = engine.with_room_beside(int(traffic.input_len.max()))
     if engine.rules.prefix_cache:
         traffic = traffic.in_blocks_of(engine.rules.block_tokens)
     else:
@@ -127,6 +146,7 @@ def prepare(context: Context, case: SimulationCase, costs: EngineCosts | None = 
         case=case,
         profile=profile,
         engine=engine,
+        prefiller=prefiller,
         cluster=cluster,
         traffic=traffic,
         refusals=refusals,

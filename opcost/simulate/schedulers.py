@@ -123,18 +123,21 @@ class Scheduler(ABC):
             return None
         return self.waiting[0]
 
-    def _admit(self, hit_tokens: int, budget: int) -> int:
+    def _admit(self, hit_tokens: int, budget: int, seen_until_ms: float) -> int:
         """Start the first in the queue. Return the tokens that it takes from this step's budget."""
         request = self.waiting.popleft()
         self.cache.take(request)
+        is_new = not request.last_token_ms and not request.computed
+        if is_new:
+            self._log.queued_ms[request.index] += seen_until_ms - request.arrival_ms
         if request.transferred:
             request.transferred = False
             self.cache.end_prefill(request)
             self.batch.add(request)
             self._newcomers.append(request)
             return self.limits.step_width
-        if not request.last_token_ms and not request.computed:
-            self._log.hit_tokens += hit_tokens
+        if is_new:
+            self._log.cached_tokens[request.index] += hit_tokens
         request.computed = hit_tokens
         self._prefilling.append(request)
         return self._add_chunk(request, budget)
@@ -187,7 +190,7 @@ class RecomputingScheduler(Scheduler):
             if not cache.fits(batch.clock, cache.shape.sequence_bytes(request.known_tokens) - held_bytes):
                 self.full = True
                 break
-            budget -= self._admit(hit_tokens, budget)
+            budget -= self._admit(hit_tokens, budget, seen_until_ms)
         self.decodes = len(batch.requests)
 
 
@@ -244,7 +247,7 @@ class RetractingScheduler(Scheduler):
                     break
             promised_tokens += output_tokens
             self._has_long_outputs |= request.output_len > self.COUNTED_OUTPUT_TOKENS
-            budget -= self._admit(hit_tokens, budget)
+            budget -= self._admit(hit_tokens, budget, seen_until_ms)
 
     def _allowed_output(self, request: Request) -> int:
         return min(request.output_len - request.generated, self.COUNTED_OUTPUT_TOKENS)
@@ -286,7 +289,7 @@ class ReservingScheduler(Scheduler):
             if request.prompt_len - hit_tokens > budget and not request.transferred:
                 break
             self._reserved_bytes += final_bytes
-            budget -= self._admit(hit_tokens, budget)
+            budget -= self._admit(hit_tokens, budget, seen_until_ms)
         self.decodes = len(self.batch.requests)
 
     def _final_bytes(self, request: Request) -> int:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from opcost.errors import InputError, unknown_name
 
 LATENCIES = ("ttft", "tpot", "itl", "request_latency")
+# These include the wait in a queue.
+WAITING_LATENCIES = ("ttft", "request_latency")
 PERCENTILES = (50, 90, 95, 99)
 LATENCY_METRICS = tuple(
     f"{latency}{statistic}_ms" for latency in LATENCIES for statistic in ("", *(f"_p{each}" for each in PERCENTILES))
@@ -27,6 +30,14 @@ class Limit:
     @property
     def is_floor(self) -> bool:
         return self.metric in _FLOORED
+
+    @property
+    def counts_waiting(self) -> bool:
+        return latency_of(self.metric) in WAITING_LATENCIES
+
+    def is_broken_by(self, results: Mapping[str, Any]) -> bool:
+        """A queue that keeps growing breaks any limit on the wait, sooner or later."""
+        return not self.is_met(results[self.metric]) or (self.counts_waiting and bool(results.get("queue_grows")))
 
     def is_met(self, result: float) -> bool:
         return result >= self.value if self.is_floor else result <= self.value

@@ -11,9 +11,9 @@ from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import engine_profile
 from opcost.estimate.engine.description import deployment_notes
 from opcost.estimate.engine.memory import cache_layout
+from opcost.estimate.engine.refusals import Need, no_room
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.engine.step_table import StepTable, build_step_table
-from opcost.simulate.engines import too_small
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ def make_step_timer(context: Context, case: DeploymentCase) -> StepTimer:
     deployment = context.deployment(case)
     cache = cache_layout(deployment)
     if cache.pool_bytes < cache.sequence_bytes(1):
-        raise too_small(deployment, 1)
+        raise no_room(deployment, Need())
     costs = engine_profile(context.export.sections, deployment.source).costs
     table = build_step_table(context.curve_cache, deployment, costs, default_scheduler(deployment))
     return StepTimer(table, cache.tokens, tuple(deployment_notes(context.bank, deployment)))

@@ -8,20 +8,35 @@ import warnings
 import numpy as np
 import pandas as pd
 
+from opcost.errors import InputError
 from opcost.features.files.sheet import Sheet
 from opcost.features.ops.declaration import Floats
 
 _DATE_OR_CLOCK = r"\d:\d\d|\d[-/]\d+[-/]\d|\d\.\d\d?\.\d{4}|^\d{8}T\d"
 _YEAR_LAST = r"^\d\d?[-/.]\d\d?[-/.]\d{2,4}\b"
 _MS_PER_DAY = 86_400_000
-# Unix times of 2001 to 2286 have ten digits in seconds. Three more each are milli-, micro- and nanoseconds.
-_UNIX_MS_PER_UNIT = ((1e18, 1e-6), (1e15, 1e-3), (1e12, 1.0), (1e9, 1000.0))
+_MS_PER_YEAR = 365 * _MS_PER_DAY
+MS_PER_UNIT = {
+    **dict.fromkeys(("s", "sec", "secs", "seconds"), 1000.0),
+    **dict.fromkeys(("ms", "millis", "milliseconds"), 1.0),
+    "us": 1e-3,
+    "ns": 1e-6,
+}
+# The Unix times of 2014 to 2039. A number that falls among them in one unit does so in no other.
+_UNIX_MS = (1.4e12, 2.2e12)
 # The years 1982 to 2064 as a spreadsheet counts them, in days.
 _SPREADSHEET_DAYS = (30_000, 60_000)
 
 
-def read_arrivals_ms(sheet: Sheet, header: str, ms_per_unit: float) -> Floats:
-    """Times from any start. `ms_per_unit` is for numbers that do not show their unit."""
+def describe_span(span_ms: float) -> str:
+    for unit, unit_ms in (("days", _MS_PER_DAY), ("hours", 3_600_000), ("minutes", 60_000)):
+        if span_ms >= 2 * unit_ms:
+            return f"{span_ms / 1000:,.0f} s ({span_ms / unit_ms:.3g} {unit})"
+    return f"{span_ms / 1000:.3g} s"
+
+
+def read_arrivals_ms(sheet: Sheet, header: str, ms_per_unit: float | None) -> Floats:
+    """Times from any start. `ms_per_unit` is the unit that the header or the format states, if either does."""
     column = sheet.cells[header]
     if pd.api.types.is_numeric_dtype(column) or not column.head(100).astype("str").str.contains(_DATE_OR_CLOCK).any():
         times_ms = _from_numbers(sheet, header, ms_per_unit)
@@ -29,15 +44,27 @@ def read_arrivals_ms(sheet: Sheet, header: str, ms_per_unit: float) -> Floats:
         times_ms = _from_dates(sheet, header)
     if np.isnan(times_ms).any():
         raise sheet.error(np.isnan(times_ms), header, "{value} is not a time")
+    strays = np.abs(times_ms - np.median(times_ms)) > _MS_PER_YEAR
+    if strays.any():
+        raise sheet.error(strays, header, "{value} lies over a year from the other times. Correct or remove the row")
     return times_ms
 
 
-def _from_numbers(sheet: Sheet, header: str, ms_per_unit: float) -> Floats:
+def _from_numbers(sheet: Sheet, header: str, ms_per_unit: float | None) -> Floats:
     numbers = sheet.numbers(header)
     if np.isnan(numbers).any():
         return numbers
     first = numbers.min()
-    ms_per_unit = next((ms for least, ms in _UNIX_MS_PER_UNIT if least <= first < 10 * least), ms_per_unit)
+    typical = np.median(numbers)
+    unix_unit = next((ms for ms in MS_PER_UNIT.values() if _UNIX_MS[0] <= typical * ms < _UNIX_MS[1]), None)
+    # A stated unit that would put Unix times thousands of years ahead is wrong.
+    ms_per_unit = min(filter(None, (ms_per_unit, unix_unit)), default=None)
+    if ms_per_unit is None:
+        span = float(np.ptp(numbers))
+        raise InputError(
+            f"{sheet.origin}: the column '{header}' states no unit, so the trace could span"
+            f" {describe_span(1000 * span)} or {describe_span(span)}. Name it arrival_s or arrival_ms."
+        )
     if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and 0 < np.ptp(numbers) < len(numbers) / 1000:
         cause = "{value} could be seconds, or a date as a spreadsheet counts days. Write dates, or seconds from 0"
         raise sheet.error(numbers == first, header, cause)

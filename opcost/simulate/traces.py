@@ -12,16 +12,25 @@ import pandas as pd
 
 from opcost.errors import InputError
 from opcost.estimate.cases import MAX_COUNT
+from opcost.estimate.context import file_stamp
 from opcost.features.files.sheet import Sheet, header_key
 from opcost.features.files.tabular import read_sheet
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.simulate.case import MAX_REQUESTS
 from opcost.simulate.request import Prefix
-from opcost.simulate.trace_times import read_arrivals_ms
+from opcost.simulate.trace_times import MS_PER_UNIT, describe_span, read_arrivals_ms
 from opcost.simulate.traffic import Traffic
 
+_TIME_NAMES = ("arrival", "arrival_time", "arrived_at", "timestamp")
+# The formats whose time column states no unit: the columns that mark each, and its unit in milliseconds.
+_KNOWN_UNITS = (
+    ({"timestamp", "chat_id", "input_length"}, 1000.0),  # Bailian
+    ({"timestamp", "input_length", "hash_ids"}, 1.0),  # Mooncake
+    ({"timestamp", "request_tokens", "response_tokens"}, 1000.0),  # BurstGPT
+    ({"arrived_at", "num_prefill_tokens"}, 1000.0),  # Vidur
+)
 _NAMES = {
-    "arrival_s": ("arrival_ms", "arrival", "arrival_time", "arrived_at", "timestamp", "timestamp_ms", "timestamp_s"),
+    "arrival_s": (*_TIME_NAMES, *(f"{name}_{unit}" for name in _TIME_NAMES for unit in MS_PER_UNIT)),
     "input_len": (
         *("input_length", "input_tokens", "context_tokens", "contexttokens", "request_tokens", "prompt_len"),
         *("prompt_tokens", "num_prefill_tokens", "isl"),
@@ -40,7 +49,7 @@ _HASHED_TOKENS = 512
 
 def read_trace(path: Path, first: int | None = None) -> Traffic:
     """The requests in order of arrival, from time 0. `first` keeps only so many."""
-    traffic = _read(path, _stamp(path), True)
+    traffic = _read(path, file_stamp(path), True)
     if first and first > len(traffic):
         traffic = replace(traffic, notes=(*traffic.notes, f"the trace has only {len(traffic):,} requests."))
     elif first:
@@ -54,16 +63,7 @@ def read_trace(path: Path, first: int | None = None) -> Traffic:
 
 def read_lengths(path: Path) -> Traffic:
     """The length pairs of a table or a trace, with no arrivals or hashes."""
-    return _read(path, _stamp(path), False)
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    """Part of the cache key, so that an edited file is read again."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_size, status.st_mtime_ns
+    return _read(path, file_stamp(path), False)
 
 
 @lru_cache(maxsize=2)  # a search or a load curve replays one file many times
@@ -88,7 +88,9 @@ def _read(path: Path, _file_stamp: object, with_arrivals: bool) -> Traffic:
     prefixes = _prefixes(sheet, headers["hash_ids"], input_len) if "hash_ids" in headers else ()
     order = np.argsort(arrival_ms, kind="stable")
     traffic = replace(traffic, arrival_ms=arrival_ms - arrival_ms[served].min(), prefixes=prefixes)
-    return traffic.take(order[served[order]])
+    traffic = traffic.take(order[served[order]])
+    span = f"{path.name}: read {len(traffic):,} requests that span {describe_span(traffic.arrival_ms[-1])}."
+    return replace(traffic, notes=(span, *traffic.notes))
 
 
 def _require_columns(sheet: Sheet, headers: dict[str, str], with_arrivals: bool) -> None:
@@ -113,10 +115,10 @@ def _token_counts(sheet: Sheet, header: str) -> Ints:
 
 
 def _arrivals_ms(sheet: Sheet, headers: dict[str, str]) -> Floats:
-    """A bare `timestamp` counts milliseconds in Mooncake's layout, and seconds in the others."""
+    keys = set(map(header_key, sheet.cells.columns))
     key = header_key(headers["arrival_s"])
-    is_mooncake = key == "timestamp" and header_key(headers["input_len"]) == "input_length"
-    return read_arrivals_ms(sheet, headers["arrival_s"], 1 if is_mooncake or key.endswith("_ms") else 1000)
+    of_format = next((ms for columns, ms in _KNOWN_UNITS if key in columns and columns <= keys), None)
+    return read_arrivals_ms(sheet, headers["arrival_s"], MS_PER_UNIT.get(key.rpartition("_")[2], of_format))
 
 
 def _hashes(cell: object) -> list[str] | None:

@@ -46,10 +46,25 @@ class Traffic:
             front_end_ms=None if self.front_end_ms is None else self.front_end_ms[rows],
         )
 
+    def stretch(self, rows: range) -> Traffic:
+        """These requests, from time 0."""
+        if len(rows) == len(self):
+            return self
+        taken = self.take(np.arange(rows.start, rows.stop, rows.step))
+        return replace(taken, arrival_ms=taken.arrival_ms - taken.arrival_ms[0])
+
     def in_blocks_of(self, block_tokens: int) -> Traffic:
         """Only whole blocks are shared."""
         rounded = {prefix: _whole_blocks(prefix, block_tokens) for prefix in set(self.prefixes)}
         return replace(self, prefixes=[rounded[prefix] for prefix in self.prefixes])
+
+
+def heaviest_rows(weights: Floats, count: int) -> range:
+    """The `count` consecutive requests that weigh the most together."""
+    sums = np.concatenate([[0.0], np.cumsum(np.nan_to_num(weights))])
+    count = min(count, len(weights))
+    start = int(np.argmax(sums[count:] - sums[:-count]))
+    return range(start, start + count)
 
 
 def _whole_blocks(prefix: Prefix, block_tokens: int) -> Prefix:

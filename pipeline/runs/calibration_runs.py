@@ -17,14 +17,14 @@ from opcost.estimate.case_table import settings_of
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.run_columns import read_measurements
 from opcost.estimate.run_files import results_sheet
-from opcost.estimate.runs import KINDS, RunKind, parse_cases, read_case_table, report_skipped
+from opcost.estimate.runs import RunKind, parse_cases, read_case_table, report_skipped
 from opcost.features.files.results.detect import Results, read_results
 from opcost.features.files.results.record import UnusableFileError
 from opcost.features.files.sheet import Sheet
 from opcost.features.files.tabular import find_files
 from opcost.features.files.text import read_bytes
+from opcost.kinds import KINDS
 from opcost.simulate.case import SimulationCase
-from opcost.simulate.runs import SIMULATION
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
@@ -99,7 +99,7 @@ def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterato
     if times is None and sizes is None:
         return
     blank = [(math.nan, math.nan)] * len(sheet.cells)
-    rows = zip(_cases(SIMULATION, sheet, flags, path), times or blank, sizes or blank, strict=True)
+    rows = zip(_cases(KINDS["simulate"], sheet, flags, path), times or blank, sizes or blank, strict=True)
     for (place, case), time, size in rows:
         if case.draft_method:
             _logger.warning("%s: skipped, since speculative decoding would bend the costs of plain steps.", place)
@@ -116,8 +116,8 @@ def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterato
 
 def _sheet(file: _File, flags: Mapping[str, Any]) -> Sheet:
     if file.results is None:
-        return read_case_table(file.content, file.path, SIMULATION)
-    kind = SIMULATION if file.results.sweep is None else KINDS["training"]
+        return read_case_table(file.content, file.path, KINDS["simulate"])
+    kind = KINDS["simulate"] if file.results.sweep is None else KINDS["training"]
     return results_sheet(file.results, file.path, flags, settings_of(kind.case), for_calibration=True)
 
 

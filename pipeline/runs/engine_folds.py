@@ -5,17 +5,21 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from opcost.closed_loop import schedule_of
+from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import EngineCosts
 from opcost.estimate.engine.sureness import range_factors, sureness
 from opcost.estimate.runs import parse_cases
 from opcost.estimate.steady.batch import ServingBatch, prepare
-from opcost.estimate.steady.cycle import Schedule, schedule
+from opcost.estimate.steady.case_arrays import Flags
 from opcost.features.files.sheet import Sheet
 from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
+from opcost.kinds import KINDS
 from opcost.pipeline.runs.engine_fitting import Measurements, excess_range, fit_costs, to_costs, to_vector
 
 METRICS = ("tpot_ms", "ttft_ms")
@@ -26,8 +30,10 @@ _MIN_RUNS_FOR_RANGE = 40
 class EngineFit:
     """Runs with the columns of a serving case, their measurements, and the `weight` that each has in a fit."""
 
-    def __init__(self, batch: ServingBatch, runs: pd.DataFrame) -> None:
+    def __init__(self, context: Context, batch: ServingBatch, cases: list[ServingCase], runs: pd.DataFrame) -> None:
         self.runs = runs
+        self._context = context
+        self._cases = cases
         self._batch = batch
         self._group, self._engines = pd.factorize(runs.engine, sort=True)
         self._measured = Measurements(
@@ -49,25 +55,29 @@ class EngineFit:
         steps = progress(values, len(values), f"Leaving each {column} out")
         return {value: self.vectors(self.runs[column] != value) for value in steps}
 
-    def predict(self, vectors: Floats | None, prefix: str = "") -> pd.DataFrame:
-        """Every run, with the ops' own log half-width. Without `vectors`, the costs are the defaults."""
+    def predict(self, vectors: Floats | None, prefix: str = "", wanted: Flags | bool = True) -> pd.DataFrame:
+        """The `wanted` runs, with the ops' own log half-width. Without `vectors`, the costs are the defaults."""
         costs = EngineCosts() if vectors is None else to_costs(vectors[self._group])
-        result: Schedule = schedule(self._batch.stack, self._batch.work, costs)
+        result = schedule_of(self._context, self._batch, self._cases.__getitem__, costs, wanted)
         width = sureness(self._batch.stack, [result.cycle.mixed, result.cycle.decode]).log_width
         columns = {"tpot_ms": result.tpot_ms, "ttft_ms": result.ttft_ms, "op_width": width}
-        return pd.DataFrame(columns, index=self.runs.index).add_prefix(prefix)
+        return pd.DataFrame(columns, index=self.runs.index).add_prefix(prefix)[np.broadcast_to(wanted, len(width))]
 
     def predict_unseen(self, column: str, vectors: dict[str, Floats]) -> pd.DataFrame:
         """The runs of each of a column's values, from the vectors fitted without them."""
-        return pd.concat([self.predict(each)[self.runs[column] == value] for value, each in vectors.items()])
+        values = self.runs[column].to_numpy()
+        return pd.concat([self.predict(each, wanted=values == value) for value, each in vectors.items()])
 
 
 def prepare_fit(context: Context, runs: pd.DataFrame) -> tuple[EngineFit | None, pd.DataFrame]:
     """Return the fit to the runs that have an answer, and the others with their `error`."""
     settings = runs.drop(columns=["weight", "family", "origin"], errors="ignore")
-    batch, failures = prepare(context, parse_cases("serving", Sheet("measured runs", settings), {}))
+    cases = parse_cases(KINDS["serving"], Sheet("measured runs", settings), {})
+    batch, failures = prepare(context, cases)
     unanswered = runs.iloc[list(failures)].assign(error=[str(failure) for failure in failures.values()])
-    return (EngineFit(batch, runs.iloc[batch.positions]) if batch else None), unanswered
+    if batch is None:
+        return None, unanswered
+    return EngineFit(context, batch, [cases[each] for each in batch.positions], runs.iloc[batch.positions]), unanswered
 
 
 def engine_ranges(scored: pd.DataFrame, engine: str) -> dict[str, Any]:

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from opcost.architectures.loading import load_architecture
+from opcost.estimate.cases import DeploymentCase
+from opcost.estimate.engine.deploy import deploy
+from opcost.estimate.engine.obstacles import obstacle
+from opcost.features.gpus import find_gpu
 
 # Runs that share an architecture or a lineage are left out together.
 _FAMILIES = {
@@ -72,6 +81,17 @@ def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def _ep_that_starts(run: Mapping[Any, Any]) -> int:
+    """A run did happen. Where its engine refuses the stated slices of the experts, it must have kept them whole."""
+    stated = DeploymentCase(**{field.name: run[field.name] for field in fields(DeploymentCase) if field.name in run})
+    spread = replace(stated, ep=stated.tp * stated.attention_dp)
+    architecture = load_architecture(stated.model)
+    for case in (stated, spread) if architecture.experts else ():
+        if not obstacle(deploy(architecture, find_gpu(case.gpu), case)):
+            return case.ep
+    return stated.ep
+
+
 def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
     """Return the runs with prefill and decode together, and the rows left after each rule."""
     raw = pd.read_csv(path)
@@ -101,7 +121,8 @@ def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
     runs = runs[~runs[["measured_ttft_ms", "measured_tpot_ms"]].round(2).duplicated()]
     left["first of equal measurements"] = len(runs)
     counts = ["concurrency", "input_len", "output_len", "tp", "attention_dp", "ep"]
-    return runs.astype(dict.fromkeys(counts, int)).reset_index(drop=True), left
+    runs = runs.astype(dict.fromkeys(counts, int)).reset_index(drop=True)
+    return runs.assign(ep=[_ep_that_starts(run) for run in runs.to_dict("records")]), left
 
 
 def clean_disaggregated_runs(path: Path) -> pd.DataFrame:

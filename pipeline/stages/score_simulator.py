@@ -14,13 +14,13 @@ from opcost.estimate.context import Context
 from opcost.estimate.runs import parse_cases
 from opcost.features.files.sheet import Sheet
 from opcost.features.progress import progress
+from opcost.kinds import KINDS
 from opcost.models.export import Export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.runs.simulator_fitting import METRICS, SimulatedRun, fit_front_end, simulate_run, with_ranges
 from opcost.pipeline.workspace import Workspace, read_json, write_json
 from opcost.simulate.profile import SECTION, SimulatorProfile
-from opcost.simulate.runs import SIMULATION
 
 RUNS_FOLDER = Path(str(resources.files("opcost.runs")))
 _FILES = ("traffic.csv", "traffic_other_gpus.csv")
@@ -39,7 +39,7 @@ def _simulate_all(export: Export, runs: pd.DataFrame, engines_without: dict[str,
     """`engines_without` has, for an origin that informed the engines' costs, the costs fitted without it."""
     contexts = {origin: Context(export.with_sections(engines=engines)) for origin, engines in engines_without.items()}
     usual = Context(export)
-    cases = parse_cases(SIMULATION, Sheet("measured runs", runs), {}, RUNS_FOLDER)
+    cases = parse_cases(KINDS["simulate"], Sheet("measured runs", runs), {}, RUNS_FOLDER)
     simulated = []
     for case, row in progress(zip(cases, runs.to_dict("records"), strict=True), len(cases), "Simulating measured runs"):
         measured = {metric: row[f"measured_{metric}"] for metric in METRICS}

@@ -20,6 +20,7 @@ from opcost.estimate.training.costs import FITTED_SECTION, TrainingCosts
 from opcost.estimate.training.estimate import estimate_with, resolve
 from opcost.features.files.sheet import Sheet
 from opcost.features.progress import progress
+from opcost.kinds import KINDS
 from opcost.models.export import read_export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
@@ -62,7 +63,7 @@ def _answers(context: Context, cases: Sequence[TrainingCase], costs: Sequence[Tr
 
 def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[TrainingCosts, dict[str, pd.DataFrame]]:
     """Return the fit to all runs, and by split each run with its estimate."""
-    cases = parse_cases("training", Sheet("runs", runs), {}, RUNS_FOLDER)
+    cases = parse_cases(KINDS["training"], Sheet("runs", runs), {}, RUNS_FOLDER)
     measured = TrainingRuns(context, cases, *(runs[name].to_numpy() for name in _MEASURED))
     origins = runs.origin.to_numpy(dtype=str)
     models = np.array([_model_group(context, case) for case in cases])
@@ -112,8 +113,9 @@ def run(config: Config, workspace: Workspace) -> None:
             rows.to_csv(folder / f"{split}.csv", index=False, float_format="%.6g")
     write_json(folder / "sections.json", sections)
 
-    sheet = read_runs(SWEEP_FILE, SWEEP_FLAGS, "training")
-    cases = parse_cases("training", sheet, SWEEP_FLAGS)
-    sweep = join_answers(sheet.cells, estimate_cases(Context(export.with_sections(**sections)), "training", cases))
+    kind = KINDS["training"]
+    sheet = read_runs(SWEEP_FILE, SWEEP_FLAGS, kind)
+    cases = parse_cases(kind, sheet, SWEEP_FLAGS)
+    sweep = join_answers(sheet.cells, estimate_cases(Context(export.with_sections(**sections)), kind, cases))
     workspace.write_metrics("training", {"sweep_in_sample": run_errors(sweep, _METRICS), **metrics})
     workspace.write_plot_data("training_sweep", sweep[["micro_batch", "seq_len", *_MEASURED, *_METRICS]])

@@ -74,6 +74,11 @@ def test_a_traces_hashes_give_its_hits(shipped, tmp_path):
         ("arrival_s,input_len\n0,5\n", "no column gives output_len"),
         ("arrival_s,input_len,output_len\n0,5,5\n1,,5\n", "row 3"),
         ("arrival_s,input_len,output_len\n0,5,0\n", "no row has"),
+        ("timestamp,prompt_tokens,completion_tokens\n0,5,5\n20000,5,5\n", "could span 20,000 s .* or 20 s"),
+        ("timestamp,input_length,output_length\n0,5,5\n19.5,5,5\n", "states no unit"),
+        ("arrival_time,input_len,output_len\n0,5,5\n20,5,5\n", "Name it arrival_s or arrival_ms"),
+        ("timestamp,isl,osl\n1740000000,5,5\n0,5,5\n1740000020,5,5\n", "row 3.*over a year from the other"),
+        ("timestamp,isl,osl\n2025-01-01 10:00,5,5\n1970-01-01 00:00,5,5\n2025-01-01 10:01,5,5\n", "row 3.*a year"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 23:59:00,5,5\n02/02/2024 00:01:00,5,5\n", "month"),
     ],
 )
@@ -81,3 +86,19 @@ def test_an_unusable_trace_names_its_cause(tmp_path, text, cause):
     (tmp_path / "trace.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
         traffic(trace=tmp_path / "trace.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "last"),
+    [
+        ("arrival_s", 7, 27),
+        ("Timestamp (ms)", 0, 20_000),
+        ("arrival_time_us", 0, 20_000_000),
+        ("timestamp", 1_740_000_000, 1_740_000_020),
+        ("timestamp", 1_740_000_000_000, 1_740_000_020_000),
+    ],
+)
+def test_a_unit_comes_from_the_header_or_from_unix_times_and_the_span_is_told(shipped, tmp_path, header, first, last):
+    (tmp_path / "t.csv").write_text(f"{header},input_length,output_length\n{first},5,5\n{last},5,5\n")
+    result = shipped.simulate("Llama-3.1-8B", gpu="h100", trace=tmp_path / "t.csv")
+    assert "t.csv: read 2 requests that span 20 s." in result.notes

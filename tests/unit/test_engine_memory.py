@@ -135,9 +135,9 @@ def test_sglangs_defaults_follow_the_gpu_the_version_and_the_attention_groups():
 
 
 @pytest.mark.parametrize("gpu", ["b60", "mi300x"])
-def test_tensorrt_llm_is_refused_on_other_vendors_gpus(gpu):
+def test_tensorrt_llm_is_refused_on_other_vendors_gpus(shipped, gpu):
     with pytest.raises(InputError, match=f"only on NVIDIA GPUs, and {gpu} is not one. Use vllm or sglang"):
-        deployed("Qwen3-8B", gpu, engine="trtllm")
+        shipped.step("Qwen3-8B", gpu=gpu, engine="trtllm")
 
 
 @pytest.mark.parametrize(("version", "used"), [("banana", "defaults of vLLM 0.31"), ("9.0", "defaults of 0.35")])

@@ -12,7 +12,7 @@ from opcost import InputError
 from opcost.estimate.runs import measured_columns, parse_cases, read_runs
 from opcost.features.gpus import find_gpu
 from opcost.features.op_rows import TableDefaults, read_op_table
-from opcost.simulate.runs import SIMULATION
+from opcost.kinds import KINDS
 from opcost.simulate.traces import read_trace
 
 RESULTS = Path(__file__).parents[1] / "fixtures" / "results"
@@ -47,7 +47,7 @@ def text_of(name):
 
 @pytest.fixture
 def read(tmp_path):
-    def read_content(content, kind=SIMULATION, flags=FLAGS):
+    def read_content(content, kind=KINDS["simulate"], flags=FLAGS):
         path = tmp_path / "result.txt"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         sheet = read_runs(path, flags, kind)
@@ -247,7 +247,7 @@ def read_as_users_would(path):
     if path.name.startswith(("nccl", "triton")):
         column = "cuBLAS" if path.name.startswith("triton") else None
         return read_op_table(path, TableDefaults(gpu=find_gpu("h100"), column=column))
-    return [read_runs(path, FLAGS, kind) for kind in ("serving", SIMULATION)]
+    return [read_runs(path, FLAGS, kind) for kind in (KINDS["serving"], KINDS["simulate"])]
 
 
 @pytest.mark.parametrize("name", [*sorted(path.name for path in RESULTS.iterdir() if path.suffix != ".md"), *TRACES])

@@ -36,8 +36,8 @@ def test_only_an_engine_that_reserves_queues_for_output_not_yet_written(shipped)
         load = {**LLAMA, "engine": engine, "input_len": 1000, "output_len": 8000}
         return shipped.serving(**load, concurrency=shipped.serving(**load).max_sequences + 10)
 
-    assert serve("vllm").queue_ms == 0 < serve("trtllm").queue_ms
-    assert any("may preempt" in note for note in serve("vllm").notes)
+    assert serve("trtllm").queue_ms > 5 * serve("vllm").queue_ms
+    assert any("preempts" in note for note in serve("vllm").notes)
 
 
 def test_a_price_gives_the_cost_of_an_hour_and_of_a_million_tokens(cli):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from opcost.architectures.layers import Architecture
 from opcost.architectures.matrices import Module
 from opcost.architectures.weight_formats import ALL_BF16, Mix
-from opcost.errors import InputError
 from opcost.estimate.cases import CACHE_DTYPES, WEIGHT_DTYPES, DeploymentCase, checked_dtype
 from opcost.estimate.engine.interface import Engine
 from opcost.estimate.engine.rules import ENGINE_RULES
@@ -81,9 +80,6 @@ def deploy(architecture: Architecture, gpu: Gpu, case: DeploymentCase) -> Deploy
         version = version.removeprefix("v")
     source = Source(gpu, engine_name(case.engine), version)
     engine = ENGINE_RULES[source.engine]
-    if not engine.runs_on(gpu):
-        able = " or ".join(name for name, other in ENGINE_RULES.items() if other.runs_on(gpu))
-        raise InputError(f"{engine.title} runs only on NVIDIA GPUs, and {gpu.name} is not one. Use {able}.")
     notes = [*architecture.assumptions, *_version_notes(engine, version)]
     formats = _choose_formats(architecture, gpu, engine, case, notes)
     if layout.pp > 1 or layout.attention_dp > 1:

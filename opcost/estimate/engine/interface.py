@@ -12,14 +12,19 @@ import numpy as np
 from opcost.architectures.attention import CompressedAttention
 from opcost.architectures.cache_use import CacheFormat, CacheUse
 from opcost.architectures.layers import Architecture
+from opcost.architectures.weight_formats import WeightFormat
 from opcost.estimate.engine.weights import Tiles, loaded_bytes
 from opcost.estimate.engine.working_memory import CONTEXT_BYTES, activation_bytes, communication_bytes
-from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.deployment import Deployment, Layout
 from opcost.features.engines import NEWEST, release
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
 NO_SEQUENCE_LIMIT = 2**31
+# A replica does both prefill and decode.
+Role = Literal["replica", "prefill", "decode"]
+# The tensor cores need a scale to cover at least this many inputs.
+FINEST_GROUP = 32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +86,18 @@ class Engine(ABC):
 
     def runs_on(self, gpu: Gpu) -> bool:
         return True
+
+    @abstractmethod
+    def has_kernels(self, deployment: Deployment, dtype: str) -> bool:
+        """Whether it can run weights of this dtype on the generation of NVIDIA GPU that the deployment has."""
+
+    @abstractmethod
+    def layout_obstacle(self, layout: Layout, role: Role) -> str | None:
+        """Why it cannot run a worker of this layout in this role, if it cannot."""
+
+    def expert_group(self, deployment: Deployment, stored: WeightFormat) -> int:
+        """A GPU's slice of an expert must be a multiple of this. Some releases repeat scales on a finer grid."""
+        return stored.group
 
     @abstractmethod
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:

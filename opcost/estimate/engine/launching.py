@@ -1,4 +1,4 @@
-"""What every engine states about starting it: what it cannot run, and the commands for its workers and router."""
+"""What every engine states about starting it: the commands for its workers and router."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar
 
+from opcost.estimate.engine.interface import Role
 from opcost.estimate.engine.rules import ENGINE_RULES
 from opcost.estimate.forward.deployment import Deployment
 
-# A replica does both prefill and decode.
-Role = Literal["replica", "prefill", "decode"]
 # A flag with the value None or False is left out; one with True stands alone.
 Flags = Mapping[str, object]
 
 FRONT_PORT = 8000
 # An EAGLE drafter is a checkpoint of its own, which only the user can name.
 DRAFTER_PLACEHOLDER = "YOUR_EAGLE3_CHECKPOINT"
-_FP8_BLOCK = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +59,6 @@ class Launcher(ABC):
     checked_against: ClassVar[str]
     # The formats that the engine can make from a 16-bit checkpoint as it loads.
     quantizes_to: ClassVar[tuple[str, ...]] = ()
-
-    @abstractmethod
-    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
-        """Why the engine cannot run this deployment in this role, if it cannot."""
 
     @abstractmethod
     def worker(self, settings: Settings, context_len: int, address: Address) -> Launch: ...
@@ -118,17 +112,3 @@ def cache_dtype(deployment: Deployment, names: Mapping[str, str]) -> str | None:
 
 def nodes_of(deployment: Deployment) -> int:
     return -(-deployment.layout.gpus // int(deployment.gpu.gpus_per_node))
-
-
-def splits_an_fp8_block(deployment: Deployment) -> str | None:
-    """Each GPU's slice of an expert must be whole blocks, since a block shares one scale."""
-    experts = deployment.architecture.experts
-    ways = deployment.layout.expert_tp
-    if (
-        experts
-        and deployment.formats.weights == "fp8_block"
-        and ways > 1
-        and experts.expert.width % (ways * _FP8_BLOCK)
-    ):
-        return f"cannot split block-fp8 experts of width {experts.expert.width} over {ways} GPUs; raise --ep"
-    return None

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from opcost.architectures.cache_use import CacheFormat, CacheUse
-from opcost.architectures.layers import Architecture
-from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.engine.interface import Limits, free_bytes, stage_use
 from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
 from opcost.estimate.engine.working_memory import activation_bytes
-from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
+from opcost.estimate.forward.deployment import Deployment
 from opcost.features.ops.declaration import Floats
 
 GB = 1e9
-_MAX_SUGGESTED_GPUS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +91,18 @@ class CacheLayout:
         return CacheUse(self.full_bytes_per_token, self.windows, self.state_bytes).sequence_bytes(tokens)
 
 
+def limits_of(
+    deployment: Deployment, token_budget: int | None, max_seqs: int | None, memory_fraction: float | None
+) -> Limits:
+    """Of one case. None takes the engine's default."""
+    defaults = default_scheduler(deployment, max_seqs)
+    return Limits(
+        step_tokens=np.array([token_budget or defaults.token_budget], dtype=float),
+        max_seqs=np.array([defaults.max_seqs], dtype=float),
+        memory_fraction=np.array([memory_fraction or defaults.memory_fraction]),
+    )
+
+
 def cache_layout(
     deployment: Deployment,
     token_budget: int | None = None,
@@ -107,12 +115,7 @@ def cache_layout(
     A separate pool for windows holds more sequences if their `mean_tokens` do not fill the window.
     """
     lengths = np.array([mean_tokens or deployment.architecture.max_positions], dtype=float)
-    defaults = default_scheduler(deployment, max_seqs)
-    limits = Limits(
-        step_tokens=np.array([token_budget or defaults.token_budget], dtype=float),
-        max_seqs=np.array([defaults.max_seqs], dtype=float),
-        memory_fraction=np.array([memory_fraction or defaults.memory_fraction]),
-    )
+    limits = limits_of(deployment, token_budget, max_seqs, memory_fraction)
     memory = footprint(deployment, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
     pools = ENGINE_RULES[deployment.source.engine].pools(deployment, limits, np.maximum(memory.cache_pool, 0), lengths)
     return CacheLayout(
@@ -122,35 +125,4 @@ def cache_layout(
         state_bytes=pools.use.state_bytes,
         max_sequences=int(pools.max_sequences[0]),
         tokens=int(pools.tokens[0]),
-    )
-
-
-def layouts_of(architecture: Architecture, gpus: int, gpus_per_node: float) -> Iterator[Layout]:
-    """Valid tensor and pipeline layouts of exactly this many GPUs, those with the least pipelining first."""
-    for tp in range(min(gpus, max(8, int(gpus_per_node))), 0, -1):
-        layout = Layout(tp=tp, pp=gpus // tp)
-        try:
-            check_layout(architecture, layout)
-        except InputError:
-            continue
-        if gpus % tp == 0:
-            yield layout
-
-
-def does_not_fit(deployment: Deployment, room_bytes: Callable[[Deployment], float], what: str) -> DoesNotFitError:
-    """Explain a shortfall. `room_bytes` is what a deployment has to spare once `what` is in memory."""
-    gpu = deployment.gpu
-    architecture = deployment.architecture
-    counts = (2**power for power in range(_MAX_SUGGESTED_GPUS.bit_length()))
-    layouts = (layout for gpus in counts for layout in layouts_of(architecture, gpus, gpu.gpus_per_node))
-    fitting = next((layout for layout in layouts if room_bytes(replace(deployment, layout=layout)) >= 0), None)
-    remedy = f"No layout of up to {_MAX_SUGGESTED_GPUS} GPUs fits."
-    if fitting:
-        flags = f"--tp {fitting.tp}" + (f" --pp {fitting.pp}" if fitting.pp > 1 else "")
-        remedy = f"The smallest layout that fits is {flags} ({fitting.gpus} GPU{'s' if fitting.gpus > 1 else ''})."
-    return DoesNotFitError(
-        f"{architecture.name} does not fit in memory on {deployment.layout.gpus} x {gpu.name}: each GPU needs"
-        f" {(gpu.memory_bytes - room_bytes(deployment)) / GB:,.1f} GB ({weight_bytes(deployment) / GB:,.1f} GB of"
-        f" {deployment.formats.weights} weights, {what}, activations and the engine's reserve) and has"
-        f" {gpu.memory_bytes / GB:,.1f} GB. {remedy}"
     )

@@ -113,6 +113,9 @@ def _within_window(bank: OpBank, source: Source, shape: Shape) -> Latency:
 def call_shape(call: Call, first: Floats, second: Floats | None = None) -> Shape:
     op = OPS[call.op]
     fixed = dict(call.fixed)
+    # Powers of whole numbers would overflow.
+    first = first.astype(float)
+    second = None if second is None else second.astype(float)
     if second is not None and len(op.sizes) == 1 and call.part == "prefill_attention":
         first = first * second
     sizes = dict(zip(op.sizes, (first * call.scale, second), strict=False))

@@ -11,10 +11,12 @@ import numpy as np
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.cases import ServingCase
 from opcost.estimate.engine.interface import Limits
-from opcost.estimate.engine.memory import cache_room, does_not_fit
+from opcost.estimate.engine.memory import cache_room
+from opcost.estimate.engine.refusals import NONE_SERVED, Need, no_room
 from opcost.estimate.engine.rules import default_scheduler
+from opcost.estimate.engine.whole_prompts import over_budget
 from opcost.estimate.forward.deployment import Deployment, check_length
-from opcost.estimate.steady.case_arrays import CaseArrays
+from opcost.estimate.steady.case_arrays import CaseArrays, Flags
 from opcost.estimate.steady.cycle import Workload
 from opcost.features.ops.declaration import Floats, Ints
 
@@ -79,6 +81,8 @@ class Admission(CaseArrays):
     total_gpus: Ints
     cache_tokens: Floats  # as the engine logs them
     max_sequences: Floats  # that the cache holds, over all attention groups
+    # Whether the engine starts more sequences than the cache holds at their full length.
+    may_preempt: Flags
 
 
 def admit(deployment: Deployment, loads: Loads) -> Admission:
@@ -132,6 +136,7 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         total_gpus=np.full(count, layout.gpus),
         cache_tokens=np.full(count, room.tokens),
         max_sequences=room.sequences * layout.attention_dp,
+        may_preempt=np.round(work.admitted) > room.sequences,
     )
 
 
@@ -143,11 +148,11 @@ def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
         check_length(deployment.architecture, "input_len + output_len", tokens)
     except InputError as error:
         return error
-
-    def room_bytes(candidate: Deployment) -> float:
-        admission = admit(candidate, Loads.of(candidate, [case]))
-        spare_bytes = float(admission.memory.cache_pool[0] - admission.memory.per_sequence[0])
-        # A pool with bytes to spare may still lack a slot for the recurrent state.
-        return spare_bytes if admission.max_sequences[0] else min(spare_bytes, -1)
-
-    return does_not_fit(deployment, room_bytes, f"the cache of one {tokens:,}-token sequence")
+    scheduler = default_scheduler(deployment)
+    token_budget = case.token_budget
+    if not scheduler.chunks_prompts:
+        if token_budget and token_budget < case.input_len:
+            return DoesNotFitError(f"{NONE_SERVED} {over_budget(deployment, token_budget)}.")
+        token_budget = max(token_budget or scheduler.token_budget, case.input_len)
+    need = Need(tokens=tokens, token_budget=token_budget, max_seqs=case.max_seqs, memory_fraction=case.memory_fraction)
+    return no_room(deployment, need)

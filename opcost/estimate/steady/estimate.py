@@ -9,12 +9,13 @@ from opcost.estimate.context import Context
 from opcost.estimate.engine.description import deployment_inputs, deployment_notes
 from opcost.estimate.engine.memory import GB
 from opcost.estimate.engine.step_time import StepLoad, read_tables
-from opcost.estimate.engine.sureness import bound_ms, sureness
+from opcost.estimate.engine.sureness import Sureness, bound_ms, sureness
+from opcost.estimate.engine.whole_prompts import raised_budget_note, roomy_budget
 from opcost.estimate.forward.calls import PARTS, forward_calls
 from opcost.estimate.forward.curves import BASIS
 from opcost.estimate.results import Part, Range, ServingEstimate
-from opcost.estimate.steady.batch import ServingBatch, prepare
-from opcost.estimate.steady.cycle import Cycle, Schedule, schedule
+from opcost.estimate.steady.batch import ServingBatch
+from opcost.estimate.steady.cycle import Cycle, Schedule
 from opcost.estimate.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis
@@ -40,14 +41,13 @@ def _bounds(batch: ServingBatch, cycle: Cycle) -> Bounds:
     return Bounds(ttft_ms=bound_ms(batch.stack, alone), tpot_ms=bound_ms(batch.stack, cycle.decode.load))
 
 
-def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
+def evaluate(batch: ServingBatch, result: Schedule, sure: Sureness | None = None) -> dict[str, Floats]:
     """One array per result column. `basis` holds numbers of `Basis`."""
     admission = batch.admission
     loads = admission.loads
     work = admission.work
     memory = admission.memory
-    result = schedule(batch.stack, work, batch.costs)
-    sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
+    sure = sure or sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
     in_system = loads.active_clients * result.busy_share
     served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
     metrics = ranged_metrics(
@@ -74,7 +74,7 @@ def evaluate(batch: ServingBatch) -> tuple[dict[str, Floats], Schedule]:
     }
     if not np.isnan(loads.gpu_price).all():
         columns |= _cost_columns(loads.gpu_price * admission.total_gpus, metrics)
-    return columns, result
+    return columns
 
 
 def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
@@ -91,6 +91,14 @@ def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
     return tuple(parts)
 
 
+def _token_budget(batch: ServingBatch) -> int:
+    """The one that the estimate holds for."""
+    work = batch.work
+    if work.chunks_prompts[0]:
+        return int(work.token_budget[0])
+    return roomy_budget(int(work.token_budget[0]), int(work.input_len[0]), work.running[0] - 1)
+
+
 def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
     admission = batch.admission
     work = batch.work
@@ -98,35 +106,28 @@ def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
     started = round(clients * work.admitted[0] / work.clients[0])
     whole = int(admission.max_sequences[0])
     notes = []
-    if started > whole:
-        rest = "the rest queue, which TTFT includes" if started < clients else "none queues"
+    if admission.may_preempt[0]:
         notes.append(
-            f"the KV cache holds {whole:,} of the {clients:,} requests at full length. The engine starts {started:,}"
-            f" and may preempt some, which the estimate leaves out; {rest}. `opcost simulate` counts preemptions."
+            f"the KV cache holds {whole:,} of the {clients:,} requests at full length, so the engine preempts some."
+            " The closed form does not hold there, and the latencies are simulated."
         )
     elif started < clients:
         cause = "the KV cache holds" if started == whole else "the engine's sequence cap allows"
         notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
     launching_share = cycle.mixed.summed_parts["host"][0] / cycle.ms[0]
-    if started > 1 and launching_share > _NOTABLE_SHARE:
+    if started > 1 and not admission.may_preempt[0] and launching_share > _NOTABLE_SHARE:
         notes.append(
             f"the GPU waits {launching_share:.0%} of the time while the host launches steps with prompts. Requests of"
             " exactly equal length share those steps and run faster: `opcost simulate` takes the lengths' spread."
         )
-    if not work.chunks_prompts[0] and work.input_len[0] > work.token_budget[0]:
-        notes.append(
-            f"this engine refuses a prompt longer than its token budget of {work.token_budget[0]:,.0f}."
-            " The estimate assumes that you raise the budget to the prompt's length."
-        )
+    if (token_budget := _token_budget(batch)) > work.token_budget[0]:
+        notes.append(raised_budget_note(batch.deployments[0], int(work.token_budget[0]), token_budget))
     return notes
 
 
-def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
-    """One case is a batch of one, so that it gets the very numbers that a table of cases or a plan does."""
-    batch, failures = prepare(context, [case])
-    if batch is None:
-        raise failures[0]
-    columns, result = evaluate(batch)
+def describe(context: Context, case: ServingCase, batch: ServingBatch, result: Schedule) -> ServingEstimate:
+    """Of a batch that holds this one case."""
+    columns = evaluate(batch, result)
     values = {name: float(column[0]) for name, column in columns.items()}
     loads = batch.admission.loads
     memory = batch.admission.memory
@@ -135,7 +136,7 @@ def estimate_serving(context: Context, case: ServingCase) -> ServingEstimate:
         "concurrency": int(case.concurrency),
         "input_len": int(case.input_len),
         "output_len": int(case.output_len),
-        "token_budget": int(loads.token_budget[0]),
+        "token_budget": _token_budget(batch),
         "max_seqs": int(loads.max_seqs[0]),
         "memory_fraction": float(loads.memory_fraction[0]),
     }

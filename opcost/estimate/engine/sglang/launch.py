@@ -12,20 +12,17 @@ from opcost.estimate.engine.launching import (
     Flags,
     Launch,
     Launcher,
-    Role,
     Settings,
     cache_dtype,
     checkpoint,
     flag_words,
     nodes_of,
-    splits_an_fp8_block,
 )
 from opcost.estimate.engine.rules import default_scheduler
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.engines import is_before
 
 _ALGORITHMS = {"eagle": "EAGLE3", "mtp": "NEXTN", "ngram": "NGRAM"}
-_OLDEST_SM = 75
 _RENDEZVOUS_PORT = 20000
 
 
@@ -61,13 +58,6 @@ def _speculation(settings: Settings) -> Flags:
 class SglangLauncher(Launcher):
     checked_against = "SGLang 1.0.1, or 0.5.14 with an --engine-version below 1.0"
     quantizes_to = ("fp8",)
-
-    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
-        if 0 < deployment.gpu.sm_version < _OLDEST_SM:
-            return f"has no kernels for {deployment.gpu.name}"
-        if role == "decode" and deployment.layout.pp > 1:
-            return "pipelines only the prefill side of separate workers"
-        return splits_an_fp8_block(deployment)
 
     def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
         """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""

@@ -15,10 +15,13 @@ from opcost.architectures.attention import CompressedAttention, LatentAttention
 from opcost.architectures.cache_use import CacheFormat, CacheUse
 from opcost.architectures.layers import Architecture
 from opcost.architectures.recurrent import DeltaAttention, GatedDeltaNet
+from opcost.architectures.weight_formats import WeightFormat
 from opcost.estimate.engine.interface import (
+    FINEST_GROUP,
     Engine,
     Limits,
     Pools,
+    Role,
     Scheduler,
     free_bytes,
     single_pool,
@@ -27,7 +30,7 @@ from opcost.estimate.engine.interface import (
 )
 from opcost.estimate.engine.weights import Tiles
 from opcost.estimate.engine.working_memory import CONTEXT_BYTES, MIB, communication_bytes
-from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.deployment import Deployment, Layout
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
@@ -77,6 +80,21 @@ class Sglang(Engine):
     title = "SGLang"
     assumed_version = "0.5.20"
     newest_version = "1.0.1"
+
+    def has_kernels(self, deployment: Deployment, dtype: str) -> bool:
+        if dtype == "nvfp4" and self.is_before(deployment, "0.5.13"):
+            return deployment.gpu.sm_version >= 100
+        return deployment.gpu.sm_version >= (75 if dtype in ("bf16", "int4", "int8") else 80)
+
+    def layout_obstacle(self, layout: Layout, role: Role) -> str | None:
+        return "pipelines only the prefill side of separate workers" if role == "decode" and layout.pp > 1 else None
+
+    def expert_group(self, deployment: Deployment, stored: WeightFormat) -> int:
+        if stored.dtype == "fp8_block" and deployment.gpu.vendor == "amd" and not self.is_before(deployment, "0.5.11"):
+            return 1  # AITER's experts are padded to whole blocks
+        if stored.dtype == "fp8_block" and self.is_before(deployment, "1.0"):
+            return stored.group
+        return min(stored.group, FINEST_GROUP)
 
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         layout = deployment.layout

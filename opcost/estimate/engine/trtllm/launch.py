@@ -5,7 +5,6 @@ Releases before 1.3 have fewer flags, and get those settings in the config file.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 from opcost.architectures.attention import Attention
@@ -16,25 +15,14 @@ from opcost.estimate.engine.launching import (
     Address,
     Launch,
     Launcher,
-    Role,
     Settings,
     checkpoint,
     flag_words,
     nodes_of,
-    splits_an_fp8_block,
 )
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.engines import is_before
 
-# The first and last SM versions with kernels for each format. Hopper runs MXFP4 experts weight-only.
-_SM_VERSIONS = {
-    "bf16": (80, math.inf),
-    "fp8": (89, math.inf),
-    "fp8_block": (90, 103),
-    "nvfp4": (100, math.inf),
-    "mxfp4": (90, math.inf),
-    "int4": (80, 103),
-}
 # Families whose layers come in equal groups: some with a window, then one without.
 _FULL_LAYER_COMES_LAST = ("gpt_oss", "gemma2", "gemma3", "cohere2")
 
@@ -103,16 +91,6 @@ def _servers(addresses: Sequence[Address]) -> dict[str, object]:
 
 class TrtllmLauncher(Launcher):
     checked_against = "TensorRT-LLM 1.3"
-
-    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
-        gpu = deployment.gpu
-        weights = deployment.formats.weights
-        first, last = _SM_VERSIONS.get(weights, (math.inf, math.inf))
-        if gpu.sm_version and not first <= gpu.sm_version <= last:
-            return f"has no {weights} kernels for {gpu.name}"
-        if deployment.layout.attention_dp > 1 and deployment.layout.tp > 1:
-            return "gives each attention group a single GPU"
-        return splits_an_fp8_block(deployment)
 
     def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
         deployment = settings.deployment

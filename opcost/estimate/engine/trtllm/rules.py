@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import inf
+
 import numpy as np
 
 from opcost.architectures.cache_use import CacheFormat
@@ -9,6 +11,7 @@ from opcost.estimate.engine.interface import (
     Engine,
     Limits,
     Pools,
+    Role,
     Scheduler,
     free_bytes,
     single_pool,
@@ -16,12 +19,21 @@ from opcost.estimate.engine.interface import (
     stage_use,
 )
 from opcost.estimate.engine.weights import Tiles
-from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.deployment import Deployment, Layout
 from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats
 
 # With `cuda_graph_config.enable_padding`, which NVIDIA's recipes and our launch commands set.
 _GRAPH_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 2049, 64))
+# The first and last SM versions with kernels for each format. Hopper runs MXFP4 experts weight-only.
+_SM_VERSIONS = {
+    "bf16": (80, inf),
+    "fp8": (89, inf),
+    "fp8_block": (90, 103),
+    "nvfp4": (100, inf),
+    "mxfp4": (90, inf),
+    "int4": (80, 103),
+}
 
 
 class Trtllm(Engine):
@@ -31,6 +43,13 @@ class Trtllm(Engine):
 
     def runs_on(self, gpu: Gpu) -> bool:
         return not gpu.is_other_vendor
+
+    def has_kernels(self, deployment: Deployment, dtype: str) -> bool:
+        first, last = _SM_VERSIONS.get(dtype, (inf, inf))
+        return first <= deployment.gpu.sm_version <= last
+
+    def layout_obstacle(self, layout: Layout, role: Role) -> str | None:
+        return "gives each attention group a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
 
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         max_seqs = max_seqs or 2048

@@ -11,13 +11,11 @@ from opcost.estimate.engine.launching import (
     Address,
     Launch,
     Launcher,
-    Role,
     Settings,
     cache_dtype,
     checkpoint,
     flag_words,
     nodes_of,
-    splits_an_fp8_block,
 )
 from opcost.estimate.forward.deployment import Deployment
 
@@ -37,14 +35,6 @@ def _json(config: Mapping[str, object]) -> str:
 class VllmLauncher(Launcher):
     checked_against = "vLLM 0.13 to 0.35"
     quantizes_to = ("fp8",)
-
-    def obstacle(self, deployment: Deployment, role: Role) -> str | None:
-        layout = deployment.layout
-        if layout.ep not in (1, layout.stage_gpus):
-            return "spreads experts over all of a worker's GPUs or over none"
-        if role != "replica" and layout.pp > 1:
-            return "cannot move a pipeline's cache between separate workers"
-        return splits_an_fp8_block(deployment)
 
     def least_token_budget(self, deployment: Deployment) -> int:
         """A step must hold a whole cache block, which a recurrent state makes thousands of tokens long, or an image."""

@@ -12,7 +12,18 @@ import numpy as np
 from opcost.architectures.attention import CompressedAttention, LatentAttention
 from opcost.architectures.cache_use import CacheFormat, CacheUse, total_use
 from opcost.architectures.matrices import share
-from opcost.estimate.engine.interface import Engine, Limits, Pools, Scheduler, single_pool, sizes_up_to, stage_use
+from opcost.architectures.weight_formats import WeightFormat
+from opcost.estimate.engine.interface import (
+    FINEST_GROUP,
+    Engine,
+    Limits,
+    Pools,
+    Role,
+    Scheduler,
+    single_pool,
+    sizes_up_to,
+    stage_use,
+)
 from opcost.estimate.engine.weights import Tiles
 from opcost.estimate.engine.working_memory import (
     CONTEXT_BYTES,
@@ -24,7 +35,7 @@ from opcost.estimate.engine.working_memory import (
     expert_bytes_per_token,
     has_multicast,
 )
-from opcost.estimate.forward.deployment import Deployment
+from opcost.estimate.forward.deployment import Deployment, Layout
 from opcost.features.ops.declaration import Floats
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 1025, 16))
@@ -44,12 +55,34 @@ _MARGIN_SHARE = 0.75
 # Kinds of layer whose counts are closer than this make one group each.
 _NEARLY_EQUAL_COUNTS = 1.5
 _SMALLEST_BLOCK = 16
+_METHODS_ON_VOLTA = ("gptq", "bitsandbytes")
 
 
 class Vllm(Engine):
     title = "vLLM"
     assumed_version = "0.31"
     newest_version = "0.35"
+
+    def has_kernels(self, deployment: Deployment, dtype: str) -> bool:
+        method = deployment.architecture.quantization.method
+        if dtype == "bf16" or method in _METHODS_ON_VOLTA:
+            return True
+        has_own_kernels = dtype == "int8" or (dtype == "int4" and method != "compressed-tensors")
+        # The other formats need Marlin on old GPUs, which reached Turing in 0.14, though not for mxfp4.
+        has_turing_marlin = dtype != "mxfp4" and not self.is_before(deployment, "0.14")
+        return deployment.gpu.sm_version >= (75 if has_own_kernels or has_turing_marlin else 80)
+
+    def layout_obstacle(self, layout: Layout, role: Role) -> str | None:
+        if layout.ep not in (1, layout.stage_gpus):
+            return "spreads experts over all of a worker's GPUs or over none"
+        if role != "replica" and layout.pp > 1:
+            return "cannot move a pipeline's cache between separate workers"
+        return None
+
+    def expert_group(self, deployment: Deployment, stored: WeightFormat) -> int:
+        if stored.dtype == "fp8_block" and self.is_before(deployment, "0.29"):
+            return stored.group
+        return min(stored.group, FINEST_GROUP)
 
     def scheduler(self, deployment: Deployment, max_seqs: int | None) -> Scheduler:
         gpu = deployment.gpu

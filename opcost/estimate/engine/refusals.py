@@ -1,0 +1,138 @@
+"""The errors for a deployment that would not start or not fit. Each remedy in them has been tried for both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from opcost.errors import DoesNotFitError, InputError
+from opcost.estimate.engine.interface import Role
+from opcost.estimate.engine.memory import GB, cache_room, limits_of, weight_bytes
+from opcost.estimate.engine.obstacles import obstacle
+from opcost.estimate.engine.rules import ENGINE_RULES, default_scheduler
+from opcost.estimate.forward.deployment import Deployment, Layout, check_layout
+
+NONE_SERVED = "no request can be served: all are"
+_MAX_SUGGESTED_GPUS = 256
+_LEAST_SUGGESTED_BUDGET = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """One request of `tokens`, on an engine with these limits. None takes its default."""
+
+    tokens: int = 1
+    token_budget: int | None = None
+    max_seqs: int | None = None
+    memory_fraction: float | None = None
+    # A drafter's weights, on all of a replica's GPUs together.
+    drafter_bytes: float = 0.0
+    role: Role = "replica"
+    speculates: bool = False
+
+    def starts(self, deployment: Deployment) -> bool:
+        return not obstacle(deployment, self.role, speculates=self.speculates)
+
+    def spare_bytes(self, deployment: Deployment) -> float:
+        """What the fullest GPU has left. A pool with bytes to spare may still lack a slot for the recurrent state."""
+        limits = limits_of(deployment, self.token_budget, self.max_seqs, self.memory_fraction)
+        room = cache_room(deployment, limits, np.array([float(self.tokens)]))
+        spare_bytes = float(np.ravel(room.footprint.cache_pool)[0] - room.sequence_bytes[0])
+        spare_bytes -= self.drafter_bytes / deployment.layout.tp
+        return spare_bytes if room.sequences[0] >= 1 else min(spare_bytes, -1.0)
+
+    def is_met_by(self, deployment: Deployment) -> bool:
+        return self.starts(deployment) and self.spare_bytes(deployment) >= 0
+
+
+def _layouts(deployment: Deployment, gpus: int) -> Iterator[Layout]:
+    """Of exactly this many GPUs: attention groups like the user's, then those with the least pipelining first."""
+    own = deployment.layout
+    if own.attention_dp > 1 and gpus > own.tp and gpus % own.tp == 0:
+        yield Layout(tp=own.tp, attention_dp=gpus // own.tp, ep=gpus if own.ep > 1 else 1)
+    for tp in range(min(gpus, max(8, int(deployment.gpu.gpus_per_node))), 0, -1):
+        if gpus % tp == 0:
+            yield from (Layout(tp=tp, pp=gpus // tp, ep=ep) for ep in ((tp, 1) if own.ep > 1 else (1, tp)))
+
+
+def _rearranged(deployment: Deployment, fewest_gpus: int) -> Iterator[Deployment]:
+    gpus = fewest_gpus
+    while gpus <= _MAX_SUGGESTED_GPUS:
+        for layout in _layouts(deployment, gpus):
+            with suppress(InputError):
+                check_layout(deployment.architecture, layout)
+                yield replace(deployment, layout=layout, pool_correction_bytes=0)
+        gpus *= 2
+
+
+def _flags(layout: Layout, given: Layout) -> str:
+    """Those that the user gave and that must go are set back to 1, so that the words can be appended."""
+    given_sizes = asdict(given)
+    sizes = {name: size for name, size in asdict(layout).items() if name == "tp" or max(size, given_sizes[name]) > 1}
+    flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in sizes.items())
+    return f"{flags} ({layout.gpus} GPU{'s' if layout.gpus > 1 else ''})"
+
+
+def check_starts(deployment: Deployment, role: Role = "replica", *, speculates: bool = False) -> None:
+    cause = obstacle(deployment, role, speculates=speculates)
+    if cause is None:
+        return
+    need = Need(role=role, speculates=speculates)
+    source = deployment.source
+    name = f"{ENGINE_RULES[source.engine].title} {source.version}".strip()
+    current = {engine: replace(source, engine=engine, version="") for engine in ENGINE_RULES}
+    engines = [engine for engine, its in current.items() if need.is_met_by(replace(deployment, source=its))]
+    rearranged = next(filter(need.is_met_by, _rearranged(deployment, deployment.layout.gpus)), None)
+    remedy = ""
+    if rearranged and role != "prefill":
+        remedy = f" It starts with {_flags(rearranged.layout, deployment.layout)}."
+    elif engines:
+        remedy = f" Use {'a current release of ' if source.engine in engines else ''}{' or '.join(engines)}."
+    raise InputError(f"{name} {cause}.{remedy}")
+
+
+def does_not_fit(
+    deployment: Deployment, spare_bytes: float, what: str, fits: Callable[[Deployment], bool], remedy_here: str = ""
+) -> DoesNotFitError:
+    """`spare_bytes` is what the deployment has left with `what` in memory. `fits` judges another layout."""
+    gpu = deployment.gpu
+    fitting = next(filter(fits, _rearranged(deployment, 1)), None)
+    remedy = f"No layout of up to {_MAX_SUGGESTED_GPUS} GPUs fits."
+    if fitting:
+        remedy = f"The smallest layout that fits is {_flags(fitting.layout, deployment.layout)}."
+    return DoesNotFitError(
+        f"{deployment.architecture.name} does not fit in memory on {deployment.layout.gpus} x {gpu.name}: each GPU"
+        f" needs {(gpu.memory_bytes - spare_bytes) / GB:,.1f} GB ({weight_bytes(deployment) / GB:,.1f} GB of"
+        f" {deployment.formats.weights} weights, {what}, activations and the engine's reserve) and has"
+        f" {gpu.memory_bytes / GB:,.1f} GB. {remedy_here}{remedy}"
+    )
+
+
+def _setting_at_fault(deployment: Deployment, need: Need) -> str:
+    """A limit of the engine that leaves the cache no room, and the nearest value that does."""
+    rules = default_scheduler(deployment, need.max_seqs)
+    if need.memory_fraction and replace(need, memory_fraction=None).is_met_by(deployment):
+        return f"The memory fraction is the cause: it fits with --memory-fraction {rules.memory_fraction:g}. "
+    budget = need.token_budget or rules.token_budget
+    smaller = budget // 2
+    while smaller >= (_LEAST_SUGGESTED_BUDGET if rules.chunks_prompts else need.tokens):
+        max_seqs = min(rules.max_seqs, smaller)  # vLLM refuses a cap above the budget
+        if replace(need, token_budget=smaller, max_seqs=max_seqs).is_met_by(deployment):
+            groups = deployment.layout.attention_dp
+            return (
+                f"The activations of a token budget of {budget:,}"
+                f"{f' in each of {groups} attention groups' if groups > 1 else ''} are the cause: it fits with"
+                f" --token-budget {smaller}{f' --max-seqs {max_seqs}' if max_seqs < rules.max_seqs else ''}. "
+            )
+        smaller //= 2
+    return ""
+
+
+def no_room(deployment: Deployment, need: Need) -> DoesNotFitError:
+    """Why an engine holds not even one request, and what would."""
+    what = f"the cache of one {need.tokens:,}-token sequence"
+    at_fault = _setting_at_fault(deployment, need)
+    return does_not_fit(deployment, need.spare_bytes(deployment), what, need.is_met_by, at_fault)

@@ -1,0 +1,139 @@
+"""Run a load that goes on for as long as it takes to settle, and to decide each limit."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from opcost.estimate.context import Context
+from opcost.simulate.case import DEFAULT_REQUESTS, MAX_REQUESTS, SimulationCase
+from opcost.simulate.log import Log
+from opcost.simulate.saturation import Verdict, judge, rate_verdict, requests_to_fill
+from opcost.simulate.scenario import Scenario, prepare
+from opcost.simulate.slo import Limit, latency_of, parse_slo
+
+# A run's first and last requests meet a lighter load. Over this many latencies they lower its means by a few percent.
+SETTLED_LATENCIES = 20
+# A larger fleet absorbs bursts hardly better, so a part of it is simulated.
+_MOST_REPLICAS = 64
+# A longer run has a longer latency, so it is given this much more than the last one asked for.
+_SPARE = 1.2
+_GROWTH = 4
+# The part is made small enough to settle within the first of these. At the second, a close call is left as it is.
+_MOST_REQUESTS_TO_SETTLE = 160_000
+_MOST_REQUESTS_TO_DECIDE = 200_000
+_SECTIONS = 12
+_INNER_SECTIONS = slice(3, -1)
+# The sections of a run are alike for longer than chance would have it, and their tails are short.
+_STANDARD_ERRORS = 4.0
+# Log errors. A result that is known this well decides any limit, and one that drifts less than this has settled.
+_CLOSE_ENOUGH = 0.04
+_DRIFT = 0.04
+# Equally long requests fall into step, or out of it, too slowly for a run that has just settled to show.
+_SLOW_DRIFT = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """`scenario` may hold only a part of the fleet of `case`. The verdict is on the whole."""
+
+    case: SimulationCase
+    scenario: Scenario
+    log: Log
+    verdict: Verdict
+    undecided: tuple[Limit, ...] = ()
+
+    @property
+    def copies(self) -> float:
+        return self.case.replicas / self.scenario.case.replicas
+
+    @property
+    def settled_requests(self) -> int:
+        """How many requests it takes for its load to last `SETTLED_LATENCIES` latencies."""
+        latency_s = (sum(self.log.finished_ms) - sum(self.log.sent_ms)) / len(self.log.sent_ms) / 1000
+        return math.ceil(SETTLED_LATENCIES * self.scenario.traffic.rate_per_s * latency_s)
+
+
+def run_once(scenario: Scenario) -> Run:
+    log = scenario.run()
+    return Run(case=scenario.case, scenario=scenario, log=log, verdict=judge(scenario, log))
+
+
+def _run_part(context: Context, case: SimulationCase, part: SimulationCase, requests: float) -> Run:
+    """`requests` is rounded up to hundreds."""
+    count = min(100 * math.ceil(max(requests, DEFAULT_REQUESTS) / 100), MAX_REQUESTS)
+    run = replace(run_once(prepare(context, replace(part, requests=count))), case=case)
+    if run.copies == 1:
+        return run
+    capacity = run.verdict.capacity_per_s
+    rate = run.copies * run.scenario.traffic.rate_per_s
+    return replace(run, verdict=rate_verdict(rate, capacity and run.copies * capacity, case.concurrency))
+
+
+def _spread(run: Run) -> dict[str, tuple[float, float, float]]:
+    """By result: its value, how far that lies below the level of the run's middle, and its standard error, in logs."""
+    traffic = run.scenario.traffic
+
+    def results(start: int, stop: int) -> dict[str, float]:
+        section = replace(run.scenario, traffic=traffic.take(np.arange(start, stop)))
+        log = run.log.section(start, stop)
+        found = section.measure(log) | section.count(log)
+        found["goodput_per_s"] *= run.copies * traffic.rate_per_s / found["requests_per_s"]
+        return found
+
+    bounds = list(pairwise(np.linspace(0, len(traffic), _SECTIONS + 1).astype(int).tolist()))[_INNER_SECTIONS]
+    sections = [results(start, stop) for start, stop in bounds]
+    middle = results(bounds[0][0], bounds[-1][1])
+    spread = {}
+    for metric, value in results(0, len(traffic)).items():
+        if value and middle[metric] and (latency_of(metric) or metric in ("goodput_per_s", "prefix_hit_rate")):
+            error = np.std([each[metric] for each in sections], ddof=1) / math.sqrt(len(sections)) / value
+            spread[metric] = (value, math.log(middle[metric] / value), float(error))
+    return spread
+
+
+def _unsettled(run: Run) -> tuple[bool, tuple[Limit, ...]]:
+    """Whether its means still drift, and the limits that a longer run might judge otherwise."""
+    if len(run.scenario.traffic) < _SECTIONS:
+        return False, ()
+    spread = _spread(run)
+    means = [spread[metric] for metric in ("ttft_ms", "tpot_ms") if metric in spread]
+    unseen_drift = _SLOW_DRIFT * run.settled_requests / len(run.scenario.traffic)
+    undecided = []
+    for limit in parse_slo(run.case.slo):
+        if limit.metric in spread and limit.value:
+            value, drift, error = spread[limit.metric]
+            doubt = abs(drift) + _STANDARD_ERRORS * error + unseen_drift
+            if doubt > max(abs(math.log(limit.value / value)), _CLOSE_ENOUGH):
+                undecided.append(limit)
+    return any(abs(drift) > _DRIFT + 2 * error for _, drift, error in means), tuple(undecided)
+
+
+def _past_the_ramp(context: Context, case: SimulationCase, part: SimulationCase, requests: float) -> Run:
+    """The batch grows with the latency and the latency with the batch, so the length is found in steps."""
+    while True:
+        run = _run_part(context, case, part, requests)
+        requests = run.scenario.case.request_count
+        needed = requests_to_fill(run.scenario) if run.verdict.saturated else run.settled_requests
+        if requests >= min(needed * requests / len(run.scenario.traffic), MAX_REQUESTS):
+            return run
+        requests = _SPARE * max(needed, requests)
+
+
+def settle(context: Context, case: SimulationCase) -> Run:
+    """The smallest part of the fleet shows how long the run must be, and whether the load can be served at all."""
+    run = _past_the_ramp(context, case, case.part(1), DEFAULT_REQUESTS)
+    if run.copies > 1 and not run.verdict.saturated:
+        per_replica = _SPARE * run.settled_requests / run.scenario.case.replicas
+        part = case.part(int(np.clip(_MOST_REQUESTS_TO_SETTLE / per_replica, 1, _MOST_REPLICAS)))
+        run = _past_the_ramp(context, case, part, per_replica * part.replicas)
+    while not run.verdict.saturated:
+        drifts, undecided = _unsettled(run)
+        requests = run.scenario.case.request_count
+        if not (drifts or undecided) or requests >= _MOST_REQUESTS_TO_DECIDE / _SPARE:
+            return replace(run, undecided=undecided)
+        run = _run_part(context, case, run.scenario.case, min(_GROWTH * requests, _MOST_REQUESTS_TO_DECIDE))
+    return run
