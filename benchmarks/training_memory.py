@@ -2,7 +2,8 @@
 
 python benchmarks/training_memory.py
 
-It needs torch, transformers and peft, but no GPU: the tensors are fake, and PyTorch's memory tracker counts them.
+It needs torch, transformers, peft and bitsandbytes, but no GPU: the tensors are fake, and PyTorch's memory tracker
+counts them.
 """
 
 import argparse
@@ -15,7 +16,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from peft import LoraConfig, get_peft_model
+from bitsandbytes.functional import quantize_4bit
+from bitsandbytes.nn import Linear4bit
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
@@ -23,6 +26,7 @@ import opcost
 
 LIMIT_PCT = 5
 RANK = 16
+DROPOUT = 0.05
 TARGETS = {"qv": ["q_proj", "v_proj"], "attention": ["q_proj", "k_proj", "v_proj", "o_proj"], "all": "all-linear"}
 
 
@@ -52,11 +56,19 @@ class Step:
     recompute: str
     micro_batch: int
     seq_len: int = 2048
+    base_weights: str = "bf16"
+
+    @property
+    def upcasts(self) -> bool:
+        return self.base_weights == "nf4" and self.precision != "pure"
 
 
 STEPS = [
-    Step(precision, targets, recompute, micro_batch)
-    for precision, targets in (("pure", None), ("amp", None), ("pure", "attention"), ("pure", "all"))
+    Step(precision, targets, recompute, micro_batch, base_weights=base_weights)
+    for precision, targets, base_weights in (
+        *(("pure", None, "bf16"), ("amp", None, "bf16"), ("pure", "attention", "bf16"), ("pure", "all", "bf16")),
+        *(("pure", "all", "nf4"), ("mixed", "attention", "nf4"), ("mixed", "all", "nf4")),
+    )
     for recompute, micro_batch in (("none", 2), ("full", 4))
 ]
 
@@ -70,24 +82,57 @@ class FrozenAwareTracker(MemTracker):
         return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
 
 
-def build(config: dict, precision: str, targets: str | None) -> torch.nn.Module:
-    dtype = torch.float32 if precision == "amp" else torch.bfloat16
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), dtype=dtype)
-    return get_peft_model(model, LoraConfig(r=RANK, target_modules=TARGETS[targets])) if targets else model
+def dropout_as_on_a_gpu(self: torch.nn.Dropout, hidden: torch.Tensor) -> torch.Tensor:
+    """There it saves a mask of bytes, and on a CPU one of floats."""
+    return torch.native_dropout(hidden, self.p, True)[0] if self.p else hidden
+
+
+def load_in_4_bits(model: torch.nn.Module) -> None:
+    for parent in list(model.model.layers.modules()):
+        for name, linear in list(parent.named_children()):
+            if isinstance(linear, torch.nn.Linear):
+                setattr(parent, name, Linear4bit(linear.in_features, linear.out_features, False, torch.bfloat16))
+    model.is_loaded_in_4bit = True
+
+
+def build(config: dict, step: Step) -> torch.nn.Module:
+    """Without storage. `mixed` QLoRA follows PEFT's guide, and `pure` leaves everything in bf16."""
+    dropout = DROPOUT if step.upcasts else 0.0
+    dtype = torch.float32 if step.precision == "amp" else torch.bfloat16
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config), dtype=dtype)
+        if step.base_weights == "nf4":
+            load_in_4_bits(model)
+        if step.upcasts:
+            prepare_model_for_kbit_training(model, False)
+        if not step.targets:
+            return model
+        return get_peft_model(model, LoraConfig(r=RANK, target_modules=TARGETS[step.targets], lora_dropout=dropout))
+
+
+def give_fake_storage(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Return the scales of the 4-bit weights, which are no parameters."""
+    scales = []
+    for module in model.modules():
+        for name, old in module.named_parameters(recurse=False):
+            setattr(module, name, torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad))
+        for name, old in module.named_buffers(recurse=False):
+            setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
+        if isinstance(module, Linear4bit):
+            packed, state = quantize_4bit(module.weight.bfloat16(), compress_statistics=True, quant_type="nf4")
+            module.weight = torch.nn.Parameter(packed, requires_grad=False)
+            module.weight.quant_state = state
+            scales += [state.absmax, state.state2.absmax]
+    model.tie_weights()
+    return scales
 
 
 def tracked_peak_gb(config: dict, step: Step) -> float:
     """Of a step after the first, when the optimizer's state exists."""
-    with torch.device("meta"):
-        model = build(config, step.precision, step.targets)
+    model = build(config, step)
+    quantize_4bit(torch.ones(64, 64), compress_statistics=True)  # it builds its code table once, from real numbers
     with FakeTensorMode(allow_non_fake_inputs=True):
-        for module in model.modules():
-            for name, old in module.named_parameters(recurse=False):
-                fake = torch.nn.Parameter(torch.empty(old.shape, dtype=old.dtype), old.requires_grad)
-                setattr(module, name, fake)
-            for name, old in module.named_buffers(recurse=False):
-                setattr(module, name, torch.empty(old.shape, dtype=old.dtype))
-        model.tie_weights()
+        scales = give_fake_storage(model)
         model.train()
         if step.recompute == "full":
             model.activation_checkpointing_enable()
@@ -99,11 +144,12 @@ def tracked_peak_gb(config: dict, step: Step) -> float:
         optimizer.step()
         optimizer.zero_grad()
         tokens = torch.zeros(step.micro_batch, step.seq_len, dtype=torch.long)
+        padding = torch.ones_like(tokens) if step.upcasts else None
         tracker = FrozenAwareTracker()
-        tracker.track_external(model, optimizer)
+        tracker.track_external(model, optimizer, *scales)
         with tracker:
             with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
-                output = model(input_ids=tokens, labels=tokens, use_cache=False)
+                output = model(input_ids=tokens, labels=tokens, attention_mask=padding, use_cache=False)
             output.loss.backward()
             del output
             optimizer.step()
@@ -123,19 +169,20 @@ def estimate(folder: Path, config: dict, step: Step) -> opcost.TrainingEstimate:
         recompute=step.recompute,
         lora_rank=RANK if step.targets else 0,
         lora_targets=step.targets,
+        base_weights=step.base_weights,
     )
 
 
 def compare_memory(folder: Path, names: list[str], layers: int) -> bool:
     errors_pct = []
-    print("model         precision adapters  recompute  tracked GB  ours GB   error")
+    print("model         precision base adapters  recompute  tracked GB  ours GB   error")
     for name in names:
         config = MODELS[name] | {"num_hidden_layers": min(layers, MODELS[name]["num_hidden_layers"])}
         for step in STEPS:
             tracked_gb = tracked_peak_gb(config, step)
             our_gb = estimate(folder, config, step).peak_memory_gb
             errors_pct.append(100 * (our_gb / tracked_gb - 1))
-            flags = f"{name:14}{step.precision:10}{step.targets or '-':10}{step.recompute:10}"
+            flags = f"{name:14}{step.precision:10}{step.base_weights:5}{step.targets or '-':10}{step.recompute:10}"
             print(f"{flags}{tracked_gb:11.2f}{our_gb:9.2f}{errors_pct[-1]:+7.1f}%", flush=True)
     worst_pct = max(map(abs, errors_pct))
     print(f"The worst of {len(errors_pct)} is {worst_pct:.1f}% off; the limit is {LIMIT_PCT}%.\n")
@@ -148,9 +195,9 @@ def compare_counts(folder: Path) -> bool:
     for name, config in (MODELS | OTHER_MODELS).items():
         # Phi-3 has one matrix for queries, keys and values, which PEFT finds only under its own name.
         for targets in (None, "all") if config["model_type"] == "phi3" else (None, *TARGETS):
-            with torch.device("meta"):
-                theirs = sum(each.numel() for each in build(config, "pure", targets).parameters() if each.requires_grad)
-            ours = estimate(folder, config, Step("pure", targets, "full", 1)).trainable_parameters
+            step = Step("pure", targets, "full", 1)
+            theirs = sum(each.numel() for each in build(config, step).parameters() if each.requires_grad)
+            ours = estimate(folder, config, step).trainable_parameters
             all_equal &= ours == theirs
             print(f"{name:14}{targets or '-':10}{theirs:15,}{ours:15,}{'' if ours == theirs else '  DIFFERENT'}")
     return all_equal
@@ -162,6 +209,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=6, help="Cut the models to this many; each takes half a second.")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "The module hierarchy tracking")
+    torch.nn.Dropout.forward = dropout_as_on_a_gpu
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         passed = [

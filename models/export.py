@@ -15,17 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
-from opcost.features.files.text import read_bytes, read_mapping
+from opcost.features.files.text import MAX_DOCUMENT_BYTES, read_bytes, read_mapping
 from opcost.features.files.writing import PARTIAL_SUFFIX, replace_bytes
 from opcost.features.gpus import Gpu, gpu_from_mapping
 from opcost.features.ops import OPS
 from opcost.models.catalog import Entry, StoredTable
 
 FORMAT = "opcost-export"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 MAX_MODEL_BYTES = 512 * 2**20
 SHIPPED = Path(sys.modules["opcost"].__path__[0]) / "shipped"
+# Sections with the runs behind each calibration, and with the model configs that those runs name.
+KEPT_RUNS = "measured_runs"
+KEPT_CONFIGS = "measured_configs"
 _TABLES = "tables"
 _LOCK = ".lock"
 _OWN_FILE = re.compile(rf"[0-9a-f]{{20}}\.npz|.*{re.escape(PARTIAL_SUFFIX)}")
@@ -161,6 +164,11 @@ def _model_files(export: Export) -> set[str]:
     return {_table_file(entry) for entry in export.entries}
 
 
+def is_export(folder: Path) -> bool:
+    manifest = folder / MANIFEST
+    return manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()[:200]
+
+
 def refuse_other_folder(folder: Path) -> None:
     """Refuse a place that holds anything but an export."""
     if not folder.exists():
@@ -169,8 +177,7 @@ def refuse_other_folder(folder: Path) -> None:
         # An interrupted or simultaneous first write leaves model files and no manifest.
         others = [path for path in folder.iterdir() if path.name != _TABLES or not path.is_dir()]
         others += [path for path in folder.glob(f"{_TABLES}/*") if not _is_own(path)]
-        manifest = folder / MANIFEST
-        if not others or (manifest.is_file() and f'"{FORMAT}"'.encode() in manifest.read_bytes()[:200]):
+        if not others or is_export(folder):
             return
     raise InputError(f"{folder}: it exists and is not an opcost export, so it is left alone. Choose another folder.")
 
@@ -210,7 +217,10 @@ def _manifest_bytes(export: Export) -> bytes:
     }
     # The checksum must be of what a reader will see: lists for tuples, and text for keys.
     manifest = json.loads(json.dumps(body))
-    return (json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1) + "\n").encode()
+    content = (json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1) + "\n").encode()
+    if len(content) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"the export's {MANIFEST} would pass {MAX_DOCUMENT_BYTES >> 20} MiB. Give fewer runs.")
+    return content
 
 
 def _switch_over(export: Export, folder: Path) -> None:

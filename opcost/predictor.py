@@ -336,7 +336,7 @@ class Predictor:
         virtual_stages: int = _TRAINING.virtual_stages,
         lora_rank: int = _TRAINING.lora_rank,
         lora_targets: str | None = None,
-        base_weights: str = _TRAINING.base_weights,
+        base_weights: str | None = None,
         loss: str | None = None,
         fused_kernels: bool | None = None,
         optimizer: str = _TRAINING.optimizer,
@@ -365,7 +365,8 @@ class Predictor:
             virtual_stages: Interleaved chunks per pipeline stage.
             lora_rank: The adapters' rank. 0 trains every weight.
             lora_targets: qv, attention or all (the default).
-            base_weights: The frozen weights under adapters: bf16, nf4 (QLoRA) or int4 (GPTQ).
+            base_weights: The frozen weights under adapters: bf16, int8, nf4 (QLoRA) or int4 (GPTQ). None takes the
+                checkpoint's.
             loss: plain, fused (holds the logits once) or chunked (never holds them all).
             fused_kernels: Whether norms, rotary embedding and activation are fused kernels, such as Liger's.
             optimizer: adamw or adamw8bit.

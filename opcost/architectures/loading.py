@@ -7,14 +7,16 @@ import re
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from opcost.architectures import adapter_config
 from opcost.architectures.building import build_architecture
 from opcost.architectures.builtin import builtin_configs, builtin_names, find_builtin
 from opcost.architectures.layers import Architecture
 from opcost.errors import InputError, plausible_names, unknown_name
 from opcost.features.files.text import read_mapping
 
-__all__ = ["build_architecture", "builtin_configs", "load_architecture"]
+__all__ = ["adapter_flags", "build_architecture", "builtin_configs", "config_at", "load_architecture"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # ModelOpt keeps its quantization block in a file of its own.
@@ -25,8 +27,21 @@ def load_architecture(model: str | Path) -> Architecture:
     """A path that exists wins, then a built-in name; only what is left asks the Hub."""
     label = str(model).strip()
     if label and os.path.exists(label):  # noqa: PTH110 - Path.exists raises on an overlong name
-        return _from_path(Path(label))
+        return build_architecture(*config_at(Path(label)))
     return _by_name(label)
+
+
+def adapter_flags(model: str | Path) -> dict[str, Any]:
+    """The `model`, `lora_rank` and `lora_targets` that an adapter's config stands for. Empty for a model."""
+    try:
+        load_architecture(model)
+    except adapter_config.AdapterConfigError as adapter:
+        try:
+            load_architecture(adapter.flags["model"])
+        except InputError as error:
+            raise InputError(f"{adapter.description} Give its base's config with those flags: {error}") from error
+        return dict(adapter.flags)
+    return {}
 
 
 @cache
@@ -51,15 +66,19 @@ def _unknown_model(label: str, hint: str, *, with_publisher: bool) -> InputError
     return unknown_name("model", label, listed if plausible_names(label, listed) else every, hint)
 
 
-def _from_path(path: Path) -> Architecture:
+def config_at(path: Path) -> tuple[dict[str, Any], str, str | None]:
+    """The arguments of `build_architecture`."""
     file = path / "config.json" if path.is_dir() else path
+    if not file.exists() and (path / adapter_config.FILE).is_file():
+        file = path / adapter_config.FILE
     values = read_mapping(file)
+    adapter_config.refuse_adapter(values, str(file))
     if not file.name.endswith("config.json"):
-        return build_architecture(values, str(file))
+        return values, str(file), None
     side_file = file.with_name(file.name.removesuffix("config.json") + _SIDE_FILE)
     if not values.get("quantization_config") and side_file.is_file():
         values["quantization_config"] = read_mapping(side_file)
-    return build_architecture(values, str(file), str(file.parent) if file.name == "config.json" else None)
+    return values, str(file), str(file.parent) if file.name == "config.json" else None
 
 
 def _from_hub(model_id: str) -> Architecture:

@@ -12,6 +12,8 @@ from opcost.cli import traffic_options as traffic
 from opcost.cli import training_options as t
 from opcost.cli.page import Page, Table
 from opcost.cli.terminal import print_json, print_page
+from opcost.errors import InputError
+from opcost.models.export import MANIFEST, is_export
 from opcost.models.export_writing import check_destination, save_export
 from opcost.predictor import open_context
 
@@ -22,7 +24,10 @@ _logger = logging.getLogger(__name__)
 
 
 def calibrate(
-    files: Annotated[list[Path], typer.Argument(help="Results, start-up logs, tables of runs, or folders of them.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="Results, start-up logs, tables of runs, exports, or folders."),
+    ],
     out: o.OutFolder,
     model: Annotated[str | None, o.option("The model that ran.")] = None,
     gpu: o.Gpu = None,
@@ -71,34 +76,49 @@ def calibrate(
     optimizer: t.Optimizer = None,
     grad_dtype: t.GradDtype = None,
     predictor: Annotated[
-        str | None, o.option("The export to start from.", "the shipped one", "--predictor", "--base")
+        str | None,
+        o.option("The export to start from.", "--out's, else the shipped one", "--predictor", "--base"),
     ] = None,
     overwrite: Annotated[
         bool,
         o.option("Replace the export in --out, even if its tables or calibrations are lost.", None, "--overwrite"),
     ] = False,
+    force: Annotated[bool, o.option("Write it even if it fails its checks.", None, "--force")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Adjust a predictor to measured runs and start-up logs. Flags supply what the files omit."""
     flags = o.given(locals())
     from opcost.pipeline.runs.calibrate import calibrate
     from opcost.pipeline.runs.calibration_runs import read_measured_runs
+    from opcost.pipeline.runs.kept_runs import runs_of_exports
 
+    check_destination(out)
+    if predictor is None and not overwrite and (out / MANIFEST).exists():
+        predictor = str(out)
+    exports = [path for path in files if is_export(path)]
     context = open_context(predictor)
     check_destination(out, base=context.export, overwrite=overwrite)
-    calibration = calibrate(context, read_measured_runs(files, flags))
-    save_export(calibration.export, out, base=context.export, overwrite=overwrite)
+    context, runs = runs_of_exports(context, exports)
+    if others := [path for path in files if path not in exports]:
+        for purpose, found in read_measured_runs(others, flags).items():
+            runs[purpose] += found
+    calibration = calibrate(context, runs)
+    is_written = force or not calibration.doubts
+    if is_written:
+        save_export(calibration.export, out, overwrite=overwrite)
     for doubt in calibration.doubts:
         _logger.warning("%s", doubt)
     if as_json:
-        print_json(_summary(calibration, out))
+        print_json(_summary(calibration, out if is_written else None))
     else:
-        print_page(_page(calibration, out))
+        print_page(_page(calibration, out if is_written else None))
+    if not is_written:
+        raise InputError("the calibration failed its checks, so nothing was written. To have it anyway, give --force.")
 
 
-def _summary(calibration: "Calibration", out: Path) -> dict[str, object]:
+def _summary(calibration: "Calibration", out: Path | None) -> dict[str, object]:
     return {
-        "out": str(out),
+        "out": out and str(out),
         "errors": [asdict(outcome) for outcome in calibration.outcomes],
         "caches": [asdict(cache) for cache in calibration.caches],
         "recommended": not calibration.doubts,
@@ -106,7 +126,7 @@ def _summary(calibration: "Calibration", out: Path) -> dict[str, object]:
     }
 
 
-def _page(calibration: "Calibration", out: Path) -> Page:
+def _page(calibration: "Calibration", out: Path | None) -> Page:
     tables = []
     notes = []
     if calibration.caches:
@@ -124,6 +144,8 @@ def _page(calibration: "Calibration", out: Path) -> Page:
         tables.append(Table("Mean error", header, rows, text_columns=2))
     if any(each.after_pct is None for each in calibration.outcomes):
         notes.append("one run cannot be left out; give at least three.")
+    if out is None:
+        return Page("This calibration is not to be relied on: see the warnings.", tables, notes=notes)
     if calibration.doubts:
         return Page(f"Wrote {out}, but do not rely on it: see the warnings.", tables, notes=notes)
     return Page(f"Wrote {out}. Use it with --predictor {out}", tables, notes=notes)

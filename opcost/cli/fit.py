@@ -54,7 +54,7 @@ def fit(
     planned = [describe(table, None, "table") for table in tables]
     check_destination(out, base=context.export, fitted=planned, overwrite=overwrite)
     export = fit_tables(tables, recipe, context.export if base else None)
-    save_export(export, out, base=context.export, overwrite=overwrite)
+    save_export(export, out, overwrite=overwrite)
     rows = coverage_rows(export.entries[len(context.export.entries) :])
     if as_json:
         print_json({"out": str(out), "tables": rows})

@@ -46,7 +46,18 @@ OutFolder = Annotated[Path, option("The export folder to write.", metavar="DIR")
 Top = Annotated[int | None, option("Configurations to list.", 5)]
 Report = Annotated[Path | None, option("Write a self-contained HTML page.", metavar="FILE.html")]
 
-_NOT_INPUTS = ("predictor", "as_json", "runs", "out", "report", "files", "overwrite", "explain", "requests_out")
+_NOT_INPUTS = (
+    "predictor",
+    "as_json",
+    "runs",
+    "out",
+    "report",
+    "files",
+    "overwrite",
+    "force",
+    "explain",
+    "requests_out",
+)
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _HELP = {
     "recompute": "What backward computes again:",
     "lora_rank": "Train LoRA adapters of this rank; 0 trains every weight.",
     "lora_targets": "The projections with adapters, by default all:",
-    "base_weights": "The frozen weights under adapters:",
+    "base_weights": "The frozen weights under adapters, by default the checkpoint's:",
     "loss": "The cross-entropy's kernel, by default the stack's:",
     "optimizer": "The optimizer:",
     "grad_dtype": "The gradients' format, by default the stack's:",

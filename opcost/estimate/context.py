@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from opcost.architectures.layers import Architecture
-from opcost.architectures.loading import load_architecture
+from opcost.architectures.loading import build_architecture, load_architecture
 from opcost.estimate.cases import DeploymentCase
 from opcost.estimate.engine.deploy import deploy
 from opcost.estimate.engine.logged_cache import with_logged_cache
@@ -16,7 +16,7 @@ from opcost.estimate.forward.curves import CurveCache
 from opcost.estimate.forward.deployment import Deployment
 from opcost.features.gpus import Gpu, find_gpu
 from opcost.models.bank import OpBank
-from opcost.models.export import Export
+from opcost.models.export import KEPT_CONFIGS, Export
 
 _MAX_DEPLOYMENTS = 8192
 
@@ -35,7 +35,10 @@ class Context:
         self.export = export
         self.bank = OpBank(export)
         self.curve_cache = CurveCache(self.bank)
-        self._architecture = lru_cache(256)(lambda model, _stamp: load_architecture(model))
+        kept = export.sections.get(KEPT_CONFIGS, {})
+        self._architecture = lru_cache(256)(
+            lambda model, _stamp: build_architecture(*kept[model]) if model in kept else load_architecture(model)
+        )
         self._gpu = lru_cache(256)(lambda gpu, _stamp: find_gpu(gpu, export.gpus.values()))
         self._deployments: dict[tuple[object, ...], Deployment] = {}
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from opcost.errors import plausible_names
+from opcost.errors import InputError, plausible_names
 from opcost.features.files.option_names import FLAG_BY_OPTION
 from opcost.features.files.sheet import BLANK_WORDS, Sheet, header_key
 from opcost.features.ops.declaration import Floats
@@ -24,6 +24,8 @@ _SETTING_WORDS = re.compile(
     r"|stage|chunk\w*|budget|fraction|utilization|weights|optimizer|compile|sharding|recompute|stack|loss|framework"
     r"|backend|tokens|accum\w*)(_|$)"
 )
+_TIMING_WORDS = re.compile("measured|latency|ttft|tpot|itl|throughput|tput|duration|elapsed")
+_COLUMNS_SHOWN = 8
 # Results, notes and the engines' own measurements.
 _NOT_SETTINGS = re.compile(
     r"(measured|given|source|peer|predicted|mean|median|std|p\d\d|total|peak)_.*"
@@ -89,19 +91,36 @@ def _defaulted_workload(settings: Collection[str], given: Collection[str]) -> li
     return [name for name in _WORKLOAD if name in settings and name not in covered]
 
 
+def _says_more_than_is_read(keys: Collection[str], headers: Mapping[str, str]) -> bool:
+    """A plain list of models or deployments may take the default workload. A record of some run may not."""
+    unread = set(keys) - set(map(header_key, headers.values()))
+    return "basis" not in keys and any(_SETTING_WORDS.search(key) or _TIMING_WORDS.search(key) for key in unread)
+
+
 def point_out_columns(
     sheet: Sheet, settings: Collection[str], headers: Mapping[str, str], flags: Collection[str], *, from_file: bool
 ) -> None:
     """A misspelt or unknown setting would otherwise pass through while a default decides the answer."""
-    for message in _unused_column_warnings(sheet, settings, headers, flags):
+    messages = _unused_column_warnings(sheet, settings, headers, flags)
+    keys = list(map(header_key, sheet.cells.columns))
+    # The size of the cache does not depend on the workload.
+    measured = [key for key in keys if key.startswith("measured_")]
+    is_about_memory = measured and all("cache" in key or "weights" in key for key in measured)
+    defaulted = _defaulted_workload(settings, [*headers, *flags]) if from_file and not is_about_memory else []
+    for name in defaulted:
+        if misspelt := [message for message in messages if message.endswith(f"Did you mean '{name}'?")]:
+            raise InputError(f"{misspelt[0]} Rename it, or give --{name.replace('_', '-')}.")
+    if defaulted == _defaulted_workload(settings, ()) and (not headers or _says_more_than_is_read(keys, headers)):
+        raise InputError(
+            f"{sheet.origin}: it is no result that opcost knows, and no column or flag gives {' or '.join(defaulted)}."
+            f" It holds {', '.join(keys[:_COLUMNS_SHOWN])}."
+        )
+    for message in messages:
         _logger.warning("%s", message)
         if not from_file:
             warnings.warn(message, stacklevel=4)
-    # The size of the cache does not depend on the workload.
-    measured = {key for key in map(header_key, sheet.cells.columns) if key.startswith("measured_")}
-    if from_file and not (measured and all("cache" in key or "weights" in key for key in measured)):
-        for name in _defaulted_workload(settings, [*headers, *flags]):
-            _logger.warning("%s: no column or flag gives %s, so its default applies.", sheet.origin, name)
+    for name in defaulted:
+        _logger.warning("%s: no column or flag gives %s, so its default applies.", sheet.origin, name)
 
 
 def measurement_names(result: str, *, bare: bool) -> dict[str, float]:

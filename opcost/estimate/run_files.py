@@ -6,6 +6,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ _BURST_IN_FLIGHT_SHARE = 0.35
 # A chunk with several tokens makes the gap between chunks longer than the time per token.
 _TOKENS_PER_CHUNK_LIMIT = 1.5
 _STEADY_MEASUREMENTS = ("ttft_ms", "tpot_ms", "request_latency_ms")
+_FORMATS_MEANT = {"fp8": ("fp8", "fp8_block"), "fp4": ("nvfp4", "mxfp4")}
 _logger = logging.getLogger(__name__)
 
 Cells = dict[str, object]
@@ -38,11 +40,14 @@ def _reason_to_skip(test: LoadTest, flags: Mapping[str, Any], simulated: bool, f
     if test.failed_share == 1:
         return "every request failed"
     if test.failed_share > MAX_FAILED_SHARE:
-        return f"{test.failed_share:.0%} of the requests failed, so the rest met another load"
-    if test.server.separate_workers and not flags.get("prefill_workers"):
+        counts = f"{test.failed:,.0f} of {test.failed + (test.completed or 0):,.0f}"
+        return f"{test.failed_share:.0%} of the requests failed ({counts}), so the rest met another load"
+    if test.server.separate_workers and not (simulated and {**flags, **test.server.flags}.get("prefill_workers")):
         return "the server had separate prefill and decode workers; `simulate` and `calibrate` take --prefill-workers"
     if test.speculates and for_calibration:
         return "the server used speculative decoding, which would bend the costs of plain steps"
+    if for_calibration and not test.measured.keys() & {"ttft_ms", "tpot_ms"}:
+        return "it has no time to first token or per output token, so it serves only for --runs"
     if simulated:
         return None
     if test.speculates:
@@ -104,6 +109,7 @@ def _steady_cells(test: LoadTest, load: Load) -> Cells:
     if clients == math.inf:
         raise test.record.lacks("its duration and number of requests")
     measured = {f"measured_{name}": test.measured.get(name) for name in _STEADY_MEASUREMENTS}
+    measured["measured_requests_per_s"] = test.measured.get("requests_per_s")
     return {"concurrency": max(1, round(clients)), **measured}
 
 
@@ -141,9 +147,21 @@ def _test_cells(test: LoadTest, load: Load, simulated: bool) -> Cells:
     }
 
 
+def _with_lengths(test: LoadTest, flags: Mapping[str, Any]) -> LoadTest:
+    """Where the file has only their sum, one flag gives both."""
+    if test.input_len and test.output_len:
+        return test
+    input_len = flags.get("input_len") or test.total_len - flags.get("output_len", 0)
+    if not 0 < input_len < test.total_len:
+        raise test.record.lacks(
+            f"how its {test.total_len:,.0f} tokens a request divide. Give an --input-len or --output-len below that"
+        )
+    return replace(test, input_len=input_len, output_len=test.total_len - input_len)
+
+
 def _on_logged_server(test: LoadTest, log: Server | None) -> LoadTest:
     """A run that does not report its own server ran on the logged one."""
-    if log is None or "engine" in test.server.flags:
+    if log is None or test.server.flags.keys() > {"engine"}:
         return test
     return replace(test, server=replace(log, flags={**log.flags, **test.server.flags}))
 
@@ -162,7 +180,7 @@ def _tests_sheet(
         _warn_of_oddities(test)
         load = _load(test, flags)
         paced |= load.request_rate != math.inf
-        rows.append(_test_cells(test, load, simulated))
+        rows.append(_test_cells(_with_lengths(test, flags), load, simulated))
         numbers.append(test.record.row)
     if not rows:
         raise UnusableFileError(f"{results.tests[0].record.place}: no run can be used: {'; '.join(skipped)}.")
@@ -185,13 +203,15 @@ def _log_sheet(log: Server, path: Path) -> Sheet:
     return Sheet(str(path), pd.DataFrame([{**log.flags, **_cache_cells(log)}], index=[1], dtype=object))
 
 
-def _checkpoints_fp8(model: object) -> str:
-    """The engines call block-scaled checkpoints `fp8` too."""
-    try:
-        stored = load_architecture(str(model)).quantization.weights
-    except InputError:
-        return "fp8"  # the row's estimate reports the model
-    return "fp8_block" if stored == "fp8_block" else "fp8"
+def _checkpoints_format(weights: str, model: object, gpu: object) -> str:
+    """The engines call block-scaled checkpoints `fp8` too, and InferenceX calls every 4-bit float `fp4`."""
+    if weights not in _FORMATS_MEANT:
+        return weights
+    meant = _FORMATS_MEANT[weights]
+    with suppress(InputError):  # the row's estimate reports the model
+        if (stored := load_architecture(str(model)).quantization.weights) in meant:
+            return stored
+    return meant[-1] if weights == "fp4" and str(gpu).lower().startswith("mi") else meant[0]
 
 
 def _completed(sheet: Sheet, flags: Mapping[str, Any], settings: Collection[str], needed: Collection[str]) -> Sheet:
@@ -205,8 +225,7 @@ def _completed(sheet: Sheet, flags: Mapping[str, Any], settings: Collection[str]
             why = " ('backend' is the client's protocol)" if name == "engine" else ""
             raise InputError(f"{sheet.origin}: the file does not say which {name} was used{why}; give --{name}.")
     if "weights" in cells:
-        pairs = zip(cells["model"], cells["weights"], strict=True)
-        cells["weights"] = [_checkpoints_fp8(model) if weights == "fp8" else weights for model, weights in pairs]
+        cells["weights"] = list(map(_checkpoints_format, cells["weights"], cells["model"], cells["gpu"]))
     return replace(sheet, cells=cells)
 
 
@@ -218,6 +237,10 @@ def results_sheet(
         if "micro_batch" not in settings:
             raise InputError(f"{path}: this is a training sweep; give it to `opcost estimate training`.")
         return _completed(results.sweep, flags, settings, ("model", "gpu", "precision"))
+    if results.steps is not None:
+        if "batch" not in settings:
+            raise UnusableFileError(f"{path}: these are times of single steps; give them to `opcost estimate step`.")
+        return _completed(results.steps, flags, settings, ("model", "gpu"))
     if "output_len" not in settings:
         raise InputError(f"{path}: this is a server's result or log; give it to `opcost estimate serving`.")
     if results.tests:

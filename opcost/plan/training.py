@@ -22,7 +22,7 @@ from opcost.estimate.training.fit import Placed, Remedies, advice, as_flags, pla
 from opcost.estimate.training.kernels import training_pricer
 from opcost.estimate.training.memory import usable_bytes
 from opcost.estimate.training.result import TrainingEstimate
-from opcost.estimate.training.setup import set_up, stack_name
+from opcost.estimate.training.setup import set_up
 from opcost.estimate.training.step_time import StepTimes
 from opcost.features.progress import progress
 from opcost.plan.frontier import pareto_rows
@@ -74,7 +74,7 @@ class _Found:
 def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase, found: _Found) -> None:
     architecture = context.architecture(base.model)
     gpu = context.gpu(base.gpu)
-    costs = training_costs(context.export.sections, gpu, stack_name(base))
+    costs = training_costs(context.export.sections, gpu, base.stack, base.precision)
     ladders = list(TrainingSpace(request, base, architecture, gpu).ladders())
     if not ladders and request.global_batch is None:
         raise InputError("interleaving needs a grad_accum that is a multiple of pp. Give that, or --global-batch.")
@@ -86,7 +86,7 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
     for ladder in progress(ladders, len(ladders), f"Searching {gpu.name}"):
         found.searched += len(ladder)
         for case in ladder:
-            placed = place(set_up(architecture, gpu, case), costs, grad_dtype_given=case.grad_dtype is not None)
+            placed = place(set_up(architecture, gpu, case, costs.framework_gpus), costs)
             if placed.fits:
                 fitting.append(_Candidate(case, placed, ladder[0]))
             else:
@@ -142,7 +142,7 @@ def _inputs(context: Context, request: TrainingRequest) -> dict[str, Any]:
     first = request.cases[0]
     names = [context.gpu(case.gpu).name for case in request.cases]
     inputs = asdict(first) | {name: request.pinned(name) for name in SEARCHED}
-    inputs |= {"model": context.architecture(first.model).name, "gpu": names[0], "stack": stack_name(first)}
+    inputs |= {"model": context.architecture(first.model).name, "gpu": names[0]}
     if len(names) > 1:
         inputs["gpu"] = names
         inputs["gpu_price"] = [case.gpu_price for case in request.cases] if first.gpu_price else None

@@ -25,8 +25,12 @@ def _peft(setup: Setup) -> Iterator[str]:
             "BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4', bnb_4bit_use_double_quant=True,"
             f" bnb_4bit_compute_dtype=torch.bfloat16{storage})"
         )
-    elif case.base_weights == "int4":
+    elif case.base_weights == "int8":
+        yield "BitsAndBytesConfig(load_in_8bit=True)"
+    elif case.base_weights == "int4" and setup.architecture.quantization.weights != "int4":
         yield "# Load a 4-bit GPTQ checkpoint with groups of 128."
+    if setup.upcasts:
+        yield "prepare_model_for_kbit_training(model)"
     yield f"LoraConfig(r={case.lora_rank}, target_modules={_PROJECTIONS.get(str(case.lora_targets), 'all-linear')!r})"
 
 

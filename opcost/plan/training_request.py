@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from opcost.architectures.loading import adapter_flags
 from opcost.errors import InputError, unknown_name
 from opcost.estimate.cases import check_count
 from opcost.estimate.training.case import TrainingCase
@@ -54,6 +55,10 @@ def training_request(
     global_batch = flags.pop("global_batch", None)
     top = flags.pop("top", DEFAULT_TOP)
     check_count("top", top)
+    flags = adapter_flags(model) | flags
+    model = flags.pop("model", model)
+    if flags.get("lora_rank"):  # a plan picks a trainer that has adapters, so that it can print its settings
+        flags.setdefault("stack", "transformers" if flags.get("pp", 1) == 1 else "other")
     if global_batch is not None:
         check_count("global_batch", global_batch)
     cases = tuple(

@@ -10,7 +10,7 @@ from typing import Any
 from opcost.architectures.layers import Architecture
 from opcost.errors import InputError
 from opcost.estimate.training.case import CHOICES, TrainingCase
-from opcost.estimate.training.setup import set_up, stack_name, stack_of
+from opcost.estimate.training.setup import set_up, stack_of
 from opcost.features.gpus import Gpu
 from opcost.plan.training_request import TrainingRequest
 
@@ -35,8 +35,7 @@ class TrainingSpace:
         self._request = request
         self._architecture = architecture
         self._gpu = gpu
-        # Naming the stack that adapters imply keeps the search from wandering into another.
-        self._base = replace(base, stack=stack_name(base))
+        self._base = base
         self._offers = dict(stack_of(base).offers)
         if base.lora_rank and not stack_of(base).splits_adapters:
             self._offers |= {"tp": (1,), "cp": (1,)}

@@ -54,6 +54,8 @@ class Simulation(Estimate):
     saturated: bool
     # Whether the load goes on above the capacity. TTFT and request latency then only describe its start.
     queue_grows: bool
+    # Latencies that are within their limits so far, but on their way past them.
+    still_rising: tuple[str, ...] = ()
     # The most requests a second that the deployment serves. It is measured only where the load comes near it.
     capacity_per_s: float | None
     # Whether no request is refused, a paced load is kept up with, and every `slo` holds.

@@ -71,6 +71,8 @@ def _length_notes(run: Run) -> Iterator[str]:
             "TTFT and request latency have no steady value. Where figures are given for them, they are those of the"
             f" load's first {traffic.arrival_ms[-1] / 1000:,.0f} s."
         )
+    for limit in run.rising:
+        yield f"{limit} counts as broken: after {len(traffic):,} requests that latency is still rising towards it."
     for limit in run.undecided:
         yield f"{limit} is too close to call: after {len(traffic):,} requests, a longer run could judge otherwise."
 
@@ -148,6 +150,7 @@ def summarise(context: Context, run: Run) -> Simulation:
     if case.is_sustained and not verdict.saturated:
         ranges = within_offered(ranges, results)
     figures: dict[str, Any] = {**results, **scenario.count(log), "queue_grows": _queue_grows(run)}
+    figures["still_rising"] = tuple(limit.metric for limit in run.rising)
     meets_slo = not any(limit.is_broken_by(figures) for limit in parse_slo(case.slo))
     cost_per_hour = case.gpu_price and case.gpu_price * _total_gpus(run)
     spent_ms = {"prefill": ("steps with prompts", log.prefill_ms), "decode": ("steps without", log.decode_ms)}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +36,8 @@ _CLOSE_ENOUGH = 0.04
 _DRIFT = 0.04
 # Equally long requests fall into step, or out of it, too slowly for a run that has just settled to show.
 _SLOW_DRIFT = 0.1
+# A latency that rises all through a run is judged as it would be after this many such runs.
+_HORIZON = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,8 @@ class Run:
     log: Log
     verdict: Verdict
     undecided: tuple[Limit, ...] = ()
+    # Met so far, by a latency that rises fast enough to break them.
+    rising: tuple[Limit, ...] = ()
 
     @property
     def copies(self) -> float:
@@ -73,8 +79,22 @@ def _run_part(context: Context, case: SimulationCase, part: SimulationCase, requ
     return replace(run, verdict=rate_verdict(rate, capacity and run.copies * capacity, case.concurrency))
 
 
-def _spread(run: Run) -> dict[str, tuple[float, float, float]]:
-    """By result: its value, how far that lies below the level of the run's middle, and its standard error, in logs."""
+class _Spread(NamedTuple):
+    value: float
+    # In logs: how far the value lies below the level of the run's middle, and its standard error.
+    drift: float
+    error: float
+    # What it gains over the run, if that is more than chance.
+    rise: float
+
+
+def _rise(values: Sequence[float]) -> float:
+    (slope, _), covariance = np.polyfit(np.arange(len(values)), values, 1, cov=True)
+    is_clear = slope > _STANDARD_ERRORS * math.sqrt(covariance[0, 0]) and values[-1] > (1 + _SLOW_DRIFT) * values[0]
+    return float(slope * _SECTIONS) if is_clear else 0.0
+
+
+def _spread(run: Run) -> dict[str, _Spread]:
     traffic = run.scenario.traffic
 
     def results(start: int, stop: int) -> dict[str, float]:
@@ -90,26 +110,31 @@ def _spread(run: Run) -> dict[str, tuple[float, float, float]]:
     spread = {}
     for metric, value in results(0, len(traffic)).items():
         if value and middle[metric] and (latency_of(metric) or metric in ("goodput_per_s", "prefix_hit_rate")):
-            error = np.std([each[metric] for each in sections], ddof=1) / math.sqrt(len(sections)) / value
-            spread[metric] = (value, math.log(middle[metric] / value), float(error))
+            values = [each[metric] for each in sections]
+            error = float(np.std(values, ddof=1)) / math.sqrt(len(values)) / value
+            spread[metric] = _Spread(value, math.log(middle[metric] / value), error, _rise(values))
     return spread
 
 
-def _unsettled(run: Run) -> tuple[bool, tuple[Limit, ...]]:
-    """Whether its means still drift, and the limits that a longer run might judge otherwise."""
+def _examined(run: Run) -> tuple[Run, bool]:
+    """The run with the limits that a longer one might judge otherwise, and whether its means still drift."""
     if len(run.scenario.traffic) < _SECTIONS:
-        return False, ()
+        return run, False
     spread = _spread(run)
     means = [spread[metric] for metric in ("ttft_ms", "tpot_ms") if metric in spread]
     unseen_drift = _SLOW_DRIFT * run.settled_requests / len(run.scenario.traffic)
     undecided = []
+    rising = []
     for limit in parse_slo(run.case.slo):
         if limit.metric in spread and limit.value:
-            value, drift, error = spread[limit.metric]
+            value, drift, error, rise = spread[limit.metric]
             doubt = abs(drift) + _STANDARD_ERRORS * error + unseen_drift
-            if doubt > max(abs(math.log(limit.value / value)), _CLOSE_ENOUGH):
+            if not limit.is_floor and value <= limit.value < value + (_HORIZON - 1) * rise:
+                rising.append(limit)
+            elif doubt > max(abs(math.log(limit.value / value)), _CLOSE_ENOUGH):
                 undecided.append(limit)
-    return any(abs(drift) > _DRIFT + 2 * error for _, drift, error in means), tuple(undecided)
+    drifts = any(abs(mean.drift) > _DRIFT + 2 * mean.error for mean in means)
+    return replace(run, undecided=tuple(undecided), rising=tuple(rising)), drifts
 
 
 def _past_the_ramp(context: Context, case: SimulationCase, part: SimulationCase, requests: float) -> Run:
@@ -131,9 +156,9 @@ def settle(context: Context, case: SimulationCase) -> Run:
         part = case.part(int(np.clip(_MOST_REQUESTS_TO_SETTLE / per_replica, 1, _MOST_REPLICAS)))
         run = _past_the_ramp(context, case, part, per_replica * part.replicas)
     while not run.verdict.saturated:
-        drifts, undecided = _unsettled(run)
+        run, drifts = _examined(run)
         requests = run.scenario.case.request_count
-        if not (drifts or undecided) or requests >= _MOST_REQUESTS_TO_DECIDE / _SPARE:
-            return replace(run, undecided=undecided)
+        if not (drifts or run.undecided or run.rising) or requests >= _MOST_REQUESTS_TO_DECIDE / _SPARE:
+            return run
         run = _run_part(context, case, run.scenario.case, min(_GROWTH * requests, _MOST_REQUESTS_TO_DECIDE))
     return run

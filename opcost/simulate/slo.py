@@ -37,7 +37,9 @@ class Limit:
 
     def is_broken_by(self, results: Mapping[str, Any]) -> bool:
         """A queue that keeps growing breaks any limit on the wait, sooner or later."""
-        return not self.is_met(results[self.metric]) or (self.counts_waiting and bool(results.get("queue_grows")))
+        is_rising = self.metric in results.get("still_rising", ())
+        will_break = is_rising or (self.counts_waiting and results.get("queue_grows"))
+        return not self.is_met(results[self.metric]) or bool(will_break)
 
     def is_met(self, result: float) -> bool:
         return result >= self.value if self.is_floor else result <= self.value

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from opcost.errors import DoesNotFitError, InputError
+from opcost.errors import InputError
+from opcost.estimate.cases import DeploymentCase
 from opcost.estimate.context import Context
-from opcost.estimate.engine.logged_cache import SECTION, cache_key
+from opcost.estimate.engine.logged_cache import cache_key
 from opcost.estimate.engine.memory import GB, CacheLayout, cache_layout, weight_bytes
 from opcost.estimate.forward.deployment import Deployment
-from opcost.models.export import Export
-from opcost.pipeline.runs.calibration_runs import Run
+from opcost.pipeline.runs.kept_runs import Run
 
 # Drivers and graphs move the pool by a few GB. Beyond this share of the GPU, a flag is likelier to be wrong.
 _PLAUSIBLE_CORRECTION = 0.15
@@ -66,38 +65,28 @@ def _correction_bytes(deployment: Deployment, run: Run) -> int | None:
     return correction
 
 
-def calibrate_caches(context: Context, runs: Sequence[Run]) -> tuple[Export, list[CacheOutcome], list[str]]:
-    """Store, for each deployment, the bytes that bring opcost's cache to the logged size.
+def cache_scope(context: Context, case: DeploymentCase) -> str:
+    return cache_key(context.deployment(case))
 
-    The last value returned is the reasons to doubt the result.
-    """
-    groups: dict[str, list[tuple[Deployment, Run]]] = defaultdict(list)
-    for run in runs:
-        try:
-            deployment = context.deployment(run.case)
-        except (InputError, DoesNotFitError) as error:
-            raise InputError(f"{run.place}: {error}") from error
-        groups[cache_key(deployment)].append((deployment, run))
-    stored = dict(context.export.sections.get(SECTION, {}))
-    outcomes = []
+
+def calibrate_cache(context: Context, runs: Sequence[Run]) -> tuple[dict[str, int], CacheOutcome, list[str]]:
+    """For runs of one scope: the bytes that bring opcost's cache to the logged size, and the reasons to doubt them."""
+    corrections = []
     doubts = []
-    for key, members in groups.items():
-        deployment, run = members[0]
-        corrections = [size for member in members if (size := _correction_bytes(*member)) is not None]
-        if not corrections:
-            doubts.append(f"{run.place}: so large a cache cannot fit beside the weights, so it is not used. {_ADVICE}")
-            continue
-        correction = statistics.median_low(corrections)
+    for run in runs:
+        deployment = context.deployment(run.case)
+        correction = _correction_bytes(deployment, run)
+        if correction is None:
+            raise InputError(f"{run.place}: so large a cache cannot fit beside the weights. {_ADVICE}")
         if abs(correction) > _PLAUSIBLE_CORRECTION * deployment.gpu.memory_bytes:
             gap_gb = abs(correction) / GB
             doubts.append(f"{run.place}: the logged cache is {gap_gb:.0f} GB a GPU from the estimate. {_ADVICE}")
-        stored[key] = {"pool_correction_bytes": correction}
-        outcomes.append(
-            CacheOutcome(
-                scope=f"{deployment.architecture.name} on {deployment.layout.gpus} x {deployment.gpu.name}",
-                estimated_tokens=_layout(deployment, run, deployment.pool_correction_bytes).tokens,
-                logged_tokens=_layout(deployment, run, correction).tokens,
-                correction_gb=round(correction / GB, 3),
-            )
-        )
-    return context.export.with_sections(**{SECTION: stored}), outcomes, doubts
+        corrections.append(correction)
+    correction = statistics.median_low(corrections)
+    outcome = CacheOutcome(
+        scope=f"{deployment.architecture.name} on {deployment.layout.gpus} x {deployment.gpu.name}",
+        estimated_tokens=_layout(deployment, run, deployment.pool_correction_bytes).tokens,
+        logged_tokens=_layout(deployment, run, correction).tokens,
+        correction_gb=round(correction / GB, 3),
+    )
+    return {"pool_correction_bytes": correction}, outcome, doubts

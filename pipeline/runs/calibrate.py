@@ -12,13 +12,12 @@ import numpy as np
 from opcost.errors import DoesNotFitError, InputError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.costs import calibration_key
-from opcost.estimate.training.costs import CALIBRATIONS_SECTION
 from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.models.export import Export
-from opcost.pipeline.runs.cache_calibration import CacheOutcome, calibrate_caches
+from opcost.pipeline.runs.cache_calibration import CacheOutcome, cache_scope, calibrate_cache
 from opcost.pipeline.runs.calibration_problems import Problem
-from opcost.pipeline.runs.calibration_runs import CALIBRATED_METRICS, Run
+from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, SECTIONS, Run, add_runs, with_entry
 from opcost.pipeline.runs.serving_calibration import serving_problem
 from opcost.pipeline.runs.training_calibration import training_problem, training_scope
 
@@ -31,8 +30,9 @@ _ABSURDLY_FASTER = 1.5
 # With fewer runs, leaving one out shows little, so less distance is taken on trust.
 _ENOUGH_RUNS = 3
 _UNCHECKED_FACTOR = 1.25
-# The second metric is fitted more loosely, so it may lose this many points of error without alarm.
-_SECOND_METRIC_SLACK_PCT = 10
+# Points of error that each metric may lose on runs left out. Repeats of a run differ by the first, and the second
+# metric is fitted more loosely.
+_SLACKS_PCT = (2, 10)
 
 
 @dataclass(frozen=True)
@@ -57,26 +57,23 @@ class Calibration:
 
 @dataclass(frozen=True)
 class _Subject:
-    """Serving or training: where its calibrations are stored, and how they are keyed and fitted."""
+    """Serving or training: how its calibrations are keyed and fitted."""
 
     name: str
-    section: str
     scope: Callable[[Context, Any], str]
-    problem: Callable[[Context, list[Run]], Problem]
+    problem: Callable[[Context, str, list[Run]], Problem]
     likely_mistakes: str
 
 
 _SUBJECTS = (
     _Subject(
         "serving",
-        "serving_calibrations",
         lambda context, case: calibration_key(context.deployment(case).source),
         serving_problem,
         "the model, GPU, tp and weights, and that the server had no replicas, separate workers or speculation",
     ),
     _Subject(
         "training",
-        CALIBRATIONS_SECTION,
         training_scope,
         training_problem,
         "the model, GPU and precision, and that the rate is that of all GPUs together",
@@ -113,7 +110,7 @@ def _mean_error_pct(predicted: Floats, measured: Floats) -> float | None:
     return float(100 * errors[known].mean()) if known.any() else None
 
 
-def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Floats) -> str | None:
+def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Floats, run_count: int) -> str | None:
     log_ratios = np.log(measured[:, 0] / before[:, 0])
     log_ratios = log_ratios[np.isfinite(log_ratios)]
     if not len(log_ratios):
@@ -122,7 +119,7 @@ def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Float
     factor = np.exp(np.median(np.abs(log_ratios)))
     is_above = np.median(log_ratios) > 0
     is_slower = is_above == metric.endswith("_ms")
-    if len(log_ratios) < _ENOUGH_RUNS:
+    if run_count < _ENOUGH_RUNS:
         limit = _UNCHECKED_FACTOR
         cause = "and too few runs stand behind that"
     else:
@@ -145,35 +142,46 @@ def _grown_error(outcome: Outcome, slack_pct: float) -> str | None:
     )
 
 
-def _calibrate_scope(
-    calibration: Calibration, context: Context, subject: _Subject, scope: str, runs: list[Run]
-) -> None:
-    problem = subject.problem(context, runs)
+def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, added: list[Run]) -> None:
+    export, earlier, contradictions = add_runs(Context(calibration.export), subject.name, scope, added)
+    runs = earlier + added
+    problem = subject.problem(Context(export), scope, runs)
     metrics = CALIBRATED_METRICS[subject.name]
     measured = np.array([run.measured for run in runs])
     before = problem.predict(problem.start)
     _refuse_unit_mistakes(runs, metrics[0], before)
     fitted = problem.fit(np.ones(len(runs), dtype=bool))
     after = _left_out_predictions(problem, len(runs))
-    doubts = [_absurd_start(scope, subject, before, measured)]
+    # Added runs are held against the earlier ones, among which a wrong one would otherwise pass as an outlier.
+    is_added = np.arange(len(runs)) >= len(earlier)
+    expected = problem.predict(problem.fit(~is_added)) if earlier else before
+    run_count = int(np.isfinite(measured[:, 0]).sum())
+    doubts = [_absurd_start(scope, subject, expected[is_added], measured[is_added], run_count)]
     for column, metric in enumerate(metrics):
         before_pct = _mean_error_pct(before[:, column], measured[:, column])
         if before_pct is not None:
             count = int(np.isfinite(measured[:, column]).sum())
             outcome = Outcome(scope, metric, count, before_pct, _mean_error_pct(after[:, column], measured[:, column]))
             calibration.outcomes.append(outcome)
-            doubts.append(_grown_error(outcome, _SECOND_METRIC_SLACK_PCT if column else 0))
-    calibration.doubts += filter(None, doubts)
+            doubts.append(_grown_error(outcome, _SLACKS_PCT[column]))
+    calibration.doubts += [*contradictions, *filter(None, doubts)]
     stored = problem.store(fitted, np.log(after / measured))
-    section = {**calibration.export.sections.get(subject.section, {}), scope: stored}
-    calibration.export = calibration.export.with_sections(**{subject.section: section})
+    calibration.export = with_entry(export, SECTIONS[subject.name], scope, stored)
 
 
-def _by_scope(context: Context, subject: _Subject, runs: Sequence[Run]) -> dict[str, list[Run]]:
+def _calibrate_cache(calibration: Calibration, scope: str, added: list[Run]) -> None:
+    export, earlier, contradictions = add_runs(Context(calibration.export), "cache", scope, added)
+    stored, outcome, doubts = calibrate_cache(Context(export), earlier + added)
+    calibration.export = with_entry(export, SECTIONS["cache"], scope, stored)
+    calibration.caches.append(outcome)
+    calibration.doubts += contradictions + doubts
+
+
+def _by_scope(context: Context, scope: Callable[[Context, Any], str], runs: Sequence[Run]) -> dict[str, list[Run]]:
     scopes = defaultdict(list)
     for run in runs:
         try:
-            scopes[subject.scope(context, run.case)].append(run)
+            scopes[scope(context, run.case)].append(run)
         except (InputError, DoesNotFitError) as error:
             raise InputError(f"{run.place}: {error}") from error
     return scopes
@@ -182,17 +190,13 @@ def _by_scope(context: Context, subject: _Subject, runs: Sequence[Run]) -> dict[
 def calibrate(context: Context, runs: Mapping[str, list[Run]]) -> Calibration:
     """Set logged cache sizes, then fit serving per GPU and engine, and training per GPU and stack.
 
-    `runs` are keyed as CALIBRATED_METRICS is. Everything else in the predictor stays.
+    `runs` are keyed as CALIBRATED_METRICS is, and join those that the export keeps. All else in the predictor stays.
     """
-    calibration = Calibration(context.export)
-    if runs.get("cache"):
-        calibration.export, calibration.caches, calibration.doubts = calibrate_caches(context, runs["cache"])
-        context = Context(calibration.export)
-    for subject in _SUBJECTS:
-        for scope, members in _by_scope(context, subject, runs.get(subject.name, [])).items():
-            _calibrate_scope(calibration, context, subject, scope, members)
-    if calibration.doubts and not (calibration.caches or calibration.outcomes):
-        raise InputError(calibration.doubts[0])
     gpus = {gpu.name: gpu for gpu in (context.gpu(run.case.gpu) for members in runs.values() for run in members)}
-    calibration.export = replace(calibration.export, gpus=gpus | dict(calibration.export.gpus))
+    calibration = Calibration(replace(context.export, gpus=gpus | dict(context.export.gpus)))
+    for scope, members in _by_scope(context, cache_scope, runs.get("cache", [])).items():
+        _calibrate_cache(calibration, scope, members)
+    for subject in _SUBJECTS:
+        for scope, members in _by_scope(context, subject.scope, runs.get(subject.name, [])).items():
+            _calibrate_scope(calibration, subject, scope, members)
     return calibration

@@ -24,23 +24,12 @@ from opcost.features.files.sheet import Sheet
 from opcost.features.files.tabular import find_files
 from opcost.features.files.text import read_bytes
 from opcost.kinds import KINDS
+from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, Run
 from opcost.simulate.case import SimulationCase
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
-CALIBRATED_METRICS = {
-    "cache": ("kv_cache_tokens", "cache_pool_gb"),
-    "serving": ("tpot_ms", "ttft_ms"),
-    "training": ("tokens_per_s", "peak_memory_gb"),
-}
 _logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Run:
-    place: str
-    case: Any
-    measured: tuple[float, float]  # in the order of CALIBRATED_METRICS; NaN where absent
 
 
 @dataclass(frozen=True)
@@ -54,7 +43,8 @@ class _File:
 def _for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
     """A plain closed loop is what the closed form describes."""
     is_paced = case.request_rate is not None and (case.request_rate < math.inf or case.concurrency is None)
-    if is_paced or case.trace or case.lengths or case.prefix_len or case.replicas > 1 or case.prefill_workers:
+    is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len
+    if is_paced or is_varied or case.replicas > 1 or case.prefill_workers:
         return case
     settings = {name: getattr(case, name, None) for name in settings_of(ServingCase)}
     return ServingCase(**{name: value for name, value in settings.items() if value is not None})

@@ -133,6 +133,8 @@ def clean_disaggregated_runs(path: Path) -> pd.DataFrame:
     for pool in ("prefill", "decode"):
         for column, name in _WORKER_COLUMNS.items():
             runs[f"{pool}_{name}"] = raw[f"{pool}_{column}"].fillna(1).replace(0, 1).astype(int)
+        layouts = runs.assign(**{name: runs[f"{pool}_{name}"] for name in ("tp", "pp", "ep", "attention_dp")})
+        runs[f"{pool}_ep"] = [_ep_that_starts(run) for run in layouts.to_dict("records")]
     slots = runs.decode_batch * runs.decode_attention_dp * runs.decode_workers
     runs["concurrency"] = runs.concurrency.fillna(slots)
     return runs.astype(dict.fromkeys(["concurrency", "input_len", "output_len"], int)).reset_index(drop=True)

@@ -18,8 +18,8 @@ from opcost.estimate.steady.cycle import schedule
 from opcost.features.ops.declaration import Floats
 from opcost.features.progress import progress
 from opcost.pipeline.runs.calibration_problems import Mask, Problem, blended_width
-from opcost.pipeline.runs.calibration_runs import Run
 from opcost.pipeline.runs.engine_fitting import NAMES, to_costs, to_vector
+from opcost.pipeline.runs.kept_runs import Run
 from opcost.simulate import scenario
 from opcost.simulate.case import SimulationCase
 
@@ -50,11 +50,9 @@ class _Estimators:
 
     def __init__(self, context: Context, runs: Sequence[Run]) -> None:
         self._context = context
-        self._runs = runs
+        self._runs = runs = [_simulated_if_it_preempts(context, run) for run in runs]
         self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
-        self._batch, failures = steady.prepare(context, [runs[int(row)].case for row in self._steady_rows])
-        for position, failure in failures.items():
-            raise _impossible(runs[int(self._steady_rows[position])], failure)
+        self._batch, _ = steady.prepare(context, [runs[int(row)].case for row in self._steady_rows])
 
     def _simulate(self, run: Run, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
         try:
@@ -91,6 +89,15 @@ class _Estimators:
 
 def _impossible(run: Run, cause: Exception) -> InputError:
     return InputError(f"{run.place}: {cause} This run did happen, so check its flags.")
+
+
+def _simulated_if_it_preempts(context: Context, run: Run) -> Run:
+    if not isinstance(run.case, ServingCase):
+        return run
+    batch, failures = steady.prepare(context, [run.case])
+    if batch is None:
+        raise _impossible(run, failures[0])
+    return replace(run, case=SimulationCase(**asdict(run.case))) if batch.admission.may_preempt[0] else run
 
 
 def _shortened(run: Run) -> SimulationCase:
@@ -194,7 +201,7 @@ class _Fit:
         return self._costs(point.shifts if used.all() else _linear_optimum(point, slopes, used))
 
 
-def serving_problem(context: Context, runs: list[Run]) -> Problem:
+def serving_problem(context: Context, _scope: str, runs: list[Run]) -> Problem:
     """For runs of one GPU and engine. Closed loops go through the closed form, and all others through the simulator."""
     estimators = _Estimators(context, runs)
     profile = engine_profile(context.export.sections, context.deployment(runs[0].case).source)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
+from statistics import median
 from typing import Any
 
 import numpy as np
 
 from opcost.estimate.context import Context
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.costs import TrainingCosts, calibration_key
+from opcost.estimate.training.costs import (
+    CALIBRATIONS_SECTION,
+    TrainingCosts,
+    calibration_key,
+    one_trainer,
+    training_costs,
+)
 from opcost.estimate.training.estimate import resolve
 from opcost.features.ops.declaration import Floats
 from opcost.pipeline.runs.calibration_problems import Problem, blended_width
-from opcost.pipeline.runs.calibration_runs import Run
+from opcost.pipeline.runs.kept_runs import Run
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
 
 # Each scale with its plausible spread, in e-folds.
@@ -35,11 +42,17 @@ def training_scope(context: Context, case: TrainingCase) -> str:
     return calibration_key(setup.gpu, setup.case.stack)
 
 
-def training_problem(context: Context, runs: list[Run]) -> Problem:
+def training_problem(context: Context, scope: str, runs: list[Run]) -> Problem:
     """For runs of one scope. The result holds every constant, so that no later fit can change its meaning."""
     tokens_per_s, memory_gb = np.array([run.measured for run in runs]).T
-    measured = TrainingRuns(context, [run.case for run in runs], tokens_per_s, memory_gb)
-    setup, start = resolve(context, runs[0].case)
+    cases = [run.case for run in runs]
+    gpu = context.gpu(cases[0].gpu)
+    stack = scope.removeprefix(gpu.name).removeprefix("/") or None
+    start = training_costs(context.export.sections, gpu, stack, cases[0].precision)
+    start = replace(start, **one_trainer(median(case.gpus for case in cases) >= start.framework_gpus))
+    context = Context(context.export.with_sections(**{CALIBRATIONS_SECTION: {scope: asdict(start)}}))
+    measured = TrainingRuns(context, cases, tokens_per_s, memory_gb)
+    setup, _ = resolve(context, cases[0])
 
     def predict(costs: TrainingCosts) -> Floats:
         every_run = np.ones(len(runs), dtype=bool)

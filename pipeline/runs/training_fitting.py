@@ -15,10 +15,8 @@ from opcost.estimate.engine.memory import GB
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts
 from opcost.estimate.training.estimate import resolve
-from opcost.estimate.training.fit import place
 from opcost.estimate.training.kernels import training_pricer
 from opcost.estimate.training.memory import footprints, peak_memory
-from opcost.estimate.training.setup import Setup
 from opcost.estimate.training.step_time import StepTimes
 from opcost.features.ops.declaration import Floats
 
@@ -78,10 +76,7 @@ class TrainingRuns:
     ) -> None:
         self.measured_tokens_per_s = tokens_per_s
         self.measured_memory_gb = peak_memory_gb
-        self._setups: list[Setup] = []
-        for case in cases:
-            setup, _ = resolve(context, case)
-            self._setups.append(place(setup, TrainingCosts(), grad_dtype_given=case.grad_dtype is not None).setup)
+        self._setups = [resolve(context, case)[0] for case in cases]
         self.times = StepTimes(training_pricer(context.bank), self._setups)
         self.expert_parallel = np.array([case.ep > 1 for case in cases])
         self._footprints = [footprints(setup) for setup in self._setups]

@@ -6,6 +6,7 @@ import pytest
 
 import opcost
 from opcost.estimate.runs import read_runs
+from opcost.kinds import KINDS
 
 SERVER = {"model_path": "Qwen/Qwen3-8B", "tp_size": 2, "dp_size": 1, "version": "0.5.5", "kv_cache_dtype": "fp8_e4m3"}
 
@@ -21,7 +22,7 @@ def test_bench_results_give_real_lengths_and_the_servers_own_settings(tmp_path):
     fixed_rate = bench_result(None, 510, 10, server_info=SERVER, request_rate=2)
     results = [bench_result(8, 50, 9, server_info=SERVER), fixed_rate, bench_result(8, 0, 0, completed=0)]
     (tmp_path / "bench.jsonl").write_text("\n".join(results))
-    sheet = read_runs(tmp_path / "bench.jsonl", {"gpu": "h100"})
+    sheet = read_runs(tmp_path / "bench.jsonl", {"gpu": "h100"}, KINDS["serving"])
     first = sheet.cells.iloc[0]
     assert (first.input_len, first.output_len, first.engine, first.tp, first.kv_cache) == (900, 450, "sglang", 2, "fp8")
     assert sheet.cells.concurrency.tolist() == [8, 10]  # 2 requests/s, each 5 s long

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -42,20 +42,23 @@ def test_three_rates_teach_both_estimators_a_slower_stack(context, tmp_path):
     costs = engine_profile(context.export.sections, source).costs
     slower = replace(costs, step_host_ms=costs.step_host_ms + 1, prefill_scale=1.2 * costs.prefill_scale)
 
+    engines = context.export.sections["engines"]
+    slow = Context(context.export.with_sections(engines={"vllm": engines["vllm"] | {"costs": asdict(slower)}}))
+
     def at(**load):
         return SimulationCase(**FLAGS, **LENGTHS, requests=100, **load)
 
     for rate in (2, 10, 20):
-        truth = simulate(context, at(request_rate=rate), costs=slower)
+        truth = simulate(slow, at(request_rate=rate))
         write_result(tmp_path / f"{rate}.json", truth.ttft_ms, truth.tpot_ms, request_rate=rate)
     calibration = calibrated(context, tmp_path)
     assert calibration.doubts == []
     own = Context(calibration.export)
-    truth_ms = simulate(context, at(request_rate=15), costs=slower).tpot_ms
+    truth_ms = simulate(slow, at(request_rate=15)).tpot_ms
     assert simulate(context, at(request_rate=15)).tpot_ms < 0.9 * truth_ms
     assert simulate(own, at(request_rate=15)).tpot_ms == pytest.approx(truth_ms, rel=0.03)
     closed_form = opcost.Predictor(own).serving(**FLAGS, **LENGTHS)
-    assert closed_form.tpot_ms == pytest.approx(simulate(context, at(concurrency=1), costs=slower).tpot_ms, rel=0.03)
+    assert closed_form.tpot_ms == pytest.approx(simulate(slow, at(concurrency=1)).tpot_ms, rel=0.03)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -118,8 +121,7 @@ def test_an_absurd_start_or_a_growing_error_is_not_recommended(cli, factors, dou
         write_result(Path(f"{clients}.json"), estimate.ttft_ms, factor * estimate.tpot_ms, max_concurrency=clients)
     result = cli("calibrate . --model Qwen3-8B --gpu h100 --engine vllm --out own --base", base)
     assert doubt in result.err
-    assert "do not rely on it" in result.out
-    assert "Use it" not in result.out
+    assert (result.code, Path("own").exists()) == (2, False)
 
 
 @pytest.mark.parametrize(
@@ -141,9 +143,9 @@ def test_calibrating_into_a_fit_loses_nothing_unless_asked(cli):
     shutil.copytree(FIXTURES / "export_format_1", "mine")
     tables = len(read_export(Path("mine")).entries)
     write_result(Path("run.json"), 50, 7, max_concurrency=4)
-    command = "calibrate run.json --model Qwen3-8B --gpu h100 --engine vllm --out mine"
-    cli(command).assert_refused("would lose", "--base mine", "--overwrite")
-    assert cli(command, "--base mine").code == 0
+    command = "calibrate run.json --model Qwen3-8B --gpu h100 --engine sglang --out mine --force"
+    cli(command, "--base default").assert_refused("would lose", "--base mine", "--overwrite")
+    assert cli(command).code == 0
     kept = read_export(Path("mine"))
     assert (len(kept.entries), "training_calibrations" in kept.sections) == (tables, True)
     assert cli(command, "--overwrite").code == 0

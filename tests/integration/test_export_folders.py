@@ -68,7 +68,10 @@ def test_fit_drops_no_other_table_unless_asked(cli, toy_gemm):
     assert cli(FIT, "1.0.csv").code == 0
     cli(FIT, "2.0.csv").assert_refused("would lose the table 'l4 1.0 gemm'", "--base own", "--overwrite")
     cli(FIT, "1.0.csv --dtype fp8").assert_refused("would lose the table 'l4 1.0 gemm'")
-    toy_gemm.assign(version="1.0", latency=2 * toy_gemm.latency).to_csv("1.0.csv", index=False)
+    toy_gemm.assign(version="1.0").head(24).to_csv("fewer.csv", index=False)
+    toy_gemm.assign(version="1.0", latency=2 * toy_gemm.latency).to_csv("other.csv", index=False)
+    for name in ("fewer.csv", "other.csv"):
+        cli(FIT, name).assert_refused("would lose the table 'l4 1.0 gemm' (168 rows)")
     assert (cli(FIT, "1.0.csv").code, versions()) == (0, ["1.0"])
     assert (cli(FIT, "2.0.csv --base own").code, versions()) == (0, ["1.0", "2.0"])
     assert (cli(FIT, "2.0.csv --overwrite").code, versions()) == (0, ["2.0"])
@@ -80,14 +83,14 @@ def test_the_shipped_table_of_the_same_name_does_not_stand_in_for_a_users_fit(cl
     toy_gemm.assign(device=twin.gpu, engine=twin.engine, version=twin.version).to_csv("gemm.csv", index=False)
     assert cli("fit gemm.csv --dtype bf16 --model roofline --out own").code == 0
     with pytest.raises(InputError, match=f"would lose the table '{twin.name}'"):
-        save_export(calibrated(shipped, "l4/vllm", 1), Path("own"), base=shipped)
+        save_export(calibrated(shipped, "l4/vllm", 1), Path("own"))
 
 
 def test_neither_fit_nor_the_pipeline_drops_a_calibration(cli, toy_gemm):
     toy_gemm.to_csv("gemm.csv", index=False)
     assert cli(FIT, "gemm.csv").code == 0
     fitted = read_export(Path("own"))
-    save_export(calibrated(fitted, "l4/vllm", 1), Path("own"), base=fitted)
+    save_export(calibrated(fitted, "l4/vllm", 1), Path("own"))
     cli(FIT, "gemm.csv").assert_refused("would lose the serving calibration of l4/vllm")
     shutil.copytree("own", "out/export")
     cli("pipeline data=sample output_dir=out").assert_refused("opcost calibrate", "another output_dir")
@@ -107,7 +110,7 @@ def test_of_two_writers_one_wins_and_the_other_is_told(stored):
 
     def write(scope):
         start.wait()
-        save_export(calibrated(base, scope, 1), stored, base=base)
+        save_export(calibrated(base, scope, 1), stored)
         return scope
 
     with ThreadPoolExecutor(2) as pool:
@@ -121,9 +124,9 @@ def test_of_two_writers_one_wins_and_the_other_is_told(stored):
 def test_a_writer_with_a_stale_base_does_not_undo_a_recalibration(tmp_path):
     base = calibrated(Export(), "a", 1)
     write_export(base, tmp_path / "out")
-    save_export(calibrated(base, "a", 2), tmp_path / "out", base=base)
+    save_export(calibrated(base, "a", 2), tmp_path / "out", overwrite=True)
     with pytest.raises(InputError, match="would lose the serving calibration of a"):
-        save_export(calibrated(base, "b", 1), tmp_path / "out", base=base)
+        save_export(calibrated(base, "b", 1), tmp_path / "out")
 
 
 def test_a_reader_that_a_writer_overtakes_gets_the_new_export(stored, monkeypatch):

@@ -123,7 +123,7 @@ def link_outside(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=3)), "format 3 is newer"),
+        (lambda folder: edit_manifest(folder, lambda m: m.update(format_version=99)), "format 99 is newer"),
         (lambda folder: edit_manifest(folder, lambda m: m["gpus"][0].update(l2_mb=1)), "does not match its checksum"),
         (lambda folder: (folder / "manifest.json").write_text('{"format": "opc'), "cut short"),
         (lambda folder: (folder / "manifest.json").unlink(), "no manifest.json"),

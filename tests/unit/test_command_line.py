@@ -67,9 +67,9 @@ def test_an_op_table_with_measurements_shows_its_errors(cli, sample):
 
 
 def test_a_misspelt_column_is_pointed_out(cli):
-    Path("runs.csv").write_text("model,gpu,concurency,input_len\ngpt2,h100,8,100\n")
+    Path("runs.csv").write_text("model,gpu,concurrency,input_len,kv_cashe\ngpt2,h100,8,100,fp8\n")
     warnings = cli("estimate serving --runs runs.csv").err
-    assert "'concurency' is not read. Did you mean 'concurrency'?" in warnings
+    assert "'kv_cashe' is not read. Did you mean 'kv_cache'?" in warnings
     assert "no column or flag gives output_len" in warnings
 
 

@@ -47,7 +47,8 @@ def text_of(name):
 
 @pytest.fixture
 def read(tmp_path):
-    def read_content(content, kind=KINDS["simulate"], flags=FLAGS):
+    def read_content(content, name="simulate", flags=FLAGS):
+        kind = KINDS[name]
         path = tmp_path / "result.txt"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         sheet = read_runs(path, flags, kind)
@@ -101,7 +102,7 @@ def test_flags_or_the_folder_give_a_load_that_the_file_omits(read, tmp_path):
     path = tmp_path / "qwen-openai-chat-concurrency9" / "profile_export_aiperf.csv"
     path.parent.mkdir()
     path.write_text(text_of("aiperf.csv"))
-    assert read_runs(path, FLAGS).cells.concurrency.tolist() == [9]
+    assert read_runs(path, FLAGS, KINDS["serving"]).cells.concurrency.tolist() == [9]
 
 
 def test_aiperfs_printed_table_reads_as_its_csv(read):
@@ -142,7 +143,7 @@ def test_speculation_is_simulated_and_refused_by_the_closed_form(read):
 
 @pytest.mark.parametrize("name", ["vllm_startup.log", "sglang_startup.log"])
 def test_a_start_up_log_gives_the_settings_and_the_cache(name):
-    row = read_runs(RESULTS / name, {"gpu": "h100"}).cells.iloc[0]
+    row = read_runs(RESULTS / name, {"gpu": "h100"}, KINDS["serving"]).cells.iloc[0]
     assert (row.model, row.engine, row.tp, row.memory_fraction) == ("Qwen/Qwen3-8B", name.split("_")[0], 2, 0.85)
     assert row.measured_kv_cache_tokens == 750_000
 
@@ -163,7 +164,7 @@ def test_a_start_up_log_gives_the_settings_and_the_cache(name):
 )
 def test_the_cache_that_was_allocated_last_counts(tmp_path, log, engine, tokens):
     (tmp_path / "server.log").write_text(log)
-    row = read_runs(tmp_path / "server.log", FLAGS).cells.iloc[0]
+    row = read_runs(tmp_path / "server.log", FLAGS, KINDS["serving"]).cells.iloc[0]
     assert (row.engine, row.measured_kv_cache_tokens) == (engine, tokens)
 
 

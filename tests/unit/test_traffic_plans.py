@@ -11,7 +11,6 @@ from opcost.plan.designs import Ladders, all_designs, other_settings
 from opcost.plan.request import ServingRequest
 from opcost.plan.sizing import FRESH_SEEDS
 from opcost.plan.space import survey_space
-from opcost.plan.traffic_search import LOAD_FACTOR
 from opcost.plan.trials import FULL, KEEPS_UP, SINGLE, Trials
 
 SLO = {"ttft_p99_ms": 700, "tpot_p95_ms": 20}
@@ -84,7 +83,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
         for design in (usual, *other_settings(request, usual)):
             for replicas in range(1, 2 // design.choice.gpus + 1):
                 rung = ladders.rung(design, replicas, 0, 14)
-                if all(trials.outcome(design, rung, LOAD_FACTOR, FULL, seed).holds for seed in (0, *FRESH_SEEDS)):
+                if all(trials.outcome(design, rung, 1.1, FULL, seed).holds for seed in (0, *FRESH_SEEDS)):
                     case = design.choice.case
                     costs[design.gpu, case.engine, case.tp, replicas, design.token_budget, design.max_seqs] = rung.score
     winner = shipped.plan_serving("Qwen3-8B", gpu=["h100", "a100"], gpu_price=[2.5, 1.3], top=1, **flags).best[0]

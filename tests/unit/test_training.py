@@ -59,7 +59,7 @@ def test_link_speed_follows_which_gpus_share_a_node(shipped):
 
 def test_sharding_divides_the_state(shipped):
     none, zero1, full = (
-        shipped.training("Llama-3.2-3B", gpu="h100", gpus=8, sharding=name).memory_gb
+        shipped.training("Llama-3.2-3B", gpu="h100", gpus=8, sharding=name, grad_accum=2).memory_gb
         for name in ("none", "zero1", "full")
     )
     assert 8 * zero1["optimizer"] == none["optimizer"] == pytest.approx(12 * 3.2127, rel=1e-3)
@@ -90,10 +90,13 @@ def test_precisions(shipped, small):
         shipped.training(**small | {"precision": "fp8", "gpu": "a100"})
 
 
-@pytest.mark.parametrize("model", ["Qwen3-30B-A3B", "DeepSeek-V2-Lite", "Qwen3.5-27B", "gpt2"])
-def test_other_layer_types_train(shipped, model):
+@pytest.mark.parametrize(
+    ("model", "mfu"), [("Qwen3-30B-A3B", 0.17), ("DeepSeek-V2-Lite", 0.21), ("Qwen3.5-27B", 0.32), ("gpt2", 0.13)]
+)
+def test_other_layer_types_train(shipped, model, mfu):
+    """No run measures these, so the figures only guard against a change that nobody meant."""
     run = shipped.training(model, gpu="b200", gpus=8, sharding="full", seq_len=1024, micro_batch=16, recompute="full")
-    assert 0.03 < run.mfu < 0.6
+    assert run.mfu == pytest.approx(mfu, rel=0.15)
 
 
 def test_lists_print_a_sweep(cli, sample):

@@ -38,8 +38,8 @@ def test_tokens_per_step_count_data_parallel_ranks_alone():
     [
         ({}, StateBytes(2, 2, 12)),
         ({"grad_dtype": "fp32"}, StateBytes(2, 4, 12)),
-        ({"precision": "amp"}, StateBytes(4, 4, 8, update=4)),
-        ({"precision": "pure"}, StateBytes(2, 2, 4, update=2)),
+        ({"precision": "amp"}, StateBytes(4, 4, 8)),
+        ({"precision": "pure", "stack": "transformers"}, StateBytes(2, 2, 4, update=2)),
         ({"precision": "pure", "stack": "torchtune"}, StateBytes(2, 2, 4)),
         ({"precision": "pure", "optimizer": "adamw8bit"}, StateBytes(2, 2, 2.03125)),
         ({"optimizer": "adamw8bit"}, StateBytes(2, 2, 6.03125)),
@@ -47,7 +47,7 @@ def test_tokens_per_step_count_data_parallel_ranks_alone():
         ({"stack": "megatron", "grad_dtype": "bf16"}, StateBytes(2, 2, 10)),
         ({"stack": "torchtitan"}, StateBytes(4, 4, 8)),
         ({"stack": "transformers", "sharding": "zero2"}, StateBytes(2, 2, 12)),
-        ({"precision": "pure", "lora_rank": 8}, StateBytes(4, 4, 8, update=4)),
+        ({"precision": "pure", "lora_rank": 8, "stack": "transformers"}, StateBytes(4, 4, 8, update=4)),
     ],
 )
 def test_bytes_per_trained_parameter(flags, expected):
@@ -65,7 +65,7 @@ def test_context_ranks_share_the_sharding(sharding, bytes_each):
 
 @pytest.mark.parametrize(("base_weights", "bits"), [("bf16", 16), ("nf4", 4.127), ("int4", 4.156)])
 def test_frozen_weights_have_no_gradient_or_state(base_weights, bits):
-    (sizes,) = footprints(setup_of(lora_rank=16, lora_targets="attention", base_weights=base_weights))
+    (sizes,) = footprints(setup_of(lora_rank=16, lora_targets="attention", base_weights=base_weights, precision="pure"))
     adapters = 32 * 16 * (2 * (4096 + 4096) + 2 * (4096 + 1024))
     frozen_bytes = LLAMA_LAYERS * bits / 8 + 2 * (LLAMA - LLAMA_LAYERS)
     assert sizes.weights == pytest.approx(frozen_bytes + 4 * adapters, rel=1e-4)

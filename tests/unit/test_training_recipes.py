@@ -25,8 +25,9 @@ def part_ms(estimate, name, phase=None):
 def test_qlora_fits_a_24_gb_card(cli):
     flags = "--gpu rtx_4090 --lora-rank 16 --base-weights nf4 --recompute full --tokens 1e8 --gpu-price 0.4 --json"
     run = cli("estimate training Llama-3.1-8B", flags).json
-    assert 9 < run["peak_memory_gb"] < run["device_memory_gb"] - 1 < 12
-    assert (run["trainable_parameters"], run["inputs"]["stack"]) == (41_943_040, "transformers")
+    # 7.9 GB of weights, 0.5 of adapters, 1.1 of layers' inputs and 4.2 for the loss, all in fp32 but the 4-bit weights.
+    assert run["peak_memory_gb"] == pytest.approx(13.6, abs=0.3)
+    assert run["trainable_parameters"] == 41_943_040
     assert run["cost"] == pytest.approx(0.4 * run["gpu_hours"]) == pytest.approx(100 * run["cost_per_million_tokens"])
 
 
@@ -51,19 +52,13 @@ def test_losses(shipped):
 def test_pytorchs_adam_peaks_at_ten_bytes_a_parameter(shipped):
     flags = {"precision": "pure", "recompute": "full", "seq_len": 512}
     assert shipped.training(**LLAMA, **flags, stack="transformers").peak_memory_gb == pytest.approx(80.3, abs=0.1)
-    # With no stack named, a run that fits only with the fused optimizer is still answered.
-    run = shipped.training("Llama-2-13b", gpu="h100", gpus=2, sharding="zero1", **flags)
-    assert "optimizer_update" not in run.memory_gb
-    assert any("fused=True" in note for note in run.notes)
 
 
-def test_megatron_falls_back_to_bf16_gradients_and_says_so(shipped):
+def test_megatron_keeps_its_fp32_gradients_when_they_do_not_fit(shipped):
     flags = {"gpu": "h100", "stack": "megatron", "gpus": 4, "sharding": "zero1", "seq_len": 4096}
-    run = shipped.training("Llama-3.1-8B", **flags)
-    assert run.inputs["grad_dtype"] == "bf16"
-    assert any("only with --grad-dtype bf16" in note for note in run.notes)
-    with pytest.raises(DoesNotFitError):
-        shipped.training("Llama-3.1-8B", **flags, grad_dtype="fp32")
+    with pytest.raises(DoesNotFitError, match="It fits with"):
+        shipped.training("Llama-3.1-8B", **flags)
+    assert shipped.training("Llama-3.1-8B", **flags, grad_dtype="bf16").peak_memory_gb < 84
 
 
 def test_per_op_recomputation_in_torchtitan(shipped):
@@ -104,12 +99,19 @@ def test_experts_exchange_more_slowly_across_nodes(shipped):
 
 
 @pytest.mark.parametrize(
-    "model", ["Nemotron-3-Nano-30B-A3B", "Kimi-Linear-48B-A3B", "gemma-4-31B", "DeepSeek-V4-Flash"]
+    ("model", "mfu"),
+    [
+        ("Nemotron-3-Nano-30B-A3B", 0.26),
+        ("Kimi-Linear-48B-A3B", 0.23),
+        ("gemma-4-31B", 0.41),
+        ("DeepSeek-V4-Flash", 0.17),
+    ],
 )
-def test_every_kind_of_mixer_trains(shipped, model):
+def test_every_kind_of_mixer_trains(shipped, model, mfu):
+    """No run measures these, so the figures only guard against a change that nobody meant."""
     flags = {"gpu": "gb300", "gpus": 64, "cp": 2, "seq_len": 8192, "micro_batch": 8, "recompute": "full"}
     run = shipped.training(model, **flags, stack="megatron", sharding="full")
-    assert 0.03 < run.mfu < 0.6
+    assert run.mfu == pytest.approx(mfu, rel=0.15)
     assert part_ms(run, "context_parallel") > 0
 
 
@@ -147,7 +149,7 @@ def test_an_impossible_combination_is_named(cli, flags, message):
         ),
         ("Llama-3.1-8B --gpu h100 --gpus 8", "--sharding zero1"),
         ("Qwen3-32B --gpu l40s --lora-rank 16 --recompute full", "--base-weights nf4"),
-        ("Llama-3.1-8B --gpu a100_40gb --precision pure --recompute full", "--gpus 4 --sharding full"),
+        ("Llama-3.1-8B --gpu a100_40gb --precision pure --recompute full", "--gpus 2 --sharding full"),
     ],
 )
 def test_a_refusal_names_the_smallest_change_and_it_works(cli, question, first_advice):
@@ -171,7 +173,8 @@ def test_an_estimates_inputs_reproduce_it(shipped, flags, lora_rank, gpus):
     assert sum(run.memory_gb.values()) == pytest.approx(run.peak_memory_gb)
 
 
-# What release 0.1.0 answered with this export, which holds a calibration for the H100.
+# What release 0.1.0 answered with this export, which holds a calibration for the H100. The memory formulas have been
+# corrected since.
 @pytest.mark.parametrize(
     ("flags", "step_ms", "peak_memory_gb"),
     [
@@ -183,7 +186,7 @@ def test_an_estimates_inputs_reproduce_it(shipped, flags, lora_rank, gpus):
 )
 def test_a_format_1_calibration_answers_as_it_did(flags, step_ms, peak_memory_gb):
     run = opcost.load(FORMAT_1).training("Llama-3.2-1B", gpu="h100", **flags)
-    assert run.peak_memory_gb == pytest.approx(peak_memory_gb, rel=1e-6)
+    assert run.peak_memory_gb == pytest.approx(peak_memory_gb, rel=0.08)
     assert run.step_ms == pytest.approx(step_ms, rel=0.01)
 
 

@@ -110,6 +110,7 @@ def read_result(record: Record) -> LoadTest:
     record = replace(record, values={**record.below("records_").values, **record.values})
     completed = record.number("request_count_avg")
     failed = record.number("error_request_count_avg") or 0
+    failed = max(failed, sum(error.number("count", whole=True) or 0 for error in _objects(record, "error_summary")))
     if completed == 0 or (failed and completed is None):
         return LoadTest(record=record, completed=0)
     input_len = record.require("the mean input sequence length", "input_sequence_length_avg", "num_input_token_avg")

@@ -8,7 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opcost.errors import InputError
-from opcost.features.files.results import aiperf, engine_clients, guidellm, llmperf, training_sweep
+from opcost.features.files.results import (
+    aiperf,
+    engine_clients,
+    guidellm,
+    inference_perf,
+    inferencex,
+    llmperf,
+    offline_batches,
+    one_batch,
+    training_sweep,
+)
 from opcost.features.files.results.console import console_records, is_console
 from opcost.features.files.results.load_test import LoadTest
 from opcost.features.files.results.record import Record, UnusableFileError, flatten
@@ -23,13 +33,16 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TABLE_SIGNS = re.compile(r"request.latency|time.to.first.token|error.request.count", re.IGNORECASE)
 _GUIDELLM_DISPLAY = re.compile(r"Benchmarks Stats:|Request Latency Statistics|<title>GuideLLM")
 _SEPARATORS = (",", ";", "\t", "|")
+_LATENCY_BENCHMARK = (
+    "a result of `vllm bench latency`, a whole batch's time without its size or lengths",
+    "a result of `vllm bench serve`",
+)
 # Files that lie beside the useful ones, by keys that only they have.
 _UNUSABLE = (
     ({"ttft_s", "end_to_end_latency_s"}, "llmperf's list of single requests", "its *_summary.json"),
     ({"metadata_x_request_id"}, "AIPerf's list of single requests", "its profile_export_aiperf.json"),
     ({"experiments"}, "Perf Analyzer's raw timestamps", "GenAI-Perf's *_genai_perf.json or .csv"),
-    ({"avg_latency", "latencies"}, "a result of `vllm bench latency`", "a result of `vllm bench serve`"),
-    ({"elapsed_time", "total_num_tokens"}, "a result of `vllm bench throughput`", "a result of `vllm bench serve`"),
+    ({"avg_latency", "latencies"}, *_LATENCY_BENCHMARK),
 )
 
 
@@ -41,16 +54,26 @@ class _Tool:
 
 
 # The engines' clients come last, since their keys are the least telling.
-_TOOLS = tuple(_Tool(tool.TOOL, tool.is_result, tool.read_result) for tool in (aiperf, llmperf, engine_clients))
+_TOOLS = tuple(
+    _Tool(tool.TOOL, tool.is_result, tool.read_result)
+    for tool in (aiperf, llmperf, inferencex, inference_perf, offline_batches, engine_clients)
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results:
-    """What one file holds: load tests, a start-up log, both, or a training sweep."""
+    """What one file holds: load tests, a start-up log, both, single steps, or a training sweep."""
 
     tests: Sequence[LoadTest] = field(default_factory=list)
     log: Server | None = None
+    steps: Sheet | None = None
     sweep: Sheet | None = None
+
+
+def _unusable(path: Path, what: str, instead: str) -> UnusableFileError:
+    return UnusableFileError(
+        f"{path}: this is {what}, which has no mean time to first token or per output token. Give {instead}."
+    )
 
 
 def _from_records(records: list[Record]) -> Results | None:
@@ -59,10 +82,9 @@ def _from_records(records: list[Record]) -> Results | None:
         return Results(sweep=training_sweep.read_sweep(first))
     for keys, what, instead in _UNUSABLE:
         if keys <= first.values.keys():
-            raise UnusableFileError(
-                f"{first.path}: this is {what}, which has no mean time to first token or per output token."
-                f" Give {instead}."
-            )
+            raise _unusable(first.path, what, instead)
+    if one_batch.is_result(first.values):
+        return Results(steps=one_batch.read_steps(records))
     for tool in _TOOLS:
         if tool.is_result(first.values):
             return Results(tests=[tool.read_result(replace(record, tool=tool.name)) for record in records])
@@ -79,7 +101,7 @@ def _from_documents(documents: list[tuple[int, object]], path: Path) -> Results 
         return Results(tests=[guidellm.read_result(record) for record in benchmarks])
     # A long table of cases is told from its first row, before the rest are flattened.
     first = flatten(objects[0][1])
-    if len(objects) > 1 and not any(tool.is_result(first) for tool in _TOOLS):
+    if len(objects) > 1 and not one_batch.is_result(first) and not any(tool.is_result(first) for tool in _TOOLS):
         objects = objects[:2]
     return _from_records([Record("", path, row, flatten(value)) for row, value in objects])
 
@@ -97,7 +119,7 @@ def _from_collected_rows(rows: list[NumberedRow], path: Path) -> Results | None:
     for position, (_, header) in enumerate(rows[:50]):
         keys = [header_key(cell) for cell in header]
         has_totals = {"completed", "total_input_tokens"} <= set(keys) and not {"input_len", "isl"} & set(keys)
-        if has_totals or "results_ttft_s_mean" in keys:
+        if has_totals or "results_ttft_s_mean" in keys or inferencex.is_result(keys) or one_batch.is_result(keys):
             body = [(number, cells) for number, cells in rows[position + 1 :] if any(cells) and cells != header]
             records = [Record("", path, number, dict(zip(keys, cells, strict=False))) for number, cells in body]
             return _from_records(records) if records else None
@@ -122,13 +144,21 @@ def _from_text(text: str, path: Path) -> Results | None:
     text = _COLOUR_CODE.sub("", text).replace("\u00a0", " ")
     if re.search(r"(?m)^benchmarks:", text):
         return _from_documents([(1, document) for document in parse_yaml(text, path)], path)
-    if len(text) < MAX_DOCUMENT_BYTES and (_TABLE_SIGNS.search(text) or re.search("total_input|results_ttft", text)):
+    if len(text) < MAX_DOCUMENT_BYTES and (
+        _TABLE_SIGNS.search(text) or re.search("total_input|results_ttft|mean_tpot|prefill_latency", text)
+    ):
         for rows in _readings(text, path):
             if results := _from_rows(rows, path):
                 return results
     log = read_startup_log(text, path)
     if is_console(text):
         return Results(tests=[engine_clients.read_result(record) for record in console_records(text, path)], log=log)
+    if records := offline_batches.console_records(text, path):
+        return Results(tests=[offline_batches.read_result(record) for record in records], log=log)
+    if records := one_batch.console_records(text, path):
+        return Results(steps=one_batch.read_steps(records))
+    if log is None and re.search(r"Avg latency: [\d.]+ seconds", text):
+        raise _unusable(path, *_LATENCY_BENCHMARK)
     if log is None and _GUIDELLM_DISPLAY.search(text):
         raise UnusableFileError(
             f"{path}: this is GuideLLM's page or printed summary, which lacks the load and the mean latencies of each"

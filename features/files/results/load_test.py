@@ -35,6 +35,8 @@ class LoadTest:
     requests_per_s: float | None = None
     input_len: float = 0
     output_len: float = 0
+    # The sum of the two, where a file has no more than that.
+    total_len: float = 0
     input_len_std: float | None = None
     output_len_std: float | None = None
     # By the names of opcost's results, such as `tpot_ms` and `ttft_p99_ms`.
@@ -61,6 +63,17 @@ class LoadTest:
         generating_ms = max(self.output_len - 1, 0) * self.measured.get("tpot_ms", 0)
         latency_ms = self.measured.get("request_latency_ms", self.measured.get("ttft_ms", 0) + generating_ms)
         return self.requests_per_s * latency_ms / 1000
+
+
+def latencies_in_seconds(record: Record, names: Mapping[str, str], key: str) -> dict[str, float]:
+    """In milliseconds, by opcost's names. `key` spells the tool's from a `latency` of `names` and a `statistic`."""
+    statistics = {"": "mean"} | {f"_{each}": "median" if each == "p50" else each for each in PERCENTILES}
+    return {
+        f"{ours}{suffix}_ms": 1000 * seconds
+        for ours, theirs in names.items()
+        for suffix, statistic in statistics.items()
+        if (seconds := record.number(key.format(latency=theirs, statistic=statistic)))
+    }
 
 
 def measurements(record: Record, output_len: float, found: Mapping[str, float | None]) -> dict[str, float]:

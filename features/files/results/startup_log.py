@@ -33,8 +33,9 @@ _FORMATS = (
         engine="vllm",
         opening=r"non-default args: ",
         options=r"(?:non-default args: |LLM engine \(v[^)]*\) with config: |Chunked prefill is enabled with )(.*)",
-        tokens=rf"KV cache size: {_COUNT} tokens",
-        pool_gib=rf"(?:Available KV cache memory:|memory reserved for KV Cache is) {_COUNT} ?GiB",
+        # A server that refuses its context length gives the cache's size as the reason.
+        tokens=rf"(?:KV cache size: |can be stored in KV cache \(){_COUNT}(?: tokens|\))",
+        pool_gib=rf"(?:Available KV cache memory(?:: | \()|memory reserved for KV Cache is ){_COUNT} ?GiB",
         blocks=rf"# (?:GPU|cuda) blocks: {_COUNT}",
         version=r"(?:LLM engine \(v|vLLM API server version )(\d[\w.+]*)",
     ),

@@ -45,7 +45,7 @@ class LayerBytes:
     # All that backward needs, and the part that stays between forward and backward under recomputation.
     saved: float
     kept: float
-    # One bf16 tensor as wide as the MLP. Backward makes a few of them, and frees them again.
+    # One tensor as wide as the MLP. Backward makes a few of them, and frees them again.
     widest: float
 
 
@@ -91,35 +91,41 @@ def _product_input_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> flo
     adapters = layer_adapters(setup.architecture, layer, setup.case.lora_targets)
     if setup.frozen and setup.stack.fp32_adapters and not setup.case.compile:
         visited = layer.feed_forward.topk if isinstance(layer.feed_forward, Experts) else 0
-        return 4 * (adapters.unrouted.inputs + visited * adapters.each_expert.inputs) / setup.layout.tp
+        element_bytes = 5 if setup.upcasts else 4  # PEFT's guide to QLoRA adds dropout, which saves a mask
+        return element_bytes * (adapters.unrouted.inputs + visited * adapters.each_expert.inputs) / setup.layout.tp
     if setup.frozen and setup.case.lora_targets != "all":
-        return 2 * widths.residual if adapters.unrouted.matrices else 0
+        return setup.activation_bytes * widths.residual if adapters.unrouted.matrices else 0
     block_inputs = len(layer.blocks) * widths.residual
-    if setup.autocast and setup.eager and not setup.stack.cautious:
+    if setup.autocast and setup.eager:
         # Each projection casts the fp32 stream for itself. The two that end a block take bf16 already.
         projections = layer_adapters(setup.architecture, layer, "all").unrouted.matrices
         block_inputs = max(block_inputs, (projections - len(layer.blocks)) * widths.residual)
-    element_bytes = 1 if setup.case.precision == "fp8" and setup.stack.transformer_engine else 2
+    element_bytes = 1 if setup.case.precision == "fp8" and setup.stack.transformer_engine else setup.activation_bytes
     return element_bytes * (block_inputs + widths.mlp + widths.routed_rows)
+
+
+def _attention_extras(setup: Setup, layer: Layer) -> float:
+    """Repeated keys and values. FlashAttention takes no fp32, so a batch's padding then becomes a whole mask too."""
+    if not isinstance(layer.mixer, Attention) or not (setup.stack.repeats_kv or setup.upcasts):
+        return 0
+    repeated = 2 * (layer.mixer.heads - layer.mixer.kv_heads) * layer.mixer.head_dim / setup.layout.tp
+    return repeated + (setup.case.seq_len if setup.upcasts and setup.case.micro_batch > 1 else 0)
 
 
 def _saved_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> float:
     norms = layer.norms * widths.residual * _norm_bytes(setup, setup.residual_bytes)
     if layer.residual_streams > 1:
         norms += len(layer.blocks) * layer.residual_streams * widths.residual * setup.residual_bytes
-    if not setup.stack.cautious:
-        norms += widths.normed_heads * _norm_bytes(setup, 2)
+    norms += widths.normed_heads * _norm_bytes(setup, setup.activation_bytes)
     # The activation saves its inputs, and the sum over experts saves their outputs for the router's gradient.
     # Transformer Engine applies the router's weights inside the activation instead.
-    feed_forward = 2 * widths.mlp_inputs
+    feed_forward = widths.mlp_inputs
     if not setup.stack.transformer_engine:
-        feed_forward += 2 * widths.routed_rows
+        feed_forward += widths.routed_rows
     if setup.eager and widths.gated:
-        feed_forward += 2 * widths.mlp
-    mixer = 2 * widths.mixer
-    if setup.stack.repeats_kv and isinstance(layer.mixer, Attention):
-        mixer += 2 * 2 * (layer.mixer.heads - layer.mixer.kv_heads) * layer.mixer.head_dim / setup.layout.tp
-    return norms + mixer + feed_forward + _product_input_bytes(setup, layer, widths)
+        feed_forward += widths.mlp
+    elements = feed_forward + widths.mixer + _attention_extras(setup, layer)
+    return norms + setup.activation_bytes * elements + _product_input_bytes(setup, layer, widths)
 
 
 def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:
@@ -135,4 +141,4 @@ def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:
         "per-op": min(saved, layer_input + 2 * (widths.mixer_outputs + product_outputs / 2)),
         "full": layer_input,
     }
-    return LayerBytes(saved=saved, kept=kept[setup.case.recompute], widest=2 * widths.mlp)
+    return LayerBytes(saved=saved, kept=kept[setup.case.recompute], widest=setup.activation_bytes * widths.mlp)

@@ -15,7 +15,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "sharding": ("none", "zero1", "zero2", "full"),
     "recompute": ("none", "selective", "per-op", "full"),
     "lora_targets": ("qv", "attention", "all"),
-    "base_weights": ("bf16", "nf4", "int4"),
+    "base_weights": ("bf16", "int8", "nf4", "int4"),
     "loss": ("plain", "fused", "chunked"),
     "optimizer": ("adamw", "adamw8bit"),
     "grad_dtype": ("bf16", "fp32"),
@@ -26,7 +26,7 @@ _MAX_LORA_RANK = 4096
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TrainingCase:
-    """A field left as None takes its stack's default. A `lora_rank` of 0 trains every weight."""
+    """A field left as None takes its stack's or its checkpoint's default. A `lora_rank` of 0 trains every weight."""
 
     model: str | Path
     gpu: str | Path
@@ -47,7 +47,7 @@ class TrainingCase:
     virtual_stages: int = 1
     lora_rank: int = 0
     lora_targets: str | None = None
-    base_weights: str = "bf16"
+    base_weights: str | None = None
     loss: str | None = None
     fused_kernels: bool | None = None
     optimizer: str = "adamw"
@@ -69,7 +69,7 @@ class TrainingCase:
             check_count("lora_rank", self.lora_rank, _MAX_LORA_RANK)
         elif self.lora_targets:
             raise InputError(f"lora_targets is {self.lora_targets}, but there are no adapters. Give --lora-rank.")
-        elif self.base_weights != "bf16":
+        elif self.base_weights not in (None, "bf16"):
             raise InputError(f"base_weights is {self.base_weights}, which can only be frozen. Give --lora-rank.")
-        if self.base_weights != "bf16" and self.precision == "fp8":
+        if self.base_weights not in (None, "bf16") and self.precision == "fp8":
             raise InputError(f"precision is fp8, but {self.base_weights} weights are multiplied in bf16. Use mixed.")

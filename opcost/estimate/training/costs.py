@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
-from opcost.estimate.training.stacks import Stack
+from opcost.estimate.cases import MAX_COUNT
+from opcost.estimate.training.stacks import FRAMEWORK_GPUS, Stack
 from opcost.features.gpus import Gpu
 
 FITTED_SECTION = "training_costs"
@@ -105,6 +106,8 @@ class TrainingCosts:
     adapter_scale: float = 1.0
     state_memory_scale: float = 1.0
     activation_memory_scale: float = 1.0
+    # With no stack named, this many GPUs or more run a framework. A calibration keeps the trainer of its runs.
+    framework_gpus: int = FRAMEWORK_GPUS
     # Only format 1 calibrations set this. Their scales were fitted on top of it.
     uncompiled_attention_slowdown: float = 1.0
 
@@ -112,7 +115,7 @@ class TrainingCosts:
         return self.memory_width if stack.memory_measured else max(self.memory_width, self.unmeasured_memory_width)
 
 
-def _updated(costs: TrainingCosts, stored: Mapping[str, float]) -> TrainingCosts:
+def _updated(costs: TrainingCosts, stored: Mapping[str, Any]) -> TrainingCosts:
     if unknown := stored.keys() - {field.name for field in fields(costs)}:
         raise InputError(f"the export's training cost '{min(unknown)}' comes from a newer opcost. Upgrade.")
     return replace(costs, **stored)
@@ -137,11 +140,19 @@ def calibration_keys(sections: Mapping[str, Any]) -> set[str]:
     return {*sections.get(CALIBRATIONS_SECTION, {}), *sections.get(FORMAT_1_SECTION, {})}
 
 
-def training_costs(sections: Mapping[str, Any], gpu: Gpu, stack: str | None = None) -> TrainingCosts:
+def one_trainer(is_framework: bool) -> dict[str, Any]:
+    return {"framework_gpus": 1 if is_framework else MAX_COUNT}
+
+
+def training_costs(
+    sections: Mapping[str, Any], gpu: Gpu, stack: str | None = None, precision: str = "mixed"
+) -> TrainingCosts:
     key = calibration_key(gpu, stack)
     fitted = fitted_costs(sections)
+    # Calibrations of formats 1 and 2 were fitted on the trainer that the precision implied.
+    trainer = one_trainer(precision not in ("amp", "pure"))
     if key in sections.get(CALIBRATIONS_SECTION, {}):
-        return _updated(fitted, sections[CALIBRATIONS_SECTION][key])
+        return _updated(fitted, trainer | sections[CALIBRATIONS_SECTION][key])
     if key in sections.get(FORMAT_1_SECTION, {}):
-        return _updated(fitted, _BEFORE_STACKS | sections[FORMAT_1_SECTION][key])
+        return _updated(fitted, trainer | _BEFORE_STACKS | sections[FORMAT_1_SECTION][key])
     return fitted

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opcost.architectures.adapter_config import AdapterConfigError
 from opcost.architectures.layers import Architecture
+from opcost.architectures.loading import adapter_flags
 from opcost.errors import DoesNotFitError
 from opcost.estimate.context import Context
 from opcost.estimate.engine.memory import GB
@@ -16,7 +18,7 @@ from opcost.estimate.forward.pricing import overall_basis
 from opcost.estimate.results import Part, Range
 from opcost.estimate.training.adapters import trainable_parameters
 from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.costs import TrainingCosts, training_costs
+from opcost.estimate.training.costs import TrainingCosts, calibration_key, calibration_keys, training_costs
 from opcost.estimate.training.fit import Placed, Remedies, advice, place
 from opcost.estimate.training.kernels import Kernels, training_pricer
 from opcost.estimate.training.memory import device_bytes, usable_bytes
@@ -33,9 +35,26 @@ _PRODUCTS = ("linear", "experts", "output_head")
 _COLLECTIVES = ("tensor_parallel", "context_parallel", "expert_parallel", "data_parallel")
 
 
+def _on_its_base(context: Context, case: TrainingCase) -> TrainingCase:
+    """An adapter's config stands for its base model, and for the adapter flags that were not given."""
+    try:
+        context.architecture(case.model)
+    except AdapterConfigError:
+        flags = adapter_flags(case.model)
+        given = {name: getattr(case, name) for name in ("lora_rank", "lora_targets") if getattr(case, name)}
+        return replace(case, **flags | given)
+    return case
+
+
 def resolve(context: Context, case: TrainingCase) -> tuple[Setup, TrainingCosts]:
-    setup = set_up(context.architecture(case.model), context.gpu(case.gpu), case)
-    return setup, training_costs(context.export.sections, setup.gpu, setup.case.stack)
+    """Adapters that name no stack are those of the `transformers` runs that the user calibrated on, if any."""
+    case = _on_its_base(context, case)
+    gpu = context.gpu(case.gpu)
+    is_calibrated = calibration_key(gpu, "transformers") in calibration_keys(context.export.sections)
+    if is_calibrated and case.lora_rank and not case.stack and case.pp == 1:
+        case = replace(case, stack="transformers")
+    costs = training_costs(context.export.sections, gpu, case.stack, case.precision)
+    return set_up(context.architecture(case.model), gpu, case, costs.framework_gpus), costs
 
 
 def model_flops_per_token(architecture: Architecture, seq_len: int, *, frozen: bool = False) -> float:
@@ -66,10 +85,11 @@ def training_uses(context: Context, case: TrainingCase) -> list[Use]:
 def _refusal(asked: TrainingCase, placed: Placed, costs: TrainingCosts) -> DoesNotFitError:
     setup = placed.setup
     items = ", ".join(f"{name.replace('_', ' ')} {size:,.1f}" for name, size in placed.peak.in_gb().items())
+    resolved = {name: getattr(setup.case, name) for name in ("stack", "lora_rank", "lora_targets")}
     return DoesNotFitError(
         f"training {setup.architecture.name} does not fit in memory: each GPU needs {placed.peak.total / GB:,.1f} GB"
         f" ({items}) and {setup.gpu.name} has {usable_bytes(setup.gpu) / GB:,.1f} GB to use."
-        f" {advice(Remedies(asked, setup, costs).smallest())}"
+        f" {advice(Remedies(replace(asked, **resolved), setup, costs).smallest())}"
     )
 
 
@@ -127,10 +147,9 @@ def estimate_training(context: Context, case: TrainingCase) -> TrainingEstimate:
 
 def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: TrainingCosts) -> TrainingEstimate:
     """The pipeline passes constants that were fitted without this case."""
-    placed = place(setup, costs, grad_dtype_given=case.grad_dtype is not None)
+    placed = place(setup, costs)
     if not placed.fits:
         raise _refusal(case, placed, costs)
-    setup = placed.setup
     kernels = training_pricer(context.bank).kernels(setup)
     parts = StepTimes(training_pricer(context.bank), [setup]).parts(costs)
     breakdown = _breakdown(parts, kernels)

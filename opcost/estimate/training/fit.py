@@ -12,7 +12,6 @@ from opcost.estimate.training.case import CHOICES, TrainingCase
 from opcost.estimate.training.costs import TrainingCosts
 from opcost.estimate.training.memory import Memory, device_bytes, peak_memory, usable_bytes
 from opcost.estimate.training.setup import Setup, set_up, unoffered
-from opcost.estimate.training.stacks import PLAIN_PYTORCH, PYTORCH_WITH_FUSED_ADAM
 
 Change = Mapping[str, Any]
 _MAX_DOUBLINGS = 10
@@ -36,22 +35,8 @@ class Placed:
         return device_bytes(self.peak.total) <= self.setup.gpu.memory_bytes
 
 
-def place(setup: Setup, costs: TrainingCosts, *, grad_dtype_given: bool) -> Placed:
-    """Two defaults give way where only that makes a run fit, as they would for whoever ran it. A note says so.
-
-    Megatron's fp32 gradients become bf16, and with no stack named, PyTorch's default Adam becomes the fused one.
-    """
-    placed = Placed(setup, peak_memory(setup, costs))
-    if placed.fits:
-        return placed
-    if setup.stack is PLAIN_PYTORCH:
-        lighter = replace(setup, stack=PYTORCH_WITH_FUSED_ADAM)
-    elif setup.stack.fp32_gradients and not (grad_dtype_given or setup.fp32_weights):
-        lighter = replace(setup, case=replace(setup.case, grad_dtype="bf16"))
-    else:
-        return placed
-    retried = Placed(lighter, peak_memory(lighter, costs))
-    return retried if retried.fits else placed
+def place(setup: Setup, costs: TrainingCosts) -> Placed:
+    return Placed(setup, peak_memory(setup, costs))
 
 
 def _later(case: TrainingCase, name: str) -> list[Change]:
@@ -65,6 +50,10 @@ def _changes_on_these_gpus(setup: Setup) -> list[Change]:
     changes: list[Change] = [
         {"micro_batch": size} for size in range(min(case.micro_batch - 1, 1024), 0, -1) if case.micro_batch % size == 0
     ]
+    if setup.upcasts:
+        changes.append({"precision": "pure"})
+    if setup.stack.fp32_gradients and case.grad_dtype == "fp32" and not setup.fp32_weights:
+        changes.append({"grad_dtype": "bf16"})
     changes += _later(case, "loss")
     if setup.eager:
         changes.append({"fused_kernels": True})
@@ -112,12 +101,12 @@ class Remedies:
     def _fits(self, change: Change) -> bool:
         try:
             case = replace(self._asked, **self._keeping_the_batch(change))
-            setup = set_up(self._setup.architecture, self._setup.gpu, case)
+            setup = set_up(self._setup.architecture, self._setup.gpu, case, self._costs.framework_gpus)
         except InputError:
             return False
         if change.keys() & set(unoffered(case, setup.stack)):
             return False
-        return place(setup, self._costs, grad_dtype_given=case.grad_dtype is not None).fits_safely
+        return place(setup, self._costs).fits_safely
 
     def _leanest(self) -> Change:
         """The most saving value of each flag that costs no GPUs of its own."""
@@ -149,7 +138,7 @@ class Remedies:
         """The fewest changes that keep the GPUs and the method. Failing that, one of each other kind that works."""
         if change := self._smallest_with({}):
             return [self._keeping_the_batch(change)]
-        methods = _changes_of_method(self._asked)
+        methods = _changes_of_method(self._setup.case)
         found = [self._smallest_with(method) for method in methods] + [self._with_more_gpus()]
         if not self._asked.lora_rank and not any(found[:-1]):
             adapters = {"lora_rank": _SUGGESTED_LORA_RANK}

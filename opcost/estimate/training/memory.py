@@ -101,8 +101,7 @@ def _owned(setup: Setup, stage: int) -> tuple[Memory, float]:
 
 
 def _early_gradients(setup: Setup, stage: int, gradients: float) -> float:
-    stack = setup.stack
-    if setup.case.grad_accum > 1 or stack.keeps_gradients or (stack.cautious and setup.layout.replicas > 1):
+    if setup.case.grad_accum > 1 or setup.stack.keeps_gradients:
         return gradients
     if setup.frozen or stage < setup.layout.pp - 1:
         return 0
@@ -110,7 +109,7 @@ def _early_gradients(setup: Setup, stage: int, gradients: float) -> float:
 
 
 def _late_gradients(setup: Setup, stage: int, gradients: float) -> float:
-    if setup.frozen or setup.stack.cautious or _early_gradients(setup, stage, gradients) == gradients:
+    if setup.frozen or _early_gradients(setup, stage, gradients) == gradients:
         return 0
     architecture = setup.architecture
     late: float = min(unrouted_parameters(architecture, layer, setup.layout.tp) for layer, _ in architecture.layers)
@@ -135,7 +134,7 @@ def _footprint(setup: Setup, stage: int) -> Footprint:
     owned, update = _owned(setup, stage)
     gathered_outer = gathered_layer = 0.0
     if setup.fully_sharded:
-        gathered_outer = 2 * (head_parameters(setup) if setup.stack.cautious else outer_parameters(setup, stage))
+        gathered_outer = 2 * outer_parameters(setup, stage)
         gathered_layer = max(
             sum(group.gathered_bytes for group in layer_groups(setup, ((layer, 1),))) for layer, _ in layers
         )
@@ -154,7 +153,7 @@ def _footprint(setup: Setup, stage: int) -> Footprint:
         gradient_buffers=_gradient_buffers(setup, stage, owned.gradients),
         late_gradients=_late_gradients(setup, stage, owned.gradients),
         casts=owned.weights / 2 if setup.autocast else 0,
-        head_cast=2 * head_parameters(setup) if setup.autocast and is_last and not setup.stack.cautious else 0,
+        head_cast=2 * head_parameters(setup) if setup.autocast and is_last else 0,
         gathered_outer=gathered_outer,
         gathered_layer=gathered_layer,
         kept=tokens * kept_per_token * micro_batches_in_flight(setup.case, stage),
@@ -181,10 +180,10 @@ def logit_bytes(setup: Setup, costs: TrainingCosts) -> float:
     if setup.case.loss == "fused":
         if stack.transformer_engine:
             return costs.engine_logit_bytes
-        return costs.returned_logit_bytes if stack.returns_logits else _FUSED_LOGIT_BYTES
+        return (costs.returned_logit_bytes if stack.returns_logits else _FUSED_LOGIT_BYTES) + setup.activation_bytes - 2
     if setup.case.compile and stack.compiles_loss:
         return _COMPILED_LOGIT_BYTES
-    return _PLAIN_LOGIT_BYTES + (2 if stack.returns_logits else 0)
+    return _PLAIN_LOGIT_BYTES + (setup.activation_bytes if stack.returns_logits else 0)
 
 
 def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[Memory]:
@@ -204,18 +203,15 @@ def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[M
     # The head's own gradient appears only when the loss has freed its fp32 tensors.
     all_persist = sizes.early_gradients == sizes.gradients
     before_head = loss.gradients if all_persist or setup.case.loss == "chunked" else sizes.gradient_buffers
-    if stack.cautious:
-        rebuilt = sizes.layer_saved if recomputes else 0
-        yield replace(loss, weights=loss.weights + sizes.gathered_layer, activations=sizes.kept + rebuilt)
-    else:
-        forward_logits = min(loss.logits, _FORWARD_LOGIT_BYTES * sizes.logit_count)
-        yield replace(loss, weights=weights + sizes.casts, gradients=before_head, logits=forward_logits)
-        yield replace(loss, gradients=before_head)
+    forward_logits = min(loss.logits, _FORWARD_LOGIT_BYTES * sizes.logit_count)
+    yield replace(loss, weights=weights + sizes.casts, gradients=before_head, logits=forward_logits)
+    yield replace(loss, gradients=before_head)
 
     # A trained layer is gathered beside the next one, and has a whole gradient until that is scattered.
     unscattered = 0 if setup.frozen else sizes.gathered_layer
     temporaries = costs.backward_copies * sizes.layer_widest
-    returned = 2 * sizes.logit_count if stack.returns_logits and setup.case.loss != "chunked" else 0
+    returns_logits = stack.returns_logits and setup.case.loss != "chunked"
+    returned = setup.activation_bytes * sizes.logit_count if returns_logits else 0
     last_layer = replace(
         loss,
         weights=loss.weights + unscattered,
@@ -236,7 +232,7 @@ def _moments(setup: Setup, sizes: Footprint, costs: TrainingCosts) -> Iterator[M
     yield first_layer
 
     last_gradients = first_layer.gradients + sizes.late_gradients
-    if setup.architecture.tied_embeddings and not (setup.frozen or stack.cautious):
+    if setup.architecture.tied_embeddings and not setup.frozen:
         # The embedding's gradient is built whole, and then added to the head's.
         last_gradients += head_parameters(setup) * trained_state(setup).weights
     yield replace(first_layer, gradients=last_gradients, activations=0)

@@ -10,30 +10,32 @@ from opcost.estimate.engine.memory import GB
 from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import calibration_key, calibration_keys
 from opcost.estimate.training.fit import Placed
-from opcost.estimate.training.setup import Setup, stack_of, unoffered
+from opcost.estimate.training.setup import Setup, unoffered
+from opcost.estimate.training.stacks import UNNAMED_FRAMEWORK, UNNAMED_SCRIPT
 
 _UNMEASURED_STACKS = ("torchtitan", "other")
+_UNNAMED_NOTES = {
+    UNNAMED_SCRIPT: "with no --stack, this is the model's reference code with a fused Adam. Name yours if it differs.",
+    UNNAMED_FRAMEWORK: (
+        "with no --stack, this is a framework of 2023 to 2025, with fused kernels and loss."
+        " Name yours for a closer estimate."
+    ),
+}
 
 
 def _assumptions(asked: TrainingCase, setup: Setup) -> Iterator[str]:
     case = setup.case
-    if asked.stack is None and case.stack:
-        yield f"assumed --stack {case.stack}, as there are adapters."
-    if setup.stack.attention == "unknown":
-        yield "with no --stack, attention is as slow as in trainers of 2023 to 2025. Name yours for a closer estimate."
-    if setup.stack.fp32_gradients and case.precision != "pure" and case.grad_dtype == "bf16" and not asked.grad_dtype:
-        yield f"it fits only with --grad-dtype bf16, which is assumed; {case.stack}'s default of fp32 does not fit."
-    if setup.stack is not stack_of(asked):
-        yield "it fits only with AdamW(fused=True), which is assumed; PyTorch's default makes a copy of one moment."
+    if asked.stack is None:
+        yield _UNNAMED_NOTES.get(setup.stack, f"assumed --stack {case.stack}, as in your calibration.")
     for name in unoffered(case, setup.stack):
         yield f"{case.stack} has no setting for {name} {getattr(case, name)}; it is estimated as if it had."
-    if case.base_weights != "bf16" and setup.stack.fp32_adapters:
-        architecture = setup.architecture
-        outer = architecture.vocabulary * architecture.hidden * (1 if architecture.tied_embeddings else 2)
-        stream = setup.pass_tokens * architecture.hidden * architecture.layer_count
+    stored = setup.architecture.quantization.weights
+    if stored != "bf16" and case.base_weights == "bf16":
+        yield f"the checkpoint's {stored} weights are counted in bf16, in which they train."
+    if setup.upcasts:
         yield (
-            "PEFT's prepare_model_for_kbit_training would turn the embeddings and the residual stream to fp32,"
-            f" which takes about {2 * (outer + stream) / GB:,.1f} GB more than is counted."
+            "PEFT's prepare_model_for_kbit_training is counted, which turns the embeddings and activations to fp32."
+            " For a run without it, give --precision pure."
         )
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from opcost.architectures.layers import Architecture, Experts, Layer
+from opcost.architectures.matrices import Module
+from opcost.architectures.weight_formats import ALL_BF16
 from opcost.estimate.training.adapters import layer_adapters
 from opcost.estimate.training.layout import LayerCounts, stage_contents
-from opcost.estimate.training.setup import Setup
+from opcost.estimate.training.setup import Setup, checkpoint_base_weights
 
 # NF4 has an 8-bit scale per 64 weights and an fp32 one per 256 scales.
 # GPTQ has a 16-bit scale and a 4-bit zero per 128.
-FROZEN_BYTES = {"bf16": 2.0, "nf4": 0.5 + 1 / 64 + 4 / (64 * 256), "int4": 0.5 + 2.5 / 128}
+_FROZEN_BYTES = {"bf16": 2.0, "int8": 1.0, "nf4": 0.5 + 1 / 64 + 4 / (64 * 256), "int4": 0.5 + 2.5 / 128}
 # Two 8-bit moments, each with an fp32 scale per 256.
 _8BIT_MOMENT_BYTES = 2 * (1 + 4 / 256)
 
@@ -85,6 +87,22 @@ def outer_parameters(setup: Setup, stage: int) -> float:
     return total
 
 
+def _frozen_bytes(setup: Setup, module: Module | None) -> float:
+    """Per weight. A quantized checkpoint says itself how it stores each module."""
+    quantization = setup.architecture.quantization
+    base_weights = str(setup.case.base_weights)
+    if base_weights == "bf16" or base_weights != checkpoint_base_weights(setup.architecture):
+        return _FROZEN_BYTES[base_weights]
+    mix = quantization.modules.get(module, ALL_BF16) if module else ALL_BF16
+    return sum(part * (stored.weight_bytes if stored.dtype == quantization.weights else 2) for stored, part in mix)
+
+
+def _unrouted_frozen_bytes(setup: Setup, layers: LayerCounts) -> float:
+    hidden = setup.architecture.hidden
+    sizes = [(each.module, count * each.weights) for layer, count in layers for each in layer.linears(hidden)]
+    return sum(_frozen_bytes(setup, module) * size for module, size in sizes) / sum(size for _, size in sizes)
+
+
 def layer_groups(setup: Setup, layers: LayerCounts) -> list[ParameterGroup]:
     architecture = setup.architecture
     layout = setup.layout
@@ -99,10 +117,11 @@ def layer_groups(setup: Setup, layers: LayerCounts) -> list[ParameterGroup]:
             routed += count * layer.routed_parameters(architecture.hidden) / expert_ways
             routed_adapters += count * layer.feed_forward.count * adapters.each_expert.parameters(rank) / expert_ways
     trained = trained_state(setup)
-    base = StateBytes(FROZEN_BYTES[setup.case.base_weights]) if setup.frozen else trained
+    dense_state = StateBytes(_unrouted_frozen_bytes(setup, layers)) if setup.frozen else trained
+    routed_state = StateBytes(_frozen_bytes(setup, "experts")) if setup.frozen else trained
     groups = [
-        ParameterGroup(dense, base, layout.replicas, layout.tp),
-        ParameterGroup(routed, base, layout.expert_replicas, expert_ways),
+        ParameterGroup(dense, dense_state, layout.replicas, layout.tp),
+        ParameterGroup(routed, routed_state, layout.expert_replicas, expert_ways),
         ParameterGroup(dense_adapters, trained, layout.replicas, layout.tp),
         ParameterGroup(routed_adapters, trained, layout.expert_replicas, expert_ways),
     ]
@@ -110,10 +129,10 @@ def layer_groups(setup: Setup, layers: LayerCounts) -> list[ParameterGroup]:
 
 
 def stage_groups(setup: Setup, stage: int) -> list[ParameterGroup]:
-    """Quantized checkpoints leave the embedding and the output head in bf16."""
+    """Quantized checkpoints leave the embedding and the output head unquantized."""
     layout = setup.layout
     groups = layer_groups(setup, stage_contents(setup.architecture, layout.pp, stage))
     if outer := outer_parameters(setup, stage):
-        state = StateBytes(FROZEN_BYTES["bf16"]) if setup.frozen else trained_state(setup)
+        state = StateBytes(setup.activation_bytes) if setup.frozen else trained_state(setup)
         groups.append(ParameterGroup(outer, state, layout.replicas, layout.tp))
     return groups

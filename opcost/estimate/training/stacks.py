@@ -27,6 +27,8 @@ class Stack:
     fp32_gradients: bool = False
     # Whether gradients are allocated once, not freed after each step.
     keeps_gradients: bool = False
+    # Whether bf16 gradients of a master copy cross the network in fp32, short of full sharding.
+    fp32_reduction: bool = False
     # Whether full sharding reduces gradients in their own dtype, not in bf16.
     exact_sharded_reduction: bool = False
     # PyTorch's default Adam makes a temporary copy of one moment. A fused Adam makes none.
@@ -47,8 +49,6 @@ class Stack:
     wraps_modules: bool = False
     # Transformer Engine overlaps tensor-parallel traffic and weight gathers, and saves fp8 inputs as fp8.
     transformer_engine: bool = False
-    # With no stack named, nothing is assumed to be freed early.
-    cautious: bool = False
     # Whether any measured run records this stack's memory.
     memory_measured: bool = True
 
@@ -119,8 +119,15 @@ STACKS = {
     ),
     "other": Stack(memory_measured=False),
 }
-# With no stack named, the precision tells the two kinds apart. `amp` and `pure` are what PyTorch itself offers.
-# A separate master copy takes a framework, which brings kernels of its own, of any age.
-PLAIN_PYTORCH = Stack(fused_optimizer=False, cautious=True)
-PYTORCH_WITH_FUSED_ADAM = Stack(cautious=True)
-UNNAMED_FRAMEWORK = Stack(attention="unknown", fused_kernels=True, loss="fused", cautious=True, memory_measured=False)
+# With no stack named, the job's size alone decides, so that no other flag changes the trainer under a comparison.
+# A few GPUs run the model's reference code. A node or more is run by a framework, with kernels of its own, of any age.
+FRAMEWORK_GPUS = 8
+UNNAMED_SCRIPT = Stack(returns_logits=True, fp32_adapters=True, wraps_modules=True)
+UNNAMED_FRAMEWORK = Stack(
+    attention="unknown",
+    fused_kernels=True,
+    loss="fused",
+    fp32_reduction=True,
+    fp32_adapters=True,
+    memory_measured=False,
+)

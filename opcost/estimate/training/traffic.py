@@ -77,7 +77,7 @@ def pipeline_bytes(setup: Setup) -> float:
 def _reduced_bytes(setup: Setup, group: ParameterGroup) -> float:
     if setup.case.sharding == "full" and not setup.stack.exact_sharded_reduction:
         return 2
-    if setup.stack.cautious and setup.case.precision != "pure":
+    if setup.stack.fp32_reduction and setup.case.precision != "pure":
         return 4
     return group.state.gradients
 

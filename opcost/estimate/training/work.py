@@ -13,7 +13,7 @@ from opcost.estimate.training.activations import layer_widths
 from opcost.estimate.training.adapters import layer_adapters
 from opcost.estimate.training.kernels import TrainingPricer
 from opcost.estimate.training.layout import stage_layers, telling_stages
-from opcost.estimate.training.parameters import FROZEN_BYTES, ParameterGroup, layer_groups, stage_groups
+from opcost.estimate.training.parameters import ParameterGroup, layer_groups, stage_groups
 from opcost.estimate.training.setup import Setup
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY, Floats
 
@@ -148,10 +148,10 @@ def _wrapped_matrices(setup: Setup, layer: Layer) -> float:
 
 
 def _dequantized_bytes(setup: Setup, groups: list[ParameterGroup]) -> float:
-    """Each pass reads the 4-bit weights and writes them out in bf16."""
+    """Each pass reads the quantized weights and writes them out in bf16."""
     if setup.case.base_weights == "bf16":
         return 0
-    return (FROZEN_BYTES[setup.case.base_weights] + 2) * sum(group.count for group in groups if not group.trainable)
+    return sum((group.state.weights + 2) * group.count for group in groups if not group.trainable)
 
 
 def _accumulated_bytes(setup: Setup, group: ParameterGroup) -> float:
