@@ -130,6 +130,7 @@ stages:
       - opcost/architectures
       - opcost/closed_loop.py
       - opcost/estimate
+      - opcost/kinds.py
       - opcost/simulate
       - pipeline/runs
       - pipeline/stages/fit_engines.py
@@ -149,6 +150,7 @@ stages:
       - models
       - opcost/architectures
       - opcost/estimate
+      - opcost/kinds.py
       - opcost/simulate
       - pipeline/runs
       - pipeline/stages/score_simulator.py
@@ -183,6 +185,7 @@ stages:
       - models
       - opcost/architectures
       - opcost/estimate
+      - opcost/kinds.py
       - pipeline/runs
       - pipeline/stages/score_training.py
       - pipeline/workspace.py

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from opcost.simulate.result import Simulation
     from opcost.simulate.step_timer import StepTimer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DoesNotFitError",
     "InputError",

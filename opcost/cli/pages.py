@@ -85,6 +85,8 @@ def _answer(estimate: Estimate) -> str:
             f"A step takes {number(estimate.step_ms)} ms, which is {number(estimate.tokens_per_s)} tokens/s, and"
             f" peaks at {number(estimate.peak_memory_gb)} GB a GPU, for which the device needs"
             f" {number(estimate.device_memory_gb)} GB."
+            + " That is tight, so it may run out of memory."
+            * any("memory is tight" in note for note in estimate.notes)
         )
     return ""
 

@@ -118,3 +118,9 @@ def test_each_remedy_for_memory_works_when_it_is_appended(cli, command, cause):
     assert remedies(refusal)
     for remedy in remedies(refusal):
         assert cli(command, remedy).code == 0, remedy
+
+
+def test_vllm_is_told_to_shorten_a_context_that_its_cache_cannot_hold(shipped):
+    small, large = (shipped.serving("Llama-3.1-8B", gpu=gpu) for gpu in ("rtx_4090", "h100"))
+    assert any(f"--max-model-len below {small.kv_cache_tokens:,}" in note for note in small.notes)
+    assert not any("--max-model-len" in note for note in large.notes)

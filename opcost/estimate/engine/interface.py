@@ -128,6 +128,10 @@ class Engine(ABC):
         """Where the engine holds far less than the model would allow, and the flag that changes it."""
         return []
 
+    def start_notes(self, deployment: Deployment, cache_tokens: int) -> list[str]:
+        """The flags without which the engine does not start with a cache of this size."""
+        return []
+
 
 def free_bytes(deployment: Deployment, weights: float, activations: Floats) -> Floats:
     """What is physically left for a cache."""

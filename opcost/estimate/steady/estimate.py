@@ -8,6 +8,7 @@ from opcost.estimate.cases import ServingCase
 from opcost.estimate.context import Context
 from opcost.estimate.engine.description import deployment_inputs, deployment_notes
 from opcost.estimate.engine.memory import GB
+from opcost.estimate.engine.rules import ENGINE_RULES
 from opcost.estimate.engine.step_time import StepLoad, read_tables
 from opcost.estimate.engine.sureness import Sureness, bound_ms, sureness
 from opcost.estimate.engine.whole_prompts import raised_budget_note, roomy_budget
@@ -122,7 +123,8 @@ def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
         )
     if (token_budget := _token_budget(batch)) > work.token_budget[0]:
         notes.append(raised_budget_note(batch.deployments[0], int(work.token_budget[0]), token_budget))
-    return notes
+    deployment = batch.deployments[0]
+    return notes + ENGINE_RULES[deployment.source.engine].start_notes(deployment, int(admission.cache_tokens[0]))
 
 
 def describe(context: Context, case: ServingCase, batch: ServingBatch, result: Schedule) -> ServingEstimate:

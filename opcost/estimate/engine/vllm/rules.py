@@ -168,6 +168,15 @@ class Vllm(Engine):
             allowed = allowed - graphs
         return np.minimum(allowed, total - CONTEXT_BYTES - profiled - graphs)
 
+    def start_notes(self, deployment: Deployment, cache_tokens: int) -> list[str]:
+        context_len = deployment.architecture.max_positions
+        if not 0 < cache_tokens < context_len:
+            return []
+        return [
+            f"start vLLM with a --max-model-len below {cache_tokens:,}: its cache cannot hold the model's whole context"
+            f" of {context_len:,} tokens."
+        ]
+
     def pools(self, deployment: Deployment, limits: Limits, pool_bytes: Floats, lengths: Floats) -> Pools:
         """One pool serves every kind of layer."""
         architecture = deployment.architecture
