@@ -58,7 +58,7 @@ def main() -> None:
         distances = (getattr(long, metric) / limit_ms, case["request_rate"] / (long.capacity_per_s or math.inf))
         outcomes.append("equal" if agrees else "near" if min(abs(each - 1) for each in distances) < NEAR else "DIFFERS")
         print(
-            f"{outcomes[-1]:7} {case['engine']:6} {case['replicas']:2} replicas at {distances[1]:4.0%} of capacity,"
+            f"{outcomes[-1]:7} {case['engine']:6} {case['replicas']:2} replicas at {case['request_rate']:5.0f}/s,"
             f" {default.completed:7,} requests in {seconds:4.1f} s: {metric} {getattr(default, metric):,.1f}, then"
             f" {getattr(long, metric):,.1f}; limit {limit_ms:,.1f}",
             flush=True,

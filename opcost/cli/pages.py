@@ -81,12 +81,11 @@ def _answer(estimate: Estimate) -> str:
             " tokens/s in all."
         )
     if isinstance(estimate, TrainingEstimate):
+        is_tight = any(note.startswith("memory is tight") for note in estimate.notes)
         return (
             f"A step takes {number(estimate.step_ms)} ms, which is {number(estimate.tokens_per_s)} tokens/s, and"
             f" peaks at {number(estimate.peak_memory_gb)} GB a GPU, for which the device needs"
-            f" {number(estimate.device_memory_gb)} GB."
-            + " That is tight, so it may run out of memory."
-            * any("memory is tight" in note for note in estimate.notes)
+            f" {number(estimate.device_memory_gb)} GB.{' That is tight, so it may run out.' if is_tight else ''}"
         )
     return ""
 

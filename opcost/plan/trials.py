@@ -267,7 +267,7 @@ class Trials:
             "requests": run.scenario.case.request_count,
             "seed": run.case.seed,
             "simulated_replicas": run.scenario.case.replicas,
-            "serves_all": not (run.verdict.falls_behind or run.scenario.refusals),
+            "serves_all": not (run.verdict.falls_behind or run.rising or run.scenario.refusals),
         }
 
     def in_full(self, design: Design, rung: Rung) -> tuple[dict[str, Any], Simulation]:

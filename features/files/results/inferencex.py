@@ -21,7 +21,7 @@ _SHORTEST_SHARE = 0.8
 
 
 def is_result(keys: Collection[str]) -> bool:
-    return {"conc", "isl", "osl", "framework"} <= set(keys) and any(key.endswith("_tpot") for key in keys)
+    return {"conc", "isl", "osl"} <= set(keys) and any(key.endswith("_tpot") for key in keys)
 
 
 def _layout(worker: Record) -> dict[str, object]:
@@ -34,7 +34,7 @@ def _layout(worker: Record) -> dict[str, object]:
 
 
 def _server(record: Record) -> Server:
-    framework = str(record.text("framework")).lower()
+    framework = (record.text("framework") or "").lower()
     version = _IMAGE_VERSION.search(record.text("image") or "")
     prefill = record.below("prefill_")
     worker = next((each for each in (record.below("decode_"), prefill) if each.number("tp")), record)
@@ -42,7 +42,7 @@ def _server(record: Record) -> Server:
         "gpu": (record.text("hw", "hardware") or "").partition("-")[0],  # as in `b200-trt`
         "engine": next((engine for name, engine in _ENGINES.items() if name in framework), framework),
         "engine_version": version and version[1],
-        "weights": str(record.text("precision") or "").lower(),
+        "weights": (record.text("precision") or "").lower(),
         "draft_method": record.text("spec_decoding"),
         **_layout(worker),
     }
