@@ -129,7 +129,8 @@ def _examined(run: Run) -> tuple[Run, bool]:
         if limit.metric in spread and limit.value:
             value, drift, error, rise = spread[limit.metric]
             doubt = abs(drift) + _STANDARD_ERRORS * error + unseen_drift
-            if not limit.is_floor and value <= limit.value < value + (_HORIZON - 1) * rise:
+            later = value * math.exp(drift) + (_HORIZON - 1) * rise
+            if not limit.is_floor and value <= limit.value < later and math.log(later / value) > _CLOSE_ENOUGH:
                 rising.append(limit)
             elif doubt > max(abs(math.log(limit.value / value)), _CLOSE_ENOUGH):
                 undecided.append(limit)

@@ -206,3 +206,11 @@ def test_a_prompt_that_fills_the_budget_takes_no_longer_than_a_shorter_one(shipp
 def test_long_prompts_are_explained_in_numbers(cli, command):
     kernels = cli("estimate", command, "Llama-3.1-8B --gpu h100 --explain --json").json["explanation"]["kernels"]
     assert sum(each["share_of_time"] for each in kernels) == pytest.approx(2)
+
+
+def test_a_latency_that_keeps_rising_breaks_a_limit_that_it_has_not_reached(shipped):
+    """Equal requests herd on SGLang's replicas. Over 2,000,000 of them, this tail reaches 250 ms."""
+    fleet = {**LLAMA, "engine": "sglang", "replicas": 60, "request_rate": 1049, "input_len": 500, "output_len": 500}
+    result = shipped.simulate(**fleet, slo={"ttft_p95_ms": 130})
+    assert result.ttft_p95_ms < 130
+    assert (result.still_rising, result.meets_limits) == (("ttft_p95_ms",), False)
