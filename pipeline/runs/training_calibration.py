@@ -68,7 +68,7 @@ def training_problem(context: Context, scope: str, runs: list[Run]) -> Problem:
         narrowed = replace(
             costs,
             time_width=blended_width(start.time_width, log_errors[:, 0]),
-            memory_width=blended_width(start.memory_log_width(setup.stack), log_errors[:, 1]),
+            memory_width=blended_width(start.memory_log_width(setup), log_errors[:, 1]),
             unmeasured_memory_width=0.0,
             expert_parallel_width=0.0 if measured.expert_parallel.all() else start.expert_parallel_width,
         )

@@ -14,6 +14,9 @@ from opcost.architectures.matrices import share
 from opcost.estimate.training.adapters import layer_adapters
 from opcost.estimate.training.setup import Setup
 
+# PEFT's guide to QLoRA adds dropout, which saves a mask beside an adapter's fp32 input.
+_DROPPED_OUT_BYTES = 5
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LayerWidths:
@@ -47,6 +50,8 @@ class LayerBytes:
     kept: float
     # One tensor as wide as the MLP. Backward makes a few of them, and frees them again.
     widest: float
+    # What it has freed by then: with fp32 activations, the input and dropout mask of the last projection's adapter.
+    freed_first: float
 
 
 @lru_cache(1024)
@@ -91,7 +96,7 @@ def _product_input_bytes(setup: Setup, layer: Layer, widths: LayerWidths) -> flo
     adapters = layer_adapters(setup.architecture, layer, setup.case.lora_targets)
     if setup.frozen and setup.stack.fp32_adapters and not setup.case.compile:
         visited = layer.feed_forward.topk if isinstance(layer.feed_forward, Experts) else 0
-        element_bytes = 5 if setup.upcasts else 4  # PEFT's guide to QLoRA adds dropout, which saves a mask
+        element_bytes = _DROPPED_OUT_BYTES if setup.upcasts else 4
         return element_bytes * (adapters.unrouted.inputs + visited * adapters.each_expert.inputs) / setup.layout.tp
     if setup.frozen and setup.case.lora_targets != "all":
         return setup.activation_bytes * widths.residual if adapters.unrouted.matrices else 0
@@ -141,4 +146,10 @@ def layer_bytes(setup: Setup, layer: Layer) -> LayerBytes:
         "per-op": min(saved, layer_input + 2 * (widths.mixer_outputs + product_outputs / 2)),
         "full": layer_input,
     }
-    return LayerBytes(saved=saved, kept=kept[setup.case.recompute], widest=setup.activation_bytes * widths.mlp)
+    frees_first = setup.upcasts and setup.case.lora_targets == "all" and not setup.case.compile
+    return LayerBytes(
+        saved=saved,
+        kept=kept[setup.case.recompute],
+        widest=setup.activation_bytes * widths.mlp,
+        freed_first=_DROPPED_OUT_BYTES * widths.mlp if frees_first else 0,
+    )

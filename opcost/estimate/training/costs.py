@@ -11,7 +11,8 @@ from typing import Any
 
 from opcost.errors import InputError
 from opcost.estimate.cases import MAX_COUNT
-from opcost.estimate.training.stacks import FRAMEWORK_GPUS, Stack
+from opcost.estimate.training.setup import Setup
+from opcost.estimate.training.stacks import FRAMEWORK_GPUS
 from opcost.features.gpus import Gpu
 
 FITTED_SECTION = "training_costs"
@@ -111,8 +112,9 @@ class TrainingCosts:
     # Only format 1 calibrations set this. Their scales were fitted on top of it.
     uncompiled_attention_slowdown: float = 1.0
 
-    def memory_log_width(self, stack: Stack) -> float:
-        return self.memory_width if stack.memory_measured else max(self.memory_width, self.unmeasured_memory_width)
+    def memory_log_width(self, setup: Setup) -> float:
+        is_measured = setup.stack.memory_measured and not setup.upcasts
+        return self.memory_width if is_measured else max(self.memory_width, self.unmeasured_memory_width)
 
 
 def _updated(costs: TrainingCosts, stored: Mapping[str, Any]) -> TrainingCosts:

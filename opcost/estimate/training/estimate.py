@@ -160,7 +160,7 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
         costs.expert_parallel_width if case.ep > 1 else 0,
         kernels.log_width,
     )
-    allocated = _around(placed.peak.total, costs.memory_log_width(setup.stack))
+    allocated = _around(placed.peak.total, costs.memory_log_width(setup))
     ranges = {name: _around(value, log_width) for name, value in timed.items()}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)
     ranges["device_memory_gb"] = Range(device_bytes(allocated.low) / GB, device_bytes(allocated.high) / GB)

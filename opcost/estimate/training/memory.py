@@ -79,7 +79,7 @@ class Footprint:
     # What all micro-batches in flight keep, and the inputs of all layers for one of them.
     kept: float
     layer_inputs: float
-    # Of the largest layer: all that it saves, what recomputation rebuilds of that, and one MLP-wide tensor.
+    # Of the largest layer: what backward holds of it, how much of that recomputation rebuilds, and one MLP-wide tensor.
     layer_saved: float
     layer_rebuilt: float
     layer_widest: float
@@ -158,8 +158,8 @@ def _footprint(setup: Setup, stage: int) -> Footprint:
         gathered_layer=gathered_layer,
         kept=tokens * kept_per_token * micro_batches_in_flight(setup.case, stage),
         layer_inputs=tokens * layer_count * setup.residual_bytes * setup.architecture.hidden / setup.layout.tp,
-        layer_saved=tokens * largest.saved,
-        layer_rebuilt=tokens * (largest.saved - largest.kept),
+        layer_saved=tokens * (largest.saved - largest.freed_first),
+        layer_rebuilt=tokens * (largest.saved - largest.freed_first - largest.kept),
         layer_widest=tokens * largest.widest,
         logit_count=tokens * share(setup.architecture.vocabulary, setup.layout.tp) if is_last else 0,
     )
