@@ -31,6 +31,8 @@ class Cache:
         self._idle: OrderedDict[int, int] = OrderedDict()  # tokens by key, the next to be evicted first
         self.idle_tokens = 0
         self._saw_prefixes = False
+        # Until a request comes or goes, the running ones only grow, so one late eviction does for many steps.
+        self.owes_eviction = False
 
     def free_bytes(self, clock: int) -> int:
         """What is left once the batch has the blocks for the step that starts at `clock`."""
@@ -65,8 +67,14 @@ class Cache:
             else:
                 self._idle[key] = tokens - dropped
 
+    def catch_up(self) -> None:
+        if self.owes_eviction and self.idle_tokens:
+            self.evict(self._batch.clock)
+        self.owes_eviction = False
+
     def look_up(self, request: Request) -> tuple[int, int]:
         """Return the leading tokens that need no computing, and the bytes that running requests already hold of it."""
+        self.catch_up()
         if not self._keeps_prefixes or not (request.prefix or request.generated or self.idle_tokens):
             return 0, 0
         hit_tokens = 0

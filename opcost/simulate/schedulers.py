@@ -54,6 +54,8 @@ class Scheduler(ABC):
 
     def complete(self, steps: int, start_ms: float, end_ms: float) -> list[Request]:
         """Apply the planned step `steps` times. Return the requests that ended."""
+        if self.chunks:
+            self.cache.catch_up()
         ended = self._complete_decodes(steps, start_ms, end_ms) if self.decodes else []
         if self.chunks:
             self._complete_chunks(end_ms, ended)
@@ -62,8 +64,7 @@ class Scheduler(ABC):
             self.full = False
             for request in ended:
                 self._release(request, request.prompt_len + request.output_len - 1, returns=False)
-        if self.cache.idle_tokens:
-            self.cache.evict(self.batch.clock)
+        self.cache.owes_eviction = True
         return ended
 
     def _complete_decodes(self, steps: int, start_ms: float, end_ms: float) -> list[Request]:
@@ -85,7 +86,7 @@ class Scheduler(ABC):
             self._log.add_gaps(step_ms, regulars * (steps - 1))
         self._last_decode_ms = end_ms
         self.decodes = 0
-        if self.cache.idle_tokens:
+        if self.cache.idle_tokens and steps >= self.batch.steps_to_next_event():
             self.cache.evict(self.batch.clock_after(steps - 1))
         return self.batch.advance(steps)
 
@@ -149,6 +150,7 @@ class Scheduler(ABC):
 
     def _preempt(self, request: Request) -> None:
         """It keeps its output, and later recomputes whatever the cache has lost by then."""
+        self.cache.catch_up()
         self._log.preemptions += 1
         self.full = False
         if request.index not in self.batch.requests:

@@ -66,6 +66,18 @@ class Surface:
         return exp(shorter + right * (longer - shorter))
 
 
+class _ByLength(dict[int, float]):
+    """One row of a surface, each length worked out once. Most steps with prompts ask for the same few."""
+
+    def __init__(self, surface: Surface, sequences: int) -> None:
+        self._surface = surface
+        self._sequences = sequences
+
+    def __missing__(self, length: int) -> float:
+        ms = self[length] = self._surface.ms(self._sequences, length)
+        return ms
+
+
 def _listed(times_ms: list[float], size: int) -> float:
     """Past the end of a list, time grows in proportion."""
     if size < len(times_ms):
@@ -95,8 +107,12 @@ class StepTable:
     # The sliding window, or 0, and those layers' part of `decode`.
     window: int
     windowed_decode: Surface | None
-    # Attention of a step's only chunk, by its length, if nothing is cached. Most steps with prompts are such.
-    _lone_prompt_ms: dict[int, float] = field(default_factory=dict)
+    _prompt_ms: _ByLength = field(init=False)
+    _streaming_ms: _ByLength = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_prompt_ms", _ByLength(self.prefill, 1))
+        object.__setattr__(self, "_streaming_ms", _ByLength(self.decode, _STREAMING_BATCH))
 
     def step_ms(self, chunks: Sequence[Chunk], decoding: int, context_len: float, width: int = 1) -> float:
         """One step. `context_len` is the mean over the decoding sequences, each of which brings `width` tokens."""
@@ -125,12 +141,9 @@ class StepTable:
         The first is priced as equal prompts with the same tokens and query-key pairs. The second is what the
         whole prompt so far takes beyond its two halves, and never less than reading the cache.
         """
-        prefill_ms = self.prefill.ms
+        prompt_ms = self._prompt_ms
         if len(chunks) == 1 and not chunks[0][1]:
-            new = chunks[0][0]
-            if new not in self._lone_prompt_ms:
-                self._lone_prompt_ms[new] = prefill_ms(1, new)
-            return self._lone_prompt_ms[new]
+            return prompt_ms[chunks[0][0]]
         tokens = 0
         squares = 0
         cached_ms = 0.0
@@ -140,10 +153,11 @@ class StepTable:
             squares += new * new
             if cached:
                 longest = max(longest, cached)
-                across_ms = prefill_ms(1, cached + new) - prefill_ms(1, cached) - prefill_ms(1, new)
-                cached_ms += max(across_ms, self.decode.ms(_STREAMING_BATCH, cached) / _STREAMING_BATCH)
+                across_ms = prompt_ms[cached + new] - prompt_ms[cached] - prompt_ms[new]
+                cached_ms += max(across_ms, self._streaming_ms[cached] / _STREAMING_BATCH)
         length = squares / tokens
-        return prefill_ms(tokens / length, length) + max(cached_ms, self.serial_ms_per_cached_token * longest)
+        new_ms = prompt_ms[tokens] if len(chunks) == 1 else self.prefill.ms(tokens / length, length)
+        return new_ms + max(cached_ms, self.serial_ms_per_cached_token * longest)
 
     def window_ms(self, decoding: int, length: float) -> float:
         """Windowed layers see the mean of min(length, window), which is below min(mean length, window)."""
