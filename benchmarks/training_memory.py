@@ -11,6 +11,8 @@ import json
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,22 +32,22 @@ DROPOUT = 0.05
 TARGETS = {"qv": ["q_proj", "v_proj"], "attention": ["q_proj", "k_proj", "v_proj", "o_proj"], "all": "all-linear"}
 
 
-def _config(model_type: str, hidden: int, width: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
+def decoder(model_type: str, hidden: int, width: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
     sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 32768}
     return {"model_type": model_type, **sizes, **attention, "tie_word_embeddings": False, **more}
 
 
 MODELS = {
-    "Llama-3.2-1B": _config("llama", 2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
-    "Qwen3-0.6B": _config("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True),
-    "Mistral-7B": _config("mistral", 4096, 14336, 32, 32, 8, vocab_size=32768, sliding_window=None),
+    "Llama-3.2-1B": decoder("llama", 2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
+    "Qwen3-0.6B": decoder("qwen3", 1024, 3072, 28, 16, 8, vocab_size=151936, head_dim=128, tie_word_embeddings=True),
+    "Mistral-7B": decoder("mistral", 4096, 14336, 32, 32, 8, vocab_size=32768, sliding_window=None),
 }
 # Counted only: these lay out their projections in other ways.
 OTHER_MODELS = {
-    "Phi-3-mini": _config("phi3", 3072, 8192, 32, 32, 32, vocab_size=32064),
-    "Qwen2.5-7B": _config("qwen2", 3584, 18944, 28, 28, 4, vocab_size=152064),
-    "Gemma-2-2B": _config("gemma2", 2304, 9216, 26, 8, 4, vocab_size=256000, head_dim=256, tie_word_embeddings=True),
+    "Phi-3-mini": decoder("phi3", 3072, 8192, 32, 32, 32, vocab_size=32064),
+    "Qwen2.5-7B": decoder("qwen2", 3584, 18944, 28, 28, 4, vocab_size=152064),
+    "Gemma-2-2B": decoder("gemma2", 2304, 9216, 26, 8, 4, vocab_size=256000, head_dim=256, tie_word_embeddings=True),
 }
 
 
@@ -97,6 +99,7 @@ def load_in_4_bits(model: torch.nn.Module) -> None:
 
 def build(config: dict, step: Step) -> torch.nn.Module:
     """Without storage. `mixed` QLoRA follows PEFT's guide, and `pure` leaves everything in bf16."""
+    torch.nn.Dropout.forward = dropout_as_on_a_gpu
     dropout = DROPOUT if step.upcasts else 0.0
     dtype = torch.float32 if step.precision == "amp" else torch.bfloat16
     with torch.device("meta"):
@@ -127,8 +130,9 @@ def give_fake_storage(model: torch.nn.Module) -> list[torch.Tensor]:
     return scales
 
 
-def tracked_peak_gb(config: dict, step: Step) -> float:
-    """Of a step after the first, when the optimizer's state exists."""
+@contextmanager
+def fake_training(config: dict, step: Step) -> Iterator[tuple[list, Callable[[], None]]]:
+    """Yield all that holds memory between steps, the optimizer's state included, and a function that runs a step."""
     model = build(config, step)
     quantize_4bit(torch.ones(64, 64), compress_statistics=True)  # it builds its code table once, from real numbers
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -145,14 +149,24 @@ def tracked_peak_gb(config: dict, step: Step) -> float:
         optimizer.zero_grad()
         tokens = torch.zeros(step.micro_batch, step.seq_len, dtype=torch.long)
         padding = torch.ones_like(tokens) if step.upcasts else None
-        tracker = FrozenAwareTracker()
-        tracker.track_external(model, optimizer, *scales)
-        with tracker:
+
+        def run_step() -> None:
             with torch.autocast("cpu", torch.bfloat16, enabled=step.precision == "amp"):
                 output = model(input_ids=tokens, labels=tokens, attention_mask=padding, use_cache=False)
             output.loss.backward()
             del output
             optimizer.step()
+            optimizer.zero_grad()
+
+        yield [model, optimizer, *scales], run_step
+
+
+def tracked_peak_gb(config: dict, step: Step) -> float:
+    with fake_training(config, step) as (holders, run_step):
+        tracker = FrozenAwareTracker()
+        tracker.track_external(*holders)
+        with tracker:
+            run_step()
         return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] / 1e9
 
 
@@ -209,7 +223,6 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=6, help="Cut the models to this many; each takes half a second.")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "The module hierarchy tracking")
-    torch.nn.Dropout.forward = dropout_as_on_a_gpu
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
         passed = [

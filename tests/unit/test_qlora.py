@@ -41,6 +41,23 @@ def test_70b_qlora_on_one_a100_ends_between_6916_and_10000_tokens(shipped):
         shipped.training("Llama-3.3-70B", **flags, seq_len=10_000)
 
 
+@pytest.mark.parametrize(("model", "read_gb"), [("Llama-2-13b", 40.8), ("Llama-3.1-8B", 51.5)])
+def test_the_device_holds_what_kept_layer_inputs_pin(shipped, model, read_gb):
+    """The readings are from ljm565/universal-llm-trainer."""
+    flags = {"lora_rank": 8, "lora_targets": "attention", "base_weights": "nf4", "recompute": "full", "seq_len": 8192}
+    run = shipped.training(model, gpu="h100", micro_batch=2, **flags)
+    assert run.device_memory_gb == pytest.approx(read_gb, rel=0.07)
+
+
+def test_a_run_that_fits_only_unfragmented_is_not_advised(shipped):
+    """Two sequences peak at 41 GB of the card's 48, and the layers' inputs of 17.6 GB pin 7 more."""
+    flags = {"lora_rank": 8, "lora_targets": "attention", "base_weights": "nf4", "recompute": "full", "seq_len": 10752}
+    run = shipped.training("Llama-2-13b", gpu="l40s", micro_batch=2, **flags)
+    assert run.device_memory_gb - run.peak_memory_gb == pytest.approx(0.4 * 40 * 2 * 10752 * 5120 * 4 / 1e9 + 1)
+    with pytest.raises(DoesNotFitError, match="It fits with --micro-batch 1 "):
+        shipped.training("Llama-2-13b", gpu="l40s", micro_batch=4, **flags)
+
+
 @pytest.mark.parametrize("gpus", [2, 8])
 def test_precision_and_adapters_do_not_change_the_trainer(shipped, gpus):
     flags = {"model": "Llama-3.1-8B", "gpu": "h200", "gpus": gpus, "sharding": "full", "micro_batch": 2}

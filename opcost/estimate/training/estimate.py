@@ -21,7 +21,7 @@ from opcost.estimate.training.case import TrainingCase
 from opcost.estimate.training.costs import TrainingCosts, calibration_key, calibration_keys, training_costs
 from opcost.estimate.training.fit import Placed, Remedies, advice, place
 from opcost.estimate.training.kernels import Kernels, training_pricer
-from opcost.estimate.training.memory import device_bytes, usable_bytes
+from opcost.estimate.training.memory import usable_bytes
 from opcost.estimate.training.notes import training_notes
 from opcost.estimate.training.result import TrainingEstimate
 from opcost.estimate.training.setup import Setup, set_up
@@ -163,19 +163,21 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
     allocated = _around(placed.peak.total, costs.memory_log_width(setup))
     ranges = {name: _around(value, log_width) for name, value in timed.items()}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)
-    ranges["device_memory_gb"] = Range(device_bytes(allocated.low) / GB, device_bytes(allocated.high) / GB)
+    ranges["device_memory_gb"] = Range(
+        placed.device_bytes(allocated.low) / GB, placed.device_bytes(allocated.high) / GB
+    )
     return TrainingEstimate(
         inputs=asdict(setup.case) | {"model": setup.architecture.name, "gpu": setup.gpu.name},
         basis=_table_basis(breakdown, kernels).label,
         ranges=ranges,
         breakdown=breakdown,
         memory_gb=placed.peak.in_gb(),
-        notes=tuple(training_notes(case, placed, device_bytes(allocated.high), context.export.sections)),
+        notes=tuple(training_notes(case, placed, placed.device_bytes(allocated.high), context.export.sections)),
         step_ms=timed["step_ms"],
         tokens_per_s=timed["tokens_per_s"],
         mfu=timed["mfu"],
         peak_memory_gb=placed.peak.total / GB,
-        device_memory_gb=device_bytes(placed.peak.total) / GB,
+        device_memory_gb=placed.device_bytes(placed.peak.total) / GB,
         tokens_per_step=setup.tokens_per_step,
         trainable_parameters=trainable_parameters(setup.architecture, case.lora_rank, setup.case.lora_targets),
         days=timed.get("days"),

@@ -10,7 +10,15 @@ from typing import Any
 from opcost.errors import InputError
 from opcost.estimate.training.case import CHOICES, TrainingCase
 from opcost.estimate.training.costs import TrainingCosts
-from opcost.estimate.training.memory import Memory, device_bytes, peak_memory, usable_bytes
+from opcost.estimate.training.memory import (
+    CONTEXT_BYTES,
+    FRAGMENTATION,
+    Memory,
+    footprints,
+    peak_memory,
+    pinned_bytes,
+    usable_bytes,
+)
 from opcost.estimate.training.setup import Setup, set_up, unoffered
 
 Change = Mapping[str, Any]
@@ -24,6 +32,11 @@ class Placed:
 
     setup: Setup
     peak: Memory
+    pinned_bytes: float
+
+    def device_bytes(self, allocated_bytes: float) -> float:
+        """What `nvidia-smi` would show."""
+        return allocated_bytes + max(FRAGMENTATION * allocated_bytes, self.pinned_bytes) + CONTEXT_BYTES
 
     @property
     def fits(self) -> bool:
@@ -32,11 +45,12 @@ class Placed:
 
     @property
     def fits_safely(self) -> bool:
-        return device_bytes(self.peak.total) <= self.setup.gpu.memory_bytes
+        return self.device_bytes(self.peak.total) <= self.setup.gpu.memory_bytes
 
 
 def place(setup: Setup, costs: TrainingCosts) -> Placed:
-    return Placed(setup, peak_memory(setup, costs))
+    stages = footprints(setup)
+    return Placed(setup, peak_memory(setup, costs, stages), pinned_bytes(setup, stages))
 
 
 def _later(case: TrainingCase, name: str) -> list[Change]:

@@ -23,8 +23,11 @@ from opcost.features.gpus import Gpu
 
 # The CUDA context and NCCL's buffers, which the allocator's peak leaves out.
 CONTEXT_BYTES = 1.0e9
-# What the caching allocator reserves beyond the tensors. An assumption: no measured run here records it.
+# The least that the caching allocator reserves beyond the tensors. No measured run here records it.
 FRAGMENTATION = 0.05
+# Under recomputation, each layer's kept input is cut from a wider block that eager code has just freed, and so pins
+# it. This share of the inputs is lost again, by benchmarks/fragmentation.py.
+_PINNED_SHARE = 0.4
 # A plain loss holds fp32 log-probabilities and two fp32 gradients at once. Compiled, it keeps bf16 at either end.
 _PLAIN_LOGIT_BYTES = 12
 _COMPILED_LOGIT_BYTES = 8
@@ -270,6 +273,8 @@ def usable_bytes(gpu: Gpu) -> float:
     return gpu.memory_bytes - CONTEXT_BYTES
 
 
-def device_bytes(allocated_bytes: float) -> float:
-    """What `nvidia-smi` would show."""
-    return allocated_bytes * (1 + FRAGMENTATION) + CONTEXT_BYTES
+def pinned_bytes(setup: Setup, stages: Sequence[Footprint]) -> float:
+    """Free memory that the default allocator can neither reuse nor give back."""
+    if not (setup.eager and setup.case.recompute == "full"):
+        return 0
+    return _PINNED_SHARE * max(sizes.kept for sizes in stages)
