@@ -100,7 +100,7 @@ def _method_format(block: Block, notes: list[str]) -> WeightFormat | None:
         stored = _algorithm_format(str(scheme["weight"]["dtype"]).replace("fp4", "mxfp4"))
         return stored and replace(stored, weight_only=not scheme.get("input_tensors"))
     if "fp8" in method and block.get("weight_block_size") and method != "mxfp8":
-        return replace(usual_format("fp8_block"), group=_whole(block["weight_block_size"][-1]))
+        return replace(usual_format("fp8_block"), group=max(_whole(block["weight_block_size"][-1]), 1))
     if block.get("load_in_4bit") or block.get("load_in_8bit"):
         notes.append("bitsandbytes weights are timed with the engines' own, faster, integer kernels.")
         if not block.get("load_in_4bit"):

@@ -24,7 +24,7 @@ _SETTING_WORDS = re.compile(
     r"|stage|chunk\w*|budget|fraction|utilization|weights|optimizer|compile|sharding|recompute|stack|loss|framework"
     r"|backend|tokens|accum\w*)(_|$)"
 )
-_TIMING_WORDS = re.compile("measured|latency|ttft|tpot|itl|throughput|tput|duration|elapsed")
+_TIMING_WORDS = re.compile(r"measured|latency|ttft|tpot|throughput|duration|elapsed|(^|_)(itl|tput)(_|$)")
 _COLUMNS_SHOWN = 8
 # Results, notes and the engines' own measurements.
 _NOT_SETTINGS = re.compile(

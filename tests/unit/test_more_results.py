@@ -131,6 +131,5 @@ def test_a_file_without_its_workload_is_refused(cli, content, cause):
 
 
 def test_a_plain_list_of_deployments_takes_the_default_workload(cli):
-    assert (
-        len(run(cli, "estimate serving", "model,gpu,tp,team\nQwen3-8B,h100,1,a\nQwen3-8B,l40s,2,b\n").json["rows"]) == 2
-    )
+    listed = "model,gpu,tp,title\nQwen3-8B,h100,1,a\nQwen3-8B,l40s,2,b\n"
+    assert len(run(cli, "estimate serving", listed).json["rows"]) == 2

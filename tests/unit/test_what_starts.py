@@ -42,6 +42,11 @@ def test_a_shard_holds_whole_groups(cli, engine, quantization):
     assert {row["tp"] for row in cli("plan serving", flags, "--max-gpus 2 --top 50 --json").json["best"]} == {1}
 
 
+def test_a_block_of_no_width_binds_no_shard(cli):
+    model = checkpoint(43 * 128, quant_method="fp8", weight_block_size=[128, None])
+    assert cli("estimate step", model, "--gpu h100 --tp 2").code == 0
+
+
 def test_smaller_groups_allow_more_shards(cli):
     model = checkpoint(43 * 128, quant_method="awq", bits=4, group_size=64)
     assert [cli("estimate step", model, f"--gpu h100 --tp {tp}").code for tp in (2, 4)] == [0, 2]

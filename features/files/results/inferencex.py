@@ -25,7 +25,7 @@ def is_result(keys: Collection[str]) -> bool:
 
 
 def _layout(worker: Record) -> dict[str, object]:
-    gpus = round(worker.require("its tensor parallel size", "tp", whole=True))
+    gpus = math.ceil(worker.require("its tensor parallel size", "tp", whole=True))
     groups = gpus if worker.is_true("dp_attention") else 1
     counts = {"ep": worker.number("ep"), "pp": worker.number("pp"), "replicas": worker.number("num_workers")}
     return {"tp": gpus // groups, "attention_dp": groups} | {
