@@ -89,6 +89,9 @@ def dropout_as_on_a_gpu(self: torch.nn.Dropout, hidden: torch.Tensor) -> torch.T
     return torch.native_dropout(hidden, self.p, True)[0] if self.p else hidden
 
 
+torch.nn.Dropout.forward = dropout_as_on_a_gpu
+
+
 def load_in_4_bits(model: torch.nn.Module) -> None:
     for parent in list(model.model.layers.modules()):
         for name, linear in list(parent.named_children()):
@@ -99,7 +102,6 @@ def load_in_4_bits(model: torch.nn.Module) -> None:
 
 def build(config: dict, step: Step) -> torch.nn.Module:
     """Without storage. `mixed` QLoRA follows PEFT's guide, and `pure` leaves everything in bf16."""
-    torch.nn.Dropout.forward = dropout_as_on_a_gpu
     dropout = DROPOUT if step.upcasts else 0.0
     dtype = torch.float32 if step.precision == "amp" else torch.bfloat16
     with torch.device("meta"):

@@ -161,18 +161,17 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
         kernels.log_width,
     )
     allocated = _around(placed.peak.total, costs.memory_log_width(setup))
+    on_device = Range(placed.device_bytes(allocated.low), placed.device_bytes(allocated.high))
     ranges = {name: _around(value, log_width) for name, value in timed.items()}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)
-    ranges["device_memory_gb"] = Range(
-        placed.device_bytes(allocated.low) / GB, placed.device_bytes(allocated.high) / GB
-    )
+    ranges["device_memory_gb"] = Range(on_device.low / GB, on_device.high / GB)
     return TrainingEstimate(
         inputs=asdict(setup.case) | {"model": setup.architecture.name, "gpu": setup.gpu.name},
         basis=_table_basis(breakdown, kernels).label,
         ranges=ranges,
         breakdown=breakdown,
         memory_gb=placed.peak.in_gb(),
-        notes=tuple(training_notes(case, placed, placed.device_bytes(allocated.high), context.export.sections)),
+        notes=tuple(training_notes(case, placed, on_device.high, context.export.sections)),
         step_ms=timed["step_ms"],
         tokens_per_s=timed["tokens_per_s"],
         mfu=timed["mfu"],

@@ -259,12 +259,12 @@ def _calibrated(memory: Memory, costs: TrainingCosts) -> Memory:
     )
 
 
-def peak_memory(setup: Setup, costs: TrainingCosts, stages: Sequence[Footprint] = ()) -> Memory:
+def peak_memory(setup: Setup, costs: TrainingCosts, stages: Sequence[Footprint]) -> Memory:
     """Memory peaks at one of a few moments: in the loss, at either end of backward, or in the optimizer's update.
 
-    This is the largest of them on the fullest stage. A caller that tries many costs passes the `footprints`.
+    This is the largest of them on the fullest stage.
     """
-    moments = [moment for sizes in stages or footprints(setup) for moment in _moments(setup, sizes, costs)]
+    moments = [moment for sizes in stages for moment in _moments(setup, sizes, costs)]
     return max((_calibrated(moment, costs) for moment in moments), key=lambda moment: moment.total)
 
 
