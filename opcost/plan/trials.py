@@ -134,7 +134,8 @@ class Trials:
             choices["request_rate"] = max(rate_per_s * (replicas / rung.replicas), 1e-4)
         if design.prefill:
             choices["prefill_workers"] = replicas * rung.prefill_workers // rung.replicas
-            choices["prefill_tp"] = None if design.prefill is design.choice else design.prefill.case.tp
+            is_alike = design.prefill.deployment is design.choice.deployment
+            choices["prefill_tp"] = None if is_alike else design.prefill.case.tp
             choices["prefill_token_budget"] = design.prefill.token_budget
             choices["prefill_max_seqs"] = design.prefill_max_seqs
         return request.case(

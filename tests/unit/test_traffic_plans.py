@@ -168,3 +168,12 @@ def test_the_closed_form_never_understates_what_a_design_serves(shipped, model, 
     rung = Ladders(request, demand).rung(design, 1, 0, design.ceiling.most_per_s)
     use = Trials(context, request, demand).outcome(design, rung, 1.0, SINGLE).strains[KEEPS_UP]
     assert 1 < use < 1.6
+
+
+def test_prefill_workers_are_simulated_in_the_layout_that_the_plan_prints(shipped):
+    layout = {"gpu": "h200", "engine": "sglang", "tp": 1, "attention_dp": 2, "ep": 2, "request_rate": 40}
+    row = shipped.plan_serving("Qwen3-30B-A3B", mode="disaggregated", max_gpus=16, **layout).best[0]
+    names = ("replicas", "prefill_workers", "token_budget", "max_seqs", "prefill_token_budget", "prefill_max_seqs")
+    simulated = shipped.simulate("Qwen3-30B-A3B", **layout, **{name: row[name] for name in names})
+    assert (row["prefill_attention_dp"], row["total_gpus"]) == (2, simulated.total_gpus)
+    assert row["ttft_ms"] == pytest.approx(simulated.ttft_ms)
