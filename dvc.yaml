@@ -29,20 +29,17 @@ stages:
     deps:
       - data/contributed
       - data/sample
-      - features/columns.py
       - features/dtypes.py
-      - features/engines.py
-      - features/files/nccl_tests.py
-      - features/files/rows.py
-      - features/files/sheet.py
-      - features/files/tabular.py
-      - features/files/text.py
-      - features/gpus.csv
-      - features/gpus.py
-      - features/measured_column.py
-      - features/op_rows.py
+      - features/engine_names.py
       - features/ops
-      - features/tables.py
+      - opcost/files/gpu_specs.py
+      - opcost/files/nccl_tests.py
+      - opcost/files/op_tables
+      - opcost/files/rows.py
+      - opcost/files/sheet.py
+      - opcost/files/tabular.py
+      - opcost/files/text.py
+      - opcost/hardware
       - pipeline/ops/reading.py
       - pipeline/stages/ingest.py
       - pipeline/workspace.py
@@ -111,10 +108,11 @@ stages:
   clean_runs:
     cmd: python -m opcost.pipeline clean_runs
     deps:
-      - pipeline/stages/clean_runs.py
-      - features/gpus.csv
       - opcost/architectures
-      - opcost/estimate
+      - opcost/engines
+      - opcost/hardware
+      - opcost/spec
+      - pipeline/stages/clean_runs.py
       - pipeline/runs
       - pipeline/workspace.py
       - outputs/dvc/public
@@ -128,10 +126,13 @@ stages:
       - features
       - models
       - opcost/architectures
-      - opcost/closed_loop.py
-      - opcost/estimate
-      - opcost/kinds.py
-      - opcost/simulate
+      - opcost/cases
+      - opcost/context.py
+      - opcost/files
+      - opcost/hardware
+      - opcost/spec
+      - opcost/engines
+      - opcost/serving
       - pipeline/runs
       - pipeline/stages/fit_engines.py
       - pipeline/workspace.py
@@ -149,9 +150,13 @@ stages:
       - features
       - models
       - opcost/architectures
-      - opcost/estimate
-      - opcost/kinds.py
-      - opcost/simulate
+      - opcost/cases
+      - opcost/context.py
+      - opcost/files
+      - opcost/hardware
+      - opcost/spec
+      - opcost/engines
+      - opcost/serving
       - pipeline/runs
       - pipeline/stages/score_simulator.py
       - pipeline/workspace.py
@@ -168,7 +173,9 @@ stages:
       - data/runs
       - features
       - opcost/architectures
-      - opcost/estimate
+      - opcost/engines
+      - opcost/hardware
+      - opcost/spec
       - pipeline/stages/score_memory.py
       - pipeline/workspace.py
     outs:
@@ -184,8 +191,13 @@ stages:
       - features
       - models
       - opcost/architectures
-      - opcost/estimate
-      - opcost/kinds.py
+      - opcost/cases
+      - opcost/context.py
+      - opcost/files
+      - opcost/hardware
+      - opcost/spec
+      - opcost/serving/forward
+      - opcost/training
       - pipeline/runs
       - pipeline/stages/score_training.py
       - pipeline/workspace.py

@@ -16,18 +16,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from opcost.estimate.context import Context
+from opcost.context import Context
 from opcost.pipeline.runs.calibrate import calibrate
-from opcost.pipeline.runs.calibration_runs import Run, read_measured_runs
+from opcost.pipeline.runs.calibration_runs import read_measured_runs
+from opcost.pipeline.runs.kept_runs import MeasuredRun
 from opcost.predictor import open_context
-from opcost.simulate.case import SimulationCase
-from opcost.simulate.scenario import prepare
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.simulate.scenario import prepare
 
 TRAFFIC = Path(__file__).parents[1] / "data" / "runs" / "traffic.csv"
 CHOSEN_RATES = 3
 
 
-def deployments(path: Path) -> list[list[Run]]:
+def placements(path: Path) -> list[list[MeasuredRun]]:
     """The runs of each deployment that has a rate to spare."""
     groups = defaultdict(list)
     for run in read_measured_runs([path], {})["serving"]:
@@ -37,14 +38,14 @@ def deployments(path: Path) -> list[list[Run]]:
     return [runs for runs in groups.values() if len({run.case.request_rate for run in runs}) > CHOSEN_RATES]
 
 
-def chosen_rates(runs: list[Run], draw: int) -> list[float]:
+def chosen_rates(runs: list[MeasuredRun], draw: int) -> list[float]:
     rates = sorted({run.case.request_rate for run in runs})
     if draw == 0:
         return [rates[0], rates[len(rates) // 2], rates[-1]]
     return list(np.random.default_rng(draw).choice(rates, CHOSEN_RATES, replace=False))
 
 
-def errors_pct(context: Context, runs: list[Run]) -> pd.DataFrame:
+def errors_pct(context: Context, runs: list[MeasuredRun]) -> pd.DataFrame:
     rows = []
     for run in runs:
         scenario = prepare(context, run.case)
@@ -60,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     context = open_context()
     scores = []
-    for runs in deployments(arguments.runs):
+    for runs in placements(arguments.runs):
         case = runs[0].case
         before = errors_pct(context, runs)
         for draw in range(arguments.draws):
@@ -79,7 +80,7 @@ def main() -> None:
                     **after.mean().add_suffix("_after_pct"),
                 }
             )
-            print(f"Scored draw {draw} of {scores[-1]['deployment']}.", file=sys.stderr)
+            print(f"Scored draw {draw} of {scores[-1]['placement']}.", file=sys.stderr)
     table = pd.DataFrame(scores)
     print(table.round(1).to_string(index=False))
     print("\nMean over deployments and draws:")

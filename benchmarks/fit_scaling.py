@@ -8,8 +8,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from opcost.features.op_rows import TableDefaults
-from opcost.features.tables import QualityReport, build_tables
+from opcost.files.op_tables.rows import TableDefaults
+from opcost.files.op_tables.tables import QualityReport, build_tables
 from opcost.models.training import Recipe, train_table
 from opcost.pipeline.ops.reading import read_files
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from training_memory import MODELS, Step, decoder, estimate, fake_training
 
-from opcost.estimate.training.memory import CONTEXT_BYTES
+from opcost.training.memory import CONTEXT_BYTES
 
 MIB = 2**20
 WHOLE_MODELS = MODELS | {

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from opcost.features.files.sheet import Sheet
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import ParsedTable, TableDefaults, parse_op_table
-from opcost.features.tables import QualityReport, Table, build_tables, measured_parts
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import ParsedTable, TableDefaults, parse_op_table
+from opcost.files.op_tables.tables import OpTable, QualityReport, build_tables, measured_parts
+from opcost.files.sheet import Sheet
 from opcost.models.training import MAX_SCORED_ROWS, Recipe, fit_with_ranges
 from opcost.pipeline.config import compose_config
 from opcost.pipeline.ops.table_fits import score_rows
@@ -66,7 +66,7 @@ def parse(rows: pd.DataFrame, folder: str) -> ParsedTable:
     return parse_op_table(Sheet(folder, rows), TableDefaults(gpu=find_gpu(folder.split("/")[0])))
 
 
-def clean_table(rows: pd.DataFrame, folder: str) -> Table:
+def clean_table(rows: pd.DataFrame, folder: str) -> OpTable:
     report = QualityReport()
     return build_tables(measured_parts(parse(rows, folder), report), report)[0]
 
@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figures", choices=figures)
     chosen = figures[parser.parse_args().figures]
-    with zipfile.ZipFile(cached_wheel(compose_config([]).source)) as wheel:
+    with zipfile.ZipFile(cached_wheel(compose_config([]).runtime)) as wheel:
         chosen(wheel)
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from opcost.architectures.builtin import find_builtin
-from opcost.estimate.engine.launching import DRAFTER_PLACEHOLDER
-from opcost.features.gpus import find_gpu
+from opcost.engines.launching import DRAFTER_PLACEHOLDER
+from opcost.files.gpu_specs import find_gpu
 
 HERE = Path(__file__).parent
 ENVIRONMENTS = HERE.parent / ".contracts"

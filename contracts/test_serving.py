@@ -11,12 +11,13 @@ import pytest
 
 import opcost
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.rules import Given, default_scheduler
-from opcost.estimate.engine.sglang.rules import fraction_scale
-from opcost.features.gpus import find_gpu
-from opcost.features.progress import progress
+from opcost.engines.deploy import deploy
+from opcost.engines.interface import Given
+from opcost.engines.rules import default_scheduler
+from opcost.engines.sglang.rules import fraction_scale
+from opcost.files.gpu_specs import find_gpu
+from opcost.progress import progress
+from opcost.spec.cases import DeploymentCase
 
 PLANS_PER_RELEASE = 32
 # Each pinned release, with the flags that ask for it. Blank is the release that plans assume.
@@ -230,9 +231,9 @@ def test_an_engine_started_without_flags_has_the_defaults_that_estimates_assume(
     for (gpu, flags), answer in zip(cases, resolve(commands), strict=True):
         assert "refused" not in answer, answer["refused"]
         case = DeploymentCase(model="Qwen3-8B", gpu=gpu, **RELEASES[release])
-        deployment = deploy(load_architecture(case.model), find_gpu(gpu), case)
-        rules = default_scheduler(deployment, Given(draft_method=flags.get("draft_method")))
-        scale = fraction_scale(deployment, answer["context_len"]) if engine == "sglang" else 1
+        placement = deploy(load_architecture(case.model), find_gpu(gpu), case)
+        rules = default_scheduler(placement, Given(draft_method=flags.get("draft_method")))
+        scale = fraction_scale(placement, answer["context_len"]) if engine == "sglang" else 1
         assumed = {name: getattr(rules, name) for name in ("token_budget", "max_seqs", "overlaps_host", "prefix_cache")}
         assumed |= {"memory_fraction": pytest.approx(scale * rules.memory_fraction, abs=0.005)}
         assumed |= {"largest_graph": max(rules.graph_sizes)}

@@ -12,9 +12,9 @@ import pytest
 import opcost
 from opcost.architectures.builtin import find_builtin
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.training.layout import stage_layers
-from opcost.features.gpus import find_gpu
-from opcost.plan.training_launch.common import STEPS
+from opcost.files.gpu_specs import find_gpu
+from opcost.plan.training.launch.common import STEPS
+from opcost.training.layout import stage_layers
 
 SEED = 0
 SAMPLED_PLANS = 12

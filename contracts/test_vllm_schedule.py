@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opcost.simulate.cluster import ClusterSpec, serve
-from opcost.simulate.request import CacheShape, Limits
-from opcost.simulate.schedulers import RecomputingScheduler
-from opcost.simulate.step_prices import StepPrices
-from opcost.simulate.traffic import Traffic
-from opcost.simulate.worker import WorkerSpec
+from opcost.serving.simulate.cluster import ClusterSpec, serve
+from opcost.serving.simulate.request import CacheShape, StepLimits
+from opcost.serving.simulate.schedulers import RecomputingScheduler
+from opcost.serving.simulate.step_prices import StepPrices
+from opcost.serving.simulate.worker import WorkerSpec
+from opcost.serving.workloads.traffic import Traffic
 
 WORKLOADS = 48
 LEAST_EQUAL = 46
@@ -33,7 +33,7 @@ def draw(seed):
     block_tokens = rng.choice([16, 64])
     shares_prefixes = seed % 3 > 0
     chunks_prompts = seed % 8 > 0
-    limits = Limits(
+    limits = StepLimits(
         cache=CacheShape(pool_bytes=rng.choice([2560, 4096, 8192, 65536]), block_tokens=block_tokens, token_bytes=1),
         token_budget=rng.choice([128, 300, 1024]) if chunks_prompts else CONTEXT_LEN,
         max_seqs=rng.choice([6, 24, 64]),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Op, Shape
+from opcost.hardware.gpus import Gpu
 
 FeatureGroup = Literal["sizes", "work", "op", "base"]
 # Outputs of the fitted physical base. Unlike the other features, they cannot be computed before a fit.

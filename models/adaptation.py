@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Op, Shape
+from opcost.hardware.gpus import Gpu
 from opcost.models.base import evaluate_base, term_matrix
 from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis, Latency

@@ -12,14 +12,14 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 from threadpoolctl import threadpool_limits
 
-from opcost.features.op_rows import label_groups
 from opcost.features.ops.declaration import Floats
-from opcost.features.tables import Table, per_row
+from opcost.files.op_tables.rows import label_groups
+from opcost.files.op_tables.tables import OpTable, per_row
 from opcost.models.adaptation import Adaptation, coordinates
 from opcost.models.bank import OpBank
 from opcost.models.base import evaluate_base, term_matrix
 from opcost.models.base_fitting import fit_base
-from opcost.models.catalog import Source, StoredTable
+from opcost.models.catalog import Runtime, StoredTable
 from opcost.models.ranges import covering_quantile
 from opcost.models.serialization import adaptation_to_bytes
 from opcost.models.splits import hidden_rows
@@ -71,16 +71,16 @@ def _fit_trend(gap: Floats, base_gap: Floats) -> _Trend:
     return _Trend(base_share, offset, np.clip(residuals, -reach, reach))
 
 
-def fit_adaptation(table: Table, rows: pd.DataFrame, bank: OpBank) -> Adaptation:
+def fit_adaptation(table: OpTable, rows: pd.DataFrame, bank: OpBank) -> Adaptation:
     """Learn how `rows` depart from what `bank` predicts: first a physical trend, then a process around it."""
     op = table.op
     gpu = table.gpu
-    source = Source(gpu, table.engine, table.version)
+    runtime = Runtime(gpu, table.engine, table.version)
     groups = list(label_groups(op, rows))
     shapes = [shape for _, shape in groups]
     log_ms = np.log(rows.latency_ms.to_numpy()[np.concatenate([positions for positions, _ in groups])])
     label_values = [f"{name}={value}" for name in op.labels for value in sorted(rows[name].unique())]
-    priors_ms = [bank.predict(op, source, shape).ms for shape in shapes]
+    priors_ms = [bank.predict(op, runtime, shape).ms for shape in shapes]
     pairs = zip(shapes, priors_ms, strict=True)
     points = np.vstack([coordinates(op, shape, gpu, prior_ms, label_values) for shape, prior_ms in pairs])
     parts = [term_matrix(op, shape, gpu, "terms") for shape in shapes]
@@ -113,18 +113,18 @@ def fit_adaptation(table: Table, rows: pd.DataFrame, bank: OpBank) -> Adaptation
     return replace(model, width_per_deviation=width)
 
 
-def adapt_table(table: Table, bank: OpBank, seed: int = 0) -> TrainedTable:
+def adapt_table(table: OpTable, bank: OpBank, seed: int = 0) -> TrainedTable:
     """Score an adaptation on rows hidden from it, then fit one on all rows."""
     op = table.op
     rows = table.rows
-    source = Source(table.gpu, table.engine, table.version)
+    runtime = Runtime(table.gpu, table.engine, table.version)
     hidden = hidden_rows(op, rows, "random", seed)
     held_out = None
     with threadpool_limits(1):
         if hidden.any():
             trial = fit_adaptation(table, rows[~hidden], bank)
             predicted_ms = per_row(
-                op, rows[hidden], lambda shape: trial.predict(shape, table.gpu, bank.predict(op, source, shape)).ms
+                op, rows[hidden], lambda shape: trial.predict(shape, table.gpu, bank.predict(op, runtime, shape)).ms
             )
             held_out = rows[hidden].assign(predicted_ms=predicted_ms)
         content = adaptation_to_bytes(fit_adaptation(table, rows, bank))

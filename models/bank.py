@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opcost.features.gpus import Gpu, current_spec
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
+from opcost.hardware.catalogue import current_spec
+from opcost.hardware.gpus import Gpu
+from opcost.hardware.platforms import CPU, CUDA
 from opcost.models import donors
 from opcost.models.adaptation import Adaptation
 from opcost.models.catalog import (
     Entry,
     Lane,
-    Source,
+    Runtime,
     choose_lanes,
     gpu_distance,
     is_other_version,
@@ -68,41 +70,41 @@ class OpBank:
         self._models: dict[str, TableModel | Adaptation] = {}
         self._routes: dict[tuple[object, ...], _Route] = {}
 
-    def predict(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> Latency:
+    def predict(self, op: Op, runtime: Runtime, shape: Shape, below_layer: float = np.inf) -> Latency:
         """Predict rows that share their labels."""
-        route = self._route(op, source, shape, below_layer)
+        route = self._route(op, runtime, shape, below_layer)
         if not route.lanes:
-            latency_ms = op.terms(shape, source.gpu).estimate_ms()
+            latency_ms = op.terms(shape, runtime.gpu).estimate_ms()
             rows = len(latency_ms)
             return Latency(latency_ms, np.full(rows, _ANALYTIC_WIDTH), np.full(rows, Basis.ANALYTIC))
         if route.pooled is None and len(route.lanes) == 1 and not route.lanes[0].is_foreign:
-            return self._from_lane(route.lanes[0], source, shape)[0]
-        poll = self.poll(op, source, shape, below_layer)
-        return donors.combine(poll.votes, poll.distance, other_vendor=self._borrows_across_vendors(source, route))
+            return self._from_lane(route.lanes[0], runtime, shape)[0]
+        poll = self.poll(op, runtime, shape, below_layer)
+        return donors.combine(poll.votes, poll.distance, other_vendor=self._borrows_across_vendors(runtime, route))
 
-    def poll(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> Poll:
+    def poll(self, op: Op, runtime: Runtime, shape: Shape, below_layer: float = np.inf) -> Poll:
         """Ask each lane that has a say."""
-        route = self._route(op, source, shape, below_layer)
+        route = self._route(op, runtime, shape, below_layer)
         if route.pooled is not None:
-            return self._poll_donors(route, route.pooled, source, shape)
+            return self._poll_donors(route, route.pooled, runtime, shape)
         if not route.lanes:
             return Poll([], 0, None)
         nearest = route.lanes[0]
         weights = np.exp([(nearest.distance - lane.distance) / _BLEND_SOFTNESS for lane in route.lanes])
         votes = []
         for lane, weight in zip(route.lanes, weights / weights.sum(), strict=True):
-            latency, entry_numbers = self._from_lane(lane, source, shape)
+            latency, entry_numbers = self._from_lane(lane, runtime, shape)
             votes.append(Vote(lane, entry_numbers, latency, np.full(len(latency.ms), weight)))
         return Poll(votes, nearest.distance if nearest.is_foreign else 0, None)
 
-    def lanes(self, op: Op, source: Source, shape: Shape, below_layer: float = np.inf) -> list[Lane]:
+    def lanes(self, op: Op, runtime: Runtime, shape: Shape, below_layer: float = np.inf) -> list[Lane]:
         """The lanes that have a say for these labels, nearest first."""
-        return self._route(op, source, shape, below_layer).lanes
+        return self._route(op, runtime, shape, below_layer).lanes
 
-    def notes(self, op: Op, source: Source, labels: Mapping[str, object]) -> list[str]:
+    def notes(self, op: Op, runtime: Runtime, labels: Mapping[str, object]) -> list[str]:
         """What a reader must know about the answer for rows with these labels."""
         notes = []
-        route = self._route(op, source, labels, np.inf)
+        route = self._route(op, runtime, labels, np.inf)
         for entry in (lane.entries[0] for lane in route.lanes):
             if factor := _far_out_factor(op, labels, entry):
                 dtype = f"{labels[op.dtype_label]} " if op.dtype_label else ""
@@ -112,9 +114,9 @@ class OpBank:
                     " Either that version has such a kernel or its benchmark went wrong, so the range is wide."
                     " Name no engine version for an answer without them."
                 )
-        if self._borrows_across_vendors(source, route):
+        if self._borrows_across_vendors(runtime, route):
             notes.append(
-                f"Kernel times for {source.gpu.name} come from another vendor's GPUs, so the range is wide."
+                f"Kernel times for {runtime.gpu.name} come from another vendor's GPUs, so the range is wide."
                 " `opcost collect` measures your own."
             )
         return notes
@@ -131,53 +133,56 @@ class OpBank:
         model = self.model(entry)
         return model.gpu if isinstance(model, TableModel) else self.export.gpus[entry.gpu]
 
-    def _route(self, op: Op, source: Source, labels: Mapping[str, object], below_layer: float) -> _Route:
-        key = (op.name, source, below_layer, *(labels[name] for name in op.labels))
+    def _route(self, op: Op, runtime: Runtime, labels: Mapping[str, object], below_layer: float) -> _Route:
+        key = (op.name, runtime, below_layer, *(labels[name] for name in op.labels))
         if key not in self._routes:
             # GPUs' tables say nothing about a CPU, nor its rows about them.
             entries = [
                 entry
                 for entry in self._entries[op.name]
-                if entry.layer < below_layer and self._gpus[entry.gpu].is_cpu == source.gpu.is_cpu
+                if entry.layer < below_layer
+                and (self._gpus[entry.gpu].platform is CPU) == (runtime.gpu.platform is CPU)
             ]
             distance = donors.donor_distance if op.name in self._transfer else gpu_distance
-            gpu_costs = {name: distance(op, source.gpu, gpu) for name, gpu in self._gpus.items()}
-            ranked = rank_lanes(op, source, labels, entries, gpu_costs)
-            self._routes[key] = self._choose_route(op, source, ranked)
+            gpu_costs = {name: distance(op, runtime.gpu, gpu) for name, gpu in self._gpus.items()}
+            ranked = rank_lanes(op, runtime, labels, entries, gpu_costs)
+            self._routes[key] = self._choose_route(op, runtime, ranked)
         return self._routes[key]
 
-    def _choose_route(self, op: Op, source: Source, ranked: list[Lane]) -> _Route:
+    def _choose_route(self, op: Op, runtime: Runtime, ranked: list[Lane]) -> _Route:
         stored = self._transfer.get(op.name)
-        if not ranked or stored is None or source.gpu.is_cpu:
+        if not ranked or stored is None or runtime.gpu.platform is CPU:
             return _Route(choose_lanes(ranked))
         nearest = ranked[0].entries[0]
-        if nearest.gpu == source.gpu.name and not nearest.is_sparse:
+        if nearest.gpu == runtime.gpu.name and not nearest.is_sparse:
             return _Route(choose_lanes(ranked))
-        same_vendor = [lane for lane in ranked if self._shares_vendor(source, lane)]
+        same_vendor = [lane for lane in ranked if self._shares_vendor(runtime, lane)]
         # NVIDIA's tables cover everything that an NVIDIA GPU may ask. Other vendors' do not.
-        candidates = same_vendor if same_vendor and not source.gpu.is_other_vendor else ranked
+        candidates = same_vendor if same_vendor and runtime.gpu.platform is CUDA else ranked
         main_donor = next((lane.entries[0] for lane in candidates if not lane.entries[0].is_sparse), nearest)
-        remoteness = donors.remoteness(op, source.gpu, self._gpus[main_donor.gpu])
+        remoteness = donors.remoteness(op, runtime.gpu, self._gpus[main_donor.gpu])
         pooled = pooled_base_from(op.name, stored, self.export.origin)
         return _Route(donors.choose_donors(candidates, remoteness), pooled, remoteness)
 
-    def _shares_vendor(self, source: Source, lane: Lane) -> bool:
+    def _shares_vendor(self, runtime: Runtime, lane: Lane) -> bool:
         donor = self._gpus[lane.entries[0].gpu]
-        return donor.vendor == source.gpu.vendor or not (donor.is_other_vendor or source.gpu.is_other_vendor)
+        return donor.platform == runtime.gpu.platform
 
-    def _borrows_across_vendors(self, source: Source, route: _Route) -> bool:
-        return source.gpu.is_other_vendor and bool(route.lanes) and not self._shares_vendor(source, route.lanes[0])
+    def _borrows_across_vendors(self, runtime: Runtime, route: _Route) -> bool:
+        return (
+            runtime.gpu.platform is not CUDA and bool(route.lanes) and not self._shares_vendor(runtime, route.lanes[0])
+        )
 
-    def _poll_donors(self, route: _Route, pooled: PooledBase, source: Source, shape: Shape) -> Poll:
+    def _poll_donors(self, route: _Route, pooled: PooledBase, runtime: Runtime, shape: Shape) -> Poll:
         """Each donor answers for its own GPU, and the pooled base carries that over. Weights differ from row to row."""
-        log_base_ms = pooled.log_ms(shape, source.gpu)
-        limit_ms = pooled.op.hardware_limit_ms(shape, source.gpu)
+        log_base_ms = pooled.log_ms(shape, runtime.gpu)
+        limit_ms = pooled.op.hardware_limit_ms(shape, runtime.gpu)
         answers = []
         distances = []
         for lane in route.lanes:
-            is_own = lane.entries[0].gpu == source.gpu.name
-            donor = source.gpu if is_own else self._gpus[lane.entries[0].gpu]
-            latency, entry_numbers = self._from_lane(lane, replace(source, gpu=donor), shape)
+            is_own = lane.entries[0].gpu == runtime.gpu.name
+            donor = runtime.gpu if is_own else self._gpus[lane.entries[0].gpu]
+            latency, entry_numbers = self._from_lane(lane, replace(runtime, gpu=donor), shape)
             octaves = self._octaves_away(lane, entry_numbers, shape)
             if not is_own:
                 quirk = np.log(latency.ms) - pooled.log_ms(shape, donor)
@@ -197,17 +202,17 @@ class OpBank:
         lane_distances = np.array([lane.distance if lane.is_foreign else 0 for lane in route.lanes])
         return Poll(votes, lane_distances[np.argmin(distances, axis=0)], pooled)
 
-    def _from_lane(self, lane: Lane, source: Source, shape: Shape) -> tuple[Latency, Ints]:
+    def _from_lane(self, lane: Lane, runtime: Runtime, shape: Shape) -> tuple[Latency, Ints]:
         """Return the lane's answer, and which of its entries gave each row.
 
         Versions are never averaged. A later choice serves the geometries that only it measured.
         """
         best = lane.entries[0]
-        answer = self._from_entry(best, source, shape)
+        answer = self._from_entry(best, runtime, shape)
         entry_numbers = np.zeros(len(answer.ms), dtype=np.int64)
         # A surveyed export's public tables may hold a geometry or two of their version, and no more.
         may_yield = best.layer == 0 and best.op in self._transfer
-        stands_alone = source.version == best.version != "" and not may_yield
+        stands_alone = runtime.version == best.version != "" and not may_yield
         if len(lane.entries) == 1 or stands_alone or best.kind == "adaptation":
             return answer, entry_numbers
         octaves = self._geometry_octaves(best, shape)
@@ -217,7 +222,7 @@ class OpBank:
             other_octaves = self._geometry_octaves(entry, shape)
             nearer = other_octaves < octaves - _MUCH_NEARER_OCTAVES
             if nearer.any():
-                other = self._from_entry(entry, source, shape)
+                other = self._from_entry(entry, runtime, shape)
                 answer = Latency(
                     np.where(nearer, other.ms, answer.ms),
                     np.where(nearer, other.log_width, answer.log_width),
@@ -248,17 +253,17 @@ class OpBank:
             octaves = np.where(entry_numbers == number, away, octaves)
         return octaves
 
-    def _from_entry(self, entry: Entry, source: Source, shape: Shape) -> Latency:
+    def _from_entry(self, entry: Entry, runtime: Runtime, shape: Shape) -> Latency:
         model = self.model(entry)
-        gpu = self.spec_for(entry, source.gpu)
+        gpu = self.spec_for(entry, runtime.gpu)
         if isinstance(model, Adaptation):
-            prior = self.predict(model.op, Source(source.gpu, entry.engine, entry.version), shape, entry.layer)
+            prior = self.predict(model.op, Runtime(runtime.gpu, entry.engine, entry.version), shape, entry.layer)
             answer = model.predict(shape, gpu, prior)
         else:
             answer = model.predict(shape, gpu)
         if factor := _far_out_factor(model.op, shape, entry):
             answer = replace(answer, log_width=np.hypot(answer.log_width, np.log(factor)))
-        if not is_other_version(source.version, entry.version):
+        if not is_other_version(runtime.version, entry.version):
             return answer
         wider = np.hypot(answer.log_width, _OTHER_VERSION_WIDTH)
         return replace(answer, log_width=wider, basis=np.maximum(answer.basis, Basis.TRANSFERRED))

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from opcost.errors import InputError
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, Floats, Op, Shape, Terms, compute_ms, memory_ms
+from opcost.hardware.gpus import Gpu
 
 BaseKind = Literal["terms", "roofline", "none"]
 Column = TypeVar("Column")

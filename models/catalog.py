@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from opcost.features.collected import PLAIN_PYTORCH
-from opcost.features.engines import NEWEST, NO_ENGINE, release
-from opcost.features.gpus import Gpu
+from opcost.features.engine_names import NEWEST, NO_ENGINE, release
 from opcost.features.ops.declaration import Op
+from opcost.files.op_tables.collected import PLAIN_PYTORCH
+from opcost.hardware.gpus import Gpu
+from opcost.hardware.platforms import CPU
 from opcost.models.coverage import label_distance
 
 _OTHER_ENGINE = 0.4
@@ -25,7 +26,7 @@ _MAX_BLENDED = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class Runtime:
     """The hardware and software that a question is about. Blank means none in particular."""
 
     gpu: Gpu
@@ -105,11 +106,11 @@ def is_other_version(wanted: str, measured: str) -> bool:
     return bool(wanted and measured and wanted != measured and not same_number)
 
 
-def _engine_distance(source: Source, measured: str) -> float:
-    wanted = source.engine
+def _engine_distance(runtime: Runtime, measured: str) -> float:
+    wanted = runtime.engine
     if measured in (wanted, NO_ENGINE):
         return 0.0
-    if measured == PLAIN_PYTORCH and not source.gpu.is_cpu:
+    if measured == PLAIN_PYTORCH and runtime.gpu.platform is not CPU:
         return _FALLBACK_KERNEL
     return _ANY_ENGINE if wanted == NO_ENGINE else _OTHER_ENGINE
 
@@ -130,25 +131,25 @@ def _label_cost(op: Op, wanted: tuple[str, ...], joined: str) -> float:
     return label_distance(op, dict(zip(op.labels, wanted, strict=True)), labels_of(op, joined))
 
 
-def _names_exactly(source: Source, entry: Entry) -> bool:
-    same_version = bool(source.version) == bool(entry.version) and not is_other_version(source.version, entry.version)
-    return entry.gpu == source.gpu.name and entry.engine == source.engine and same_version
+def _names_exactly(runtime: Runtime, entry: Entry) -> bool:
+    same_version = bool(runtime.version) == bool(entry.version) and not is_other_version(runtime.version, entry.version)
+    return entry.gpu == runtime.gpu.name and entry.engine == runtime.engine and same_version
 
 
 def rank_lanes(
-    op: Op, source: Source, labels: Mapping[str, object], entries: Iterable[Entry], gpu_costs: Mapping[str, float]
+    op: Op, runtime: Runtime, labels: Mapping[str, object], entries: Iterable[Entry], gpu_costs: Mapping[str, float]
 ) -> list[Lane]:
     """Every lane that may answer, nearest first. `gpu_costs` has the distance to each GPU."""
     ranked = []
     # Failing the exact version, the newest: older benchmarks often missed the kernels that engines really use.
     for entry in sorted(entries, key=lambda entry: release(entry.version), reverse=True):
-        if entry.kind == "adaptation" and entry.gpu != source.gpu.name:
+        if entry.kind == "adaptation" and entry.gpu != runtime.gpu.name:
             continue
         label_cost, joined = nearest_labels(op, labels, entry)
-        if joined in entry.far_out and (label_cost > 0 or not _names_exactly(source, entry)):
+        if joined in entry.far_out and (label_cost > 0 or not _names_exactly(runtime, entry)):
             continue
-        distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(source, entry.engine))
-        order = (distance, is_other_version(source.version, entry.version), -entry.layer, entry.is_sparse)
+        distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(runtime, entry.engine))
+        order = (distance, is_other_version(runtime.version, entry.version), -entry.layer, entry.is_sparse)
         ranked.append((order, entry))
     lanes: dict[tuple[str, str], Lane] = {}
     for (distance, *_), entry in sorted(ranked, key=lambda pair: pair[0]):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Ints, Op
+from opcost.hardware.gpus import Gpu
 from opcost.models.catalog import Lane, generation_distance, size_distance
 from opcost.models.ranges import Basis, Latency
 from opcost.models.transfer import has_hbm

@@ -12,12 +12,13 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.utils.validation import check_is_fitted
 
-from opcost.features.gpus import Gpu, find_gpu
 from opcost.features.matrix import BASE_FEATURES, FeatureSet, shape_features
-from opcost.features.op_rows import label_groups
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints, Op
-from opcost.features.tables import per_row
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import label_groups
+from opcost.files.op_tables.tables import per_row
+from opcost.hardware.gpus import Gpu
 from opcost.models.base import BaseKind, TermMatrix, evaluate_base, term_matrix
 from opcost.models.base_fitting import fit_base
 from opcost.models.grid import filling_knots, measured_knots

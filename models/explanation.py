@@ -11,7 +11,7 @@ from opcost.features.ops.declaration import Floats, Op, Shape
 from opcost.models.adaptation import Adaptation
 from opcost.models.bank import OpBank
 from opcost.models.base import evaluate_base, term_matrix, term_names
-from opcost.models.catalog import Entry, Source, is_other_version, nearest_labels
+from opcost.models.catalog import Entry, Runtime, is_other_version, nearest_labels
 from opcost.models.donors import Vote
 from opcost.models.ranges import Basis
 from opcost.models.table_model import TableModel
@@ -70,18 +70,18 @@ class _Physics:
     nearest_rows: list[NearbyRow]
 
 
-def explain_row(bank: OpBank, op: Op, source: Source, shape: Shape) -> Explanation:
+def explain_row(bank: OpBank, op: Op, runtime: Runtime, shape: Shape) -> Explanation:
     """Take apart the prediction for a `shape` of one row."""
-    latency = bank.predict(op, source, shape)
+    latency = bank.predict(op, runtime, shape)
     predicted_ms = float(latency.ms[0])
     spread = float(np.exp(latency.log_width[0]))
-    votes = sorted(bank.poll(op, source, shape).votes, key=lambda vote: -vote.weight[0])
-    tables = [_table_used(bank, op, source, shape, vote) for vote in votes if vote.weight[0] >= _LEAST_WEIGHT]
+    votes = sorted(bank.poll(op, runtime, shape).votes, key=lambda vote: -vote.weight[0])
+    tables = [_table_used(bank, op, runtime, shape, vote) for vote in votes if vote.weight[0] >= _LEAST_WEIGHT]
     if votes:
-        physics = _fitted_physics(bank, _entry(votes[0]), source, shape)
+        physics = _fitted_physics(bank, _entry(votes[0]), runtime, shape)
     else:
-        terms_ms = term_matrix(op, shape, source.gpu, "terms").values[0].tolist()
-        physics = _Physics(dict(zip(term_names(op, source.gpu), terms_ms, strict=True)), predicted_ms, "nothing", [])
+        terms_ms = term_matrix(op, shape, runtime.gpu, "terms").values[0].tolist()
+        physics = _Physics(dict(zip(term_names(op, runtime.gpu), terms_ms, strict=True)), predicted_ms, "nothing", [])
     basis = Basis(latency.basis[0])
     numbers = _numbers(op, shape)
     return Explanation(
@@ -92,7 +92,7 @@ def explain_row(bank: OpBank, op: Op, source: Source, shape: Shape) -> Explanati
         low_ms=predicted_ms / spread,
         high_ms=predicted_ms * spread,
         basis=basis.label,
-        data_sheet_bound_ms=float(op.hardware_limit_ms(shape, source.gpu)[0]),
+        data_sheet_bound_ms=float(op.hardware_limit_ms(shape, runtime.gpu)[0]),
         tables=tables,
         nearest_rows=physics.nearest_rows,
         terms_ms=physics.terms_ms,
@@ -100,7 +100,7 @@ def explain_row(bank: OpBank, op: Op, source: Source, shape: Shape) -> Explanati
         learned_factor=tables[0].own_ms / physics.base_ms if tables else 1.0,
         learned_by=physics.learned_by,
         best_measurement=_best_measurement(
-            op, source, basis, tables, [row.numbers for row in physics.nearest_rows], numbers
+            op, runtime, basis, tables, [row.numbers for row in physics.nearest_rows], numbers
         ),
     )
 
@@ -113,14 +113,14 @@ def _numbers(op: Op, shape: Shape, row: int = 0) -> dict[str, int]:
     return {name: round(float(shape[name][row])) for name in op.numbers}
 
 
-def _table_used(bank: OpBank, op: Op, source: Source, shape: Shape, vote: Vote) -> TableUsed:
+def _table_used(bank: OpBank, op: Op, runtime: Runtime, shape: Shape, vote: Vote) -> TableUsed:
     entry = _entry(vote)
     model = bank.model(entry)
     carried_ms = float(vote.latency.ms[0])
     differences = {
-        "GPU": entry.gpu != source.gpu.name,
-        "engine": bool(entry.engine and source.engine) and entry.engine != source.engine,
-        "version": entry.engine == source.engine and is_other_version(source.version, entry.version),
+        "GPU": entry.gpu != runtime.gpu.name,
+        "engine": bool(entry.engine and runtime.engine) and entry.engine != runtime.engine,
+        "version": entry.engine == runtime.engine and is_other_version(runtime.version, entry.version),
         "labels": nearest_labels(op, shape, entry)[0] > 0,
     }
     return TableUsed(
@@ -132,16 +132,16 @@ def _table_used(bank: OpBank, op: Op, source: Source, shape: Shape, vote: Vote) 
     )
 
 
-def _fitted_physics(bank: OpBank, entry: Entry, source: Source, shape: Shape) -> _Physics:
+def _fitted_physics(bank: OpBank, entry: Entry, runtime: Runtime, shape: Shape) -> _Physics:
     model = bank.model(entry)
     if isinstance(model, Adaptation):
-        gpu = bank.spec_for(entry, source.gpu)
+        gpu = bank.spec_for(entry, runtime.gpu)
         terms = term_matrix(model.op, shape, gpu, "terms")
         parameters = model.base_parameters
         names = term_names(model.op, gpu)
         learned_by = "your rows"
         nearest = _rows_of_adaptation(model, shape)
-        fitted_ms = bank.predict(model.op, Source(source.gpu, entry.engine, entry.version), nearest).ms
+        fitted_ms = bank.predict(model.op, Runtime(runtime.gpu, entry.engine, entry.version), nearest).ms
     else:
         nearest = _rows_of_table(model, shape)
         fitted_ms = model.predict(nearest).ms
@@ -192,7 +192,7 @@ def _rows_of_adaptation(model: Adaptation, shape: Shape) -> Shape:
 
 def _best_measurement(
     op: Op,
-    source: Source,
+    runtime: Runtime,
     basis: Basis,
     tables: list[TableUsed],
     nearest: list[dict[str, int]],
@@ -200,13 +200,13 @@ def _best_measurement(
 ) -> str:
     """What leaves the range widest is the first of these that applies."""
     if not tables:
-        return f"any {op.name} rows of {source.gpu.name}: no table has this op"
+        return f"any {op.name} rows of {runtime.gpu.name}: no table has this op"
     if "GPU" in tables[0].differs_in:
-        return f"a few dozen {op.name} rows of {source.gpu.name} around this shape: another GPU's table stands in"
+        return f"a few dozen {op.name} rows of {runtime.gpu.name} around this shape: another GPU's table stands in"
     if "labels" in tables[0].differs_in:
         return f"{op.name} rows with these labels: those of another dtype or mode stand in"
     if tables[0].differs_in:
-        software = f"{source.engine} {source.version}".strip()
+        software = f"{runtime.engine} {runtime.version}".strip()
         return f"{op.name} rows under {software}: another {tables[0].differs_in[0]}'s table stands in"
     if basis == Basis.EXTRAPOLATED:
         return "this shape: it lies outside what the table measured"

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
-from opcost.features.files.text import MAX_DOCUMENT_BYTES, read_bytes, read_mapping
-from opcost.features.files.writing import PARTIAL_SUFFIX, replace_bytes
-from opcost.features.gpus import Gpu, gpu_from_mapping
 from opcost.features.ops import OPS
+from opcost.files.text import MAX_DOCUMENT_BYTES, read_bytes, read_mapping
+from opcost.files.writing import PARTIAL_SUFFIX, replace_bytes
+from opcost.hardware.gpus import Gpu, gpu_from_mapping
 from opcost.models.catalog import Entry, StoredTable
+from opcost.models.upgrade import upgraded_manifest
 
 FORMAT = "opcost-export"
 FORMAT_VERSION = 3
@@ -132,11 +133,12 @@ def read_manifest(folder: Path) -> Export:
     with suppress(KeyError, TypeError):  # reported below
         _refuse_newer(manifest, folder)
     try:
+        manifest = upgraded_manifest(manifest)
         entries = tuple(Entry(**entry | {"labels": tuple(entry["labels"])}) for entry in manifest["tables"])
         gpus = _gpus_by_name(manifest["gpus"])
         if not all(re.fullmatch("[0-9a-f]{64}", entry.sha256) and entry.gpu in gpus for entry in entries):
             raise ValueError("a table's checksum or GPU is not valid")
-        first_gpus = _gpus_by_name(manifest.get("first_gpus", []))
+        first_gpus = _gpus_by_name(manifest["first_gpus"])
         sections = dict(manifest["sections"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{damaged}; {error}.") from error

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Op
-from opcost.models import format_1
+from opcost.hardware.gpus import Gpu
 from opcost.models.base import term_names
 from opcost.models.coverage import Coverage, Regime
 from opcost.models.local_curves import LocalCurves
@@ -87,20 +86,16 @@ def table_model_from(description: Mapping[str, Any], arrays: Arrays, op: Op, gpu
         np.array(description["lowest"], dtype=float),
         np.array(description["highest"], dtype=float),
     )
-    if "features" in description:
-        feature_names = tuple(description["features"])
-    else:
-        feature_names = format_1.feature_names(op, has_base=description["base_kind"] != "none")
     return TableModel(
-        gpu=replace(gpu, **description.get("gpu", {})),
+        gpu=replace(gpu, **description["gpu"]),
         coverage=coverage,
         base_kind=description["base_kind"],
         base_parameters=np.array(description["base_parameters"], dtype=float),
-        feature_names=feature_names,
+        feature_names=tuple(description["features"]),
         trees=trees_from_arrays(arrays),
         curves=LocalCurves(arrays["curve_sizes"], arrays["curve_levels"]) if "curve_sizes" in arrays else None,
         knots={name: np.array(knots, dtype=float) for name, knots in description["knots"].items()},
-        filling_knots=np.array(description.get("filling_knots", []), dtype=float),
+        filling_knots=np.array(description["filling_knots"], dtype=float),
         limit_share=np.array(description["limit_share"]),
         monotone=description["monotone"],
         ranges=Ranges(**description["ranges"]),

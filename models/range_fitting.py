@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from opcost.features.op_rows import label_groups
+from opcost.files.op_tables.rows import label_groups
 from opcost.models.ranges import Ranges, covering_quantile
 from opcost.models.table_model import TableModel
 

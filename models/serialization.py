@@ -10,14 +10,14 @@ from dataclasses import fields
 import numpy as np
 
 from opcost.errors import InputError
-from opcost.features.gpus import find_gpu
 from opcost.features.ops.revisions import op_at
-from opcost.models import format_1
+from opcost.files.gpu_specs import find_gpu
 from opcost.models.adaptation import Adaptation
 from opcost.models.catalog import Entry
 from opcost.models.export import MAX_MODEL_BYTES, Export, newer_release
 from opcost.models.model_files import formulas, pack, table_model_from
 from opcost.models.table_model import TableModel
+from opcost.models.upgrade import upgraded_model
 
 
 def adaptation_to_bytes(model: Adaptation) -> bytes:
@@ -34,12 +34,12 @@ def model_from_bytes(content: bytes, entry: Entry, export: Export) -> TableModel
             if sum(member.file_size for member in file.zip.infolist()) > MAX_MODEL_BYTES:
                 raise ValueError("it unpacks to more than the limit")
             arrays = dict(file)
-        description = json.loads(arrays.pop("description").tobytes())
-        revision = description.pop("revision", format_1.REVISION)
+        description = upgraded_model(json.loads(arrays.pop("description").tobytes()), entry.op)
+        revision = description.pop("revision")
         op = op_at(entry.op, revision)
         if op is None:
             raise newer_release(export.origin, f"its {entry.op} model has revision {revision} of that op's formulas")
-        op = op.with_terms(description.pop("terms", None) or format_1.term_names(entry.op))
+        op = op.with_terms(description.pop("terms"))
         if entry.kind == "adaptation":
             return Adaptation(op=op, **description, **arrays)
         gpu = export.first_gpus.get(entry.gpu, export.gpus[entry.gpu])

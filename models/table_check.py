@@ -11,12 +11,12 @@ import numpy as np
 from opcost.features.dtypes import DTYPES
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Op
-from opcost.features.progress import progress
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Entry, labels_of
 from opcost.models.export import Export
 from opcost.models.probes import measured_ms, shared_numbers
 from opcost.models.table_model import TableModel
+from opcost.progress import progress
 
 _GEOMETRIES = 40
 _STEPS = 5

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from opcost.features.gpus import Gpu
 from opcost.features.matrix import shape_features
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
+from opcost.hardware.gpus import Gpu
 from opcost.models.base import BaseKind, evaluate_base, pick_stored, term_matrix
 from opcost.models.coverage import Coverage
 from opcost.models.grid import bracket, distinct_rows, extended_knots

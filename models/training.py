@@ -15,8 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 from opcost.errors import unknown_name
 from opcost.features.matrix import FeatureSet
-from opcost.features.progress import progress
-from opcost.features.tables import Table
+from opcost.files.op_tables.tables import OpTable
 from opcost.models.catalog import Entry, StoredTable
 from opcost.models.estimators import ESTIMATORS, LatencyRegressor
 from opcost.models.model_files import table_model_to_bytes
@@ -24,6 +23,7 @@ from opcost.models.range_fitting import fit_ranges, predict_held_out
 from opcost.models.ranges import Ranges, covering_quantile
 from opcost.models.splits import group_numbers, hidden_rows
 from opcost.models.table_model import TableModel
+from opcost.progress import progress
 
 MAX_SCORED_ROWS = 3000
 _MIN_TRAINING_ROWS = 8
@@ -67,7 +67,7 @@ class Recipe:
             return self
         return replace(self, settings={**self.settings, "n_estimators": max(1, round(share * trees))})
 
-    def fit(self, table: Table, rows: pd.DataFrame) -> LatencyRegressor:
+    def fit(self, table: OpTable, rows: pd.DataFrame) -> LatencyRegressor:
         estimator = ESTIMATORS[self.name](table.op.name, table.gpu, features=self.features, random_state=self.seed)
         # One thread keeps sums in one order, and so results equal across machines.
         with _thread_pools().limit(limits=1):
@@ -102,7 +102,9 @@ def error_summary(predicted: ArrayLike, measured: ArrayLike) -> dict[str, float]
     }
 
 
-def _hold_out(table: Table, recipe: Recipe, hidden: NDArray[np.bool_], limit: int | None = None) -> pd.DataFrame | None:
+def _hold_out(
+    table: OpTable, recipe: Recipe, hidden: NDArray[np.bool_], limit: int | None = None
+) -> pd.DataFrame | None:
     if not hidden.any() or (~hidden).sum() < _MIN_TRAINING_ROWS:
         return None
     seen = table.rows[~hidden]
@@ -110,7 +112,7 @@ def _hold_out(table: Table, recipe: Recipe, hidden: NDArray[np.bool_], limit: in
     return predict_held_out(model, scored_sample(table.rows[hidden], recipe.seed, 2 * MAX_SCORED_ROWS))
 
 
-def _stress_rows(table: Table, seed: int) -> NDArray[np.bool_]:
+def _stress_rows(table: OpTable, seed: int) -> NDArray[np.bool_]:
     """Some of what every split hides, so that one fit shows how each kind of distance widens the error."""
     op = table.op
     rows = table.rows
@@ -125,7 +127,7 @@ def _stress_rows(table: Table, seed: int) -> NDArray[np.bool_]:
     )
 
 
-def _geometry_width(table: Table, recipe: Recipe) -> float:
+def _geometry_width(table: OpTable, recipe: Recipe) -> float:
     """Of three GPU counts or eight head counts, one hidden draw says little about the next, so hide each in turn."""
     geometry = group_numbers(table.rows, table.op.geometry)
     if geometry.max() >= _FEW_GEOMETRIES:
@@ -139,7 +141,7 @@ def _geometry_width(table: Table, recipe: Recipe) -> float:
     return round(covering_quantile(np.concatenate(errors)), 4)
 
 
-def fit_with_ranges(table: Table, recipe: Recipe) -> FittedTable:
+def fit_with_ranges(table: OpTable, recipe: Recipe) -> FittedTable:
     """Fit on all rows, with ranges from smaller fits that each miss some rows and are scored on those."""
     half = recipe.with_share_of_trees(0.5)
     is_large = len(table.rows) >= _LARGE_TABLE_ROWS
@@ -150,7 +152,7 @@ def fit_with_ranges(table: Table, recipe: Recipe) -> FittedTable:
     return FittedTable(replace(estimator.model_, ranges=ranges), held_out, estimator.feature_importances_)
 
 
-def describe(table: Table, held_out: pd.DataFrame | None, kind: str) -> Entry:
+def describe(table: OpTable, held_out: pd.DataFrame | None, kind: str) -> Entry:
     labels = table.rows[list(table.op.labels)].drop_duplicates().sort_values(list(table.op.labels))
     return Entry(
         op=table.op.name,
@@ -164,7 +166,7 @@ def describe(table: Table, held_out: pd.DataFrame | None, kind: str) -> Entry:
     )
 
 
-def train_table(table: Table, recipe: Recipe) -> TrainedTable:
+def train_table(table: OpTable, recipe: Recipe) -> TrainedTable:
     fitted = fit_with_ranges(table, recipe)
     stored = StoredTable(describe(table, fitted.held_out, "table"), table.gpu, table_model_to_bytes(fitted.model))
     return TrainedTable(stored, fitted.held_out, fitted.importances)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
 from opcost.features.ops.revisions import op_at
+from opcost.hardware.gpus import Gpu
 from opcost.models.base import TermMatrix, evaluate_base, term_matrix
 from opcost.models.export import newer_release
 

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 from threadpoolctl import threadpool_limits
 
-from opcost.features.engines import ENGINES, NO_ENGINE
-from opcost.features.gpus import Gpu, current_spec
+from opcost.features.engine_names import ENGINES, NO_ENGINE
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
-from opcost.features.progress import progress
+from opcost.hardware.catalogue import current_spec
+from opcost.hardware.gpus import Gpu
+from opcost.hardware.platforms import CUDA
 from opcost.models.bank import OpBank
 from opcost.models.base import term_names
 from opcost.models.catalog import Entry, labels_of
@@ -33,6 +34,7 @@ from opcost.models.transfer import (
     is_weight_only,
     setting_of,
 )
+from opcost.progress import progress
 
 _MIN_GPUS = 4
 # (geometries, steps along each size)
@@ -134,7 +136,7 @@ def _teaching_tables(op: Op, bank: OpBank) -> dict[Entry, TableModel]:
     """The largest table of each GPU and engine. Other vendors' kernels would pass for traits of their hardware."""
     entries = [entry for entry in bank.export.entries if entry.op == op.name and entry.kind == "table"]
     largest = {(entry.gpu, entry.engine): entry for entry in sorted(entries, key=lambda entry: entry.rows)}
-    models = {entry: bank.model(entry) for entry in largest.values() if not bank.export.gpus[entry.gpu].is_other_vendor}
+    models = {entry: bank.model(entry) for entry in largest.values() if bank.export.gpus[entry.gpu].platform is CUDA}
     return {entry: model for entry, model in models.items() if isinstance(model, TableModel)}
 
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opcost.errors import DoesNotFitError, InputError
-    from opcost.estimate.results import Part, Range, ServingEstimate, StepEstimate
-    from opcost.estimate.training.result import TrainingEstimate
     from opcost.plan.result import Plan, ServingPlan
     from opcost.predictor import Predictor, load
-    from opcost.simulate.result import Simulation
-    from opcost.simulate.step_timer import StepTimer
+    from opcost.results import Part, Range, ServingEstimate, StepEstimate
+    from opcost.serving.simulate.result import Simulation
+    from opcost.serving.simulate.step_timer import StepTimer
+    from opcost.training.result import TrainingEstimate
 
 __version__ = "0.2.0"
 __all__ = [
@@ -32,16 +32,16 @@ __all__ = [
 _HOMES = {
     "DoesNotFitError": "opcost.errors",
     "InputError": "opcost.errors",
-    "Part": "opcost.estimate.results",
+    "Part": "opcost.results",
     "Plan": "opcost.plan.result",
     "Predictor": "opcost.predictor",
-    "Range": "opcost.estimate.results",
-    "ServingEstimate": "opcost.estimate.results",
+    "Range": "opcost.results",
+    "ServingEstimate": "opcost.results",
     "ServingPlan": "opcost.plan.result",
-    "Simulation": "opcost.simulate.result",
-    "StepEstimate": "opcost.estimate.results",
-    "StepTimer": "opcost.simulate.step_timer",
-    "TrainingEstimate": "opcost.estimate.training.result",
+    "Simulation": "opcost.serving.simulate.result",
+    "StepEstimate": "opcost.results",
+    "StepTimer": "opcost.serving.simulate.step_timer",
+    "TrainingEstimate": "opcost.training.result",
     "load": "opcost.predictor",
 }
 

@@ -6,23 +6,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from opcost.closed_loop import estimate_serving
-from opcost.estimate.cases import DeploymentCase, ServingCase, StepCase, check_choice
-from opcost.estimate.context import Context
-from opcost.estimate.results import ServingEstimate, StepEstimate
-from opcost.estimate.step import estimate_step
-from opcost.estimate.training.case import TrainingCase
+from opcost.context import Context
 from opcost.models.export import SHIPPED, read_export
-from opcost.simulate.case import SimulationCase
-from opcost.simulate.slo import slo_texts
+from opcost.results import ServingEstimate, StepEstimate
+from opcost.serving.closed_loop import estimate_serving
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.static_batch import estimate_step
+from opcost.spec.cases import DeploymentCase, ServingCase, StepCase, check_choice
+from opcost.spec.limits import slo_texts
+from opcost.training.case import TrainingCase
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from opcost.estimate.training.result import TrainingEstimate
     from opcost.plan.result import Plan, ServingPlan
-    from opcost.simulate.result import Simulation
-    from opcost.simulate.step_timer import StepTimer
+    from opcost.serving.simulate.result import Simulation
+    from opcost.serving.simulate.step_timer import StepTimer
+    from opcost.training.result import TrainingEstimate
 
 _DEPLOYMENT = DeploymentCase(model="", gpu="")
 _STEP = StepCase(model="", gpu="")
@@ -103,10 +103,10 @@ class Predictor:
         """
         import pandas as pd
 
-        from opcost.estimate.op_queries import estimate_ops, table_defaults
-        from opcost.estimate.runs import join_answers
-        from opcost.features.files.sheet import Sheet
-        from opcost.features.op_rows import parse_op_table, read_op_table
+        from opcost.cases.op_rows import estimate_ops, table_defaults
+        from opcost.cases.tables import join_answers
+        from opcost.files.op_tables.rows import parse_op_table, read_op_table
+        from opcost.files.sheet import Sheet
 
         defaults = table_defaults(
             self._context,
@@ -285,7 +285,7 @@ class Predictor:
         """
         slo = slo_texts(slo)
         case = SimulationCase(**_flags(locals()))
-        from opcost.simulate.run import simulate
+        from opcost.serving.simulate.run import simulate
 
         return simulate(self._context, case)
 
@@ -314,7 +314,7 @@ class Predictor:
             True
         """
         case = DeploymentCase(**_flags(locals()))
-        from opcost.simulate.step_timer import make_step_timer
+        from opcost.serving.simulate.step_timer import make_step_timer
 
         return make_step_timer(self._context, case)
 
@@ -385,7 +385,7 @@ class Predictor:
             True
         """
         case = TrainingCase(**_flags(locals()))
-        from opcost.estimate.training.estimate import estimate_training
+        from opcost.training.estimate import estimate_training
 
         return estimate_training(self._context, case)
 
@@ -404,9 +404,9 @@ class Predictor:
             >>> opcost.load().runs("serving", loads, model="Qwen/Qwen3-8B", gpu="h100").tpot_ms.is_monotonic_increasing
             True
         """
-        from opcost.estimate.runs import estimate_cases, join_answers, parse_cases
-        from opcost.features.files.sheet import Sheet
-        from opcost.kinds import KINDS
+        from opcost.cases.kinds import KINDS
+        from opcost.cases.tables import estimate_cases, join_answers, parse_cases
+        from opcost.files.sheet import Sheet
 
         check_choice("kind", kind, KINDS)
         if "slo" in defaults:
@@ -436,8 +436,8 @@ class Predictor:
             >>> plan.best[0]["tp"], plan.commands[0].split()[:3]
             (1, ['vllm', 'serve', 'Qwen/Qwen3-8B'])
         """
-        from opcost.plan.request import ServingRequest
-        from opcost.plan.serving import plan_serving
+        from opcost.plan.serving.request import ServingRequest
+        from opcost.plan.serving.search import plan_serving
 
         gpus = [gpu] if isinstance(gpu, str | Path) else list(gpu)
         prices = list(gpu_price) if isinstance(gpu_price, Sequence) else [gpu_price]
@@ -465,7 +465,7 @@ class Predictor:
             >>> plan.best[0]["gpu"]
             'h100_sxm'
         """
-        from opcost.plan.training import plan_training
-        from opcost.plan.training_request import training_request
+        from opcost.plan.training.request import training_request
+        from opcost.plan.training.search import plan_training
 
         return plan_training(self._context, training_request(model, gpu, gpu_price, options))

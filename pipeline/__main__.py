@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcost.errors import InputError, unknown_name
-from opcost.features.files.text import read_mapping
+from opcost.files.text import read_mapping
 from opcost.pipeline.config import Data, compose_config, expand_sweep, load_config, save_config
 from opcost.pipeline.runner import STAGES, run_stage
 from opcost.pipeline.workspace import Workspace, file_sha256, write_json

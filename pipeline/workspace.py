@@ -15,9 +15,9 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from opcost.errors import InputError
-from opcost.features.gpus import Gpu
 from opcost.features.ops import OPS
-from opcost.features.tables import Table
+from opcost.files.op_tables.tables import OpTable
+from opcost.hardware.gpus import Gpu
 from opcost.models.export import Export, read_export
 
 _INDEX = "tables.json"
@@ -98,8 +98,8 @@ class TableFile:
     version: str
     rows: int
 
-    def load(self) -> Table:
-        return Table(OPS[self.op], self.gpu, self.engine, self.version, pd.read_parquet(self.path))
+    def load(self) -> OpTable:
+        return OpTable(OPS[self.op], self.gpu, self.engine, self.version, pd.read_parquet(self.path))
 
 
 def file_sha256(path: Path) -> str:
@@ -116,7 +116,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def save_table(table: Table, folder: Path, number: int) -> TableFile:
+def save_table(table: OpTable, folder: Path, number: int) -> TableFile:
     path = folder / f"{number:04d}_{table.op.name}.parquet"
     table.rows.to_parquet(path, index=False, compression="zstd")
     return TableFile(path, table.name, table.op.name, table.gpu, table.engine, table.version, len(table.rows))

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.engines import is_before
-from opcost.features.gpus import Gpu
+from opcost.features.engine_names import is_before
 from opcost.features.ops.declaration import (
     LAUNCH_MS,
     RARELY,
@@ -23,6 +22,7 @@ from opcost.features.ops.declaration import (
     streamed,
     wave_fill,
 )
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

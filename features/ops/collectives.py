@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, Floats, Op, Shape, Terms, Work, launch_mode
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

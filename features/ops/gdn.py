@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, RARELY, Floats, Op, Shape, Terms, Work, memory_ms, streamed
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import (
     LAUNCH_MS,
     RARELY,
@@ -22,6 +21,7 @@ from opcost.features.ops.declaration import (
     streamed,
     wave_fill,
 )
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, Op, Shape, Terms, Work, compute_ms, streamed
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops.attention import FULL_WINDOW, cache_element_bytes, causal_pairs, on_fastest_pipe
 from opcost.features.ops.declaration import (
     LAUNCH_MS,
@@ -21,6 +20,7 @@ from opcost.features.ops.declaration import (
     memory_ms,
 )
 from opcost.features.ops.mla import ABSORBED_FLOPS_PER_PAIR, CACHED_DIM, LATENT_DIM, ROPE_DIM
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

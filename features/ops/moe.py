@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import (
     LAUNCH_MS,
     RARELY,
@@ -20,6 +19,7 @@ from opcost.features.ops.declaration import (
     memory_ms,
     streamed,
 )
+from opcost.hardware.gpus import Gpu
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from opcost.features.gpus import Gpu
 from opcost.features.ops.declaration import LAUNCH_MS, RARELY, Floats, Op, Shape, Terms, Work, streamed
+from opcost.hardware.gpus import Gpu
 
 
 class _Quantize(Op):

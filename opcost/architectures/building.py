@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.encoders import read_encoder
 from opcost.architectures.families import FAMILIES
 from opcost.architectures.layers import Architecture
@@ -42,16 +42,16 @@ def _first_of(levels: list[Mapping[str, Any]], keys: tuple[str, ...]) -> Any:
     return next((level[key] for level in levels for key in keys if level.get(key)), None)
 
 
-def _decoder_config(levels: list[Mapping[str, Any]], origin: str) -> Config:
+def _decoder_config(levels: list[Mapping[str, Any]], origin: str) -> ModelConfig:
     values = {key: level[key] for level in levels for key in _INHERITED_KEYS if key in level} | dict(levels[-1])
     defaults = dict(_NESTED_DEFAULTS) if len(levels) > 1 else {}
     listed = _first_of([values], _LAYER_LISTS)
     if isinstance(listed, list | str):
         defaults["num_hidden_layers"] = len(listed)
-    return Config(origin, values, defaults)
+    return ModelConfig(origin, values, defaults)
 
 
-def _max_positions(config: Config) -> int:
+def _max_positions(config: ModelConfig) -> int:
     positions = config.size("max_position_embeddings", config.defaults["max_position_embeddings"])
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":

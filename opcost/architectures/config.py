@@ -28,7 +28,7 @@ _ALIASES = {
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     """A key that is absent takes the family's default. A key that is null means "none", as in transformers."""
 
     origin: str
@@ -76,12 +76,12 @@ class Config:
         entries = self.get(key)
         return entries if isinstance(entries, list) else []
 
-    def section(self, key: str) -> Config:
+    def section(self, key: str) -> ModelConfig:
         """The keys under `key`, or none."""
         values = self.get(key)
-        return Config(self.origin, values if isinstance(values, Mapping) else {}, {})
+        return ModelConfig(self.origin, values if isinstance(values, Mapping) else {}, {})
 
-    def overrides_of_layer(self, index: int) -> Config:
+    def overrides_of_layer(self, index: int) -> ModelConfig:
         """A layer's own entry of `per_layer_config`, whose keys may have leading zeros."""
         layers = self.section("per_layer_config")
         return layers.section(next((key for key in layers.values if str(key).zfill(4) == f"{index:04}"), ""))

@@ -4,40 +4,40 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import Family, defaults, is_local_in_pattern, read_attention, read_mlp
 from opcost.architectures.layers import Layer, Mlp
 
 
-def _llama(config: Config, index: int) -> Layer:
+def _llama(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index), read_mlp(config))
 
 
-def _mistral(config: Config, index: int) -> Layer:
+def _mistral(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index, local=True), read_mlp(config))
 
 
-def _first_qwen(config: Config, index: int) -> Layer:
+def _first_qwen(config: ModelConfig, index: int) -> Layer:
     """Its `intermediate_size` counts the gate and the values together."""
     width = max(1, config.size("intermediate_size") // 2)
     return Layer(replace(read_attention(config, index), qkv_bias=True), Mlp(width=width))
 
 
-def _chatglm(config: Config, index: int) -> Layer:
+def _chatglm(config: ModelConfig, index: int) -> Layer:
     attention = replace(read_attention(config, index), qkv_bias=config.flag("add_qkv_bias"))
     kv_heads = config.size("multi_query_group_num", 1) if config.flag("multi_query_attention") else attention.heads
     return Layer(replace(attention, kv_heads=kv_heads), read_mlp(config))
 
 
-def _no_output_bias(config: Config, index: int) -> Layer:
+def _no_output_bias(config: ModelConfig, index: int) -> Layer:
     return Layer(replace(read_attention(config, index), output_bias=False), read_mlp(config))
 
 
-def _glm4(config: Config, index: int) -> Layer:
+def _glm4(config: ModelConfig, index: int) -> Layer:
     return replace(_no_output_bias(config, index), norms=4)
 
 
-def _cohere(config: Config, index: int) -> Layer:
+def _cohere(config: ModelConfig, index: int) -> Layer:
     """Attention and the MLP run side by side, from one norm."""
     attention = read_attention(config, index, local=is_local_in_pattern(config, index, 4))
     if config.flag("use_qk_norm"):
@@ -45,26 +45,26 @@ def _cohere(config: Config, index: int) -> Layer:
     return Layer(attention, read_mlp(config), norms=1)
 
 
-def _olmo(config: Config, index: int) -> Layer:
+def _olmo(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index, local=is_local_in_pattern(config, index, 4))
     return Layer(replace(attention, qk_norm="across_heads"), read_mlp(config))
 
 
-def _exaone4(config: Config, index: int) -> Layer:
+def _exaone4(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index, local=is_local_in_pattern(config, index, 4), qk_norm=True)
     return Layer(attention, read_mlp(config))
 
 
-def _stablelm(config: Config, index: int) -> Layer:
+def _stablelm(config: ModelConfig, index: int) -> Layer:
     attention = replace(read_attention(config, index), qkv_bias=config.flag("use_qkv_bias"))
     return Layer(attention, read_mlp(config), norms=1 if config.flag("use_parallel_residual") else 2)
 
 
-def _nemotron(config: Config, index: int) -> Layer:
+def _nemotron(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index), read_mlp(config, gated=False))
 
 
-def _gpt(config: Config, index: int) -> Layer:
+def _gpt(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index, local=True)
     if config.flag("multi_query"):
         attention = replace(attention, kv_heads=1)
@@ -72,11 +72,11 @@ def _gpt(config: Config, index: int) -> Layer:
     return Layer(attention, Mlp(width=width, gated=False, bias=True))
 
 
-def _phi(config: Config, index: int) -> Layer:
+def _phi(config: ModelConfig, index: int) -> Layer:
     return replace(_gpt(config, index), norms=1)
 
 
-def _falcon(config: Config, index: int) -> Layer:
+def _falcon(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index)
     is_new = config.flag("new_decoder_architecture")
     if config.flag("multi_query") and not is_new:

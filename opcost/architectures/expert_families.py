@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opcost.architectures.attention import Attention, CompressedAttention, Indexer
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import (
     SIGLIP_400M,
     Family,
@@ -28,16 +28,16 @@ _COMPRESSION_BY_LAYER_TYPE = {
 }
 
 
-def _mixtral(config: Config, index: int) -> Layer:
+def _mixtral(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index, local=True), read_experts(config, "intermediate_size"))
 
 
-def _across_heads(config: Config, index: int) -> Layer:
+def _across_heads(config: ModelConfig, index: int) -> Layer:
     attention = replace(read_attention(config, index), qk_norm="across_heads")
     return Layer(attention, read_experts(config, "intermediate_size"))
 
 
-def _llama4(config: Config, index: int) -> Layer:
+def _llama4(config: ModelConfig, index: int) -> Layer:
     # Layers without rotary embedding see everything; the others see their own chunk, at most a window.
     uses_rope = config.per_layer("no_rope_layers", index)
     if uses_rope is None:
@@ -52,26 +52,26 @@ def _llama4(config: Config, index: int) -> Layer:
     return Layer(attention, read_mlp(config, "intermediate_size_mlp"))
 
 
-def _qwen_attention(config: Config, index: int, *, qk_norm: bool) -> Attention:
+def _qwen_attention(config: ModelConfig, index: int, *, qk_norm: bool) -> Attention:
     local = config.flag("use_sliding_window") and index >= config.size("max_window_layers", 0)
     return read_attention(config, index, local=local, qk_norm=qk_norm)
 
 
-def _qwen2(config: Config, index: int) -> Layer:
+def _qwen2(config: ModelConfig, index: int) -> Layer:
     attention = replace(_qwen_attention(config, index, qk_norm=False), qkv_bias=True, output_bias=False)
     return Layer(attention, read_qwen_feed_forward(config, index))
 
 
-def _qwen3(config: Config, index: int) -> Layer:
+def _qwen3(config: ModelConfig, index: int) -> Layer:
     return Layer(_qwen_attention(config, index, qk_norm=True), read_qwen_feed_forward(config, index))
 
 
-def _glm4_moe(config: Config, index: int) -> Layer:
+def _glm4_moe(config: ModelConfig, index: int) -> Layer:
     attention = replace(read_attention(config, index, qk_norm=config.flag("use_qk_norm")), output_bias=False)
     return Layer(attention, read_deepseek_feed_forward(config, index))
 
 
-def _ernie(config: Config, index: int) -> Layer:
+def _ernie(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index)
     if index < config.size("moe_layer_start_index", 0) or (index + 1) % config.size("moe_layer_interval", 1):
         return Layer(attention, read_mlp(config))
@@ -79,17 +79,17 @@ def _ernie(config: Config, index: int) -> Layer:
     return Layer(attention, replace(read_experts(config, "moe_intermediate_size", shared_width), router_bias=True))
 
 
-def _gpt_oss(config: Config, index: int) -> Layer:
+def _gpt_oss(config: ModelConfig, index: int) -> Layer:
     attention = replace(read_attention(config, index, local=index % 2 == 0), sinks=True)
     experts = read_experts(config, "intermediate_size")
     return Layer(attention, replace(experts, expert=replace(experts.expert, bias=True), router_bias=True))
 
 
-def _deepseek(config: Config, index: int) -> Layer:
+def _deepseek(config: ModelConfig, index: int) -> Layer:
     return Layer(read_latent_attention(config, index), read_deepseek_feed_forward(config, index))
 
 
-def _deepseek_v4(config: Config, index: int) -> Layer:
+def _deepseek_v4(config: ModelConfig, index: int) -> Layer:
     ratio = config.per_layer("compress_ratios", index)
     if ratio is None:
         ratio = _COMPRESSION_BY_LAYER_TYPE.get(config.per_layer("layer_types", index))
@@ -114,7 +114,7 @@ def _deepseek_v4(config: Config, index: int) -> Layer:
     return Layer(attention, read_deepseek_feed_forward(config, index), residual_streams=config.size("hc_mult", 4))
 
 
-def _final_stream_merge(config: Config) -> int:
+def _final_stream_merge(config: ModelConfig) -> int:
     streams = config.size("hc_mult", 4)
     return streams * (streams * config.size("hidden_size") + 1) + 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcost.architectures.attention import Attention, Indexer, LatentAttention
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.layers import Experts, Layer, Mlp
 from opcost.architectures.matrices import Module
 from opcost.errors import InputError
@@ -21,7 +21,7 @@ SIGLIP_400M = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size"
 class Family:
     """`layer` builds layer number i. `defaults` are those of the family's class in transformers."""
 
-    layer: Callable[[Config, int], Layer]
+    layer: Callable[[ModelConfig, int], Layer]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     norm_bias: bool = False
     learned_positions: bool = False
@@ -31,7 +31,7 @@ class Family:
     module_paths: Mapping[Module, tuple[str, ...]] = field(default_factory=dict)
     # The encoder that a multimodal config gets when it describes none.
     vision: Mapping[str, Any] | None = None
-    other_parameters: Callable[[Config], int] | None = None
+    other_parameters: Callable[[ModelConfig], int] | None = None
     # What estimates leave out.
     caveat: str = ""
 
@@ -44,7 +44,7 @@ def expert_defaults(count: int, topk: int, width: int | None = None, **others: A
     return {"num_experts": count, "num_experts_per_tok": topk, "moe_intermediate_size": width, **others}
 
 
-def read_attention(config: Config, index: int, *, local: bool = False, qk_norm: bool = False) -> Attention:
+def read_attention(config: ModelConfig, index: int, *, local: bool = False, qk_norm: bool = False) -> Attention:
     """`local` says whether the layer has a window when the config lists no `layer_types`."""
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -64,7 +64,7 @@ def read_attention(config: Config, index: int, *, local: bool = False, qk_norm: 
     )
 
 
-def is_local_in_pattern(config: Config, index: int, usual_period: int) -> bool:
+def is_local_in_pattern(config: ModelConfig, index: int, usual_period: int) -> bool:
     """`sliding_window_pattern` is a period whose last layer sees everything, or letters such as LLLG."""
     pattern = config.get("sliding_window_pattern")
     if isinstance(pattern, str) and pattern.isalpha():
@@ -72,13 +72,13 @@ def is_local_in_pattern(config: Config, index: int, usual_period: int) -> bool:
     return (index + 1) % config.size("sliding_window_pattern", usual_period) != 0
 
 
-def _reuses_selection(config: Config, index: int) -> bool:
+def _reuses_selection(config: ModelConfig, index: int) -> bool:
     if kind := config.per_layer("indexer_types", index):
         return bool(kind == "shared")
     return max(index + 1 - config.size("index_skip_topk_offset", 2), 0) % config.size("index_topk_freq", 1) != 0
 
 
-def read_latent_attention(config: Config, index: int) -> LatentAttention:
+def read_latent_attention(config: ModelConfig, index: int) -> LatentAttention:
     indexer = None
     if selected_tokens := config.size("index_topk", 0):
         indexer = Indexer(
@@ -99,11 +99,11 @@ def read_latent_attention(config: Config, index: int) -> LatentAttention:
     )
 
 
-def read_mlp(config: Config, key: str = "intermediate_size", *, gated: bool = True) -> Mlp:
+def read_mlp(config: ModelConfig, key: str = "intermediate_size", *, gated: bool = True) -> Mlp:
     return Mlp(width=config.size(key), gated=gated, bias=config.flag("mlp_bias"))
 
 
-def read_experts(config: Config, width_key: str, shared_width: int = 0, *, gated: bool = True) -> Experts:
+def read_experts(config: ModelConfig, width_key: str, shared_width: int = 0, *, gated: bool = True) -> Experts:
     count = config.size("num_experts")
     topk = config.size("num_experts_per_tok")
     if topk > count:
@@ -117,7 +117,7 @@ def read_experts(config: Config, width_key: str, shared_width: int = 0, *, gated
     )
 
 
-def read_deepseek_feed_forward(config: Config, index: int) -> Mlp | Experts:
+def read_deepseek_feed_forward(config: ModelConfig, index: int) -> Mlp | Experts:
     """Dense in the first layers, then experts, of which the shared ones have the routed ones' width."""
     if kind := config.per_layer("mlp_layer_types", index):
         is_dense = kind == "dense"
@@ -129,7 +129,7 @@ def read_deepseek_feed_forward(config: Config, index: int) -> Mlp | Experts:
     return read_experts(config, "moe_intermediate_size", shared_width)
 
 
-def read_qwen_feed_forward(config: Config, index: int) -> Mlp | Experts:
+def read_qwen_feed_forward(config: ModelConfig, index: int) -> Mlp | Experts:
     is_sparse = config.size("num_experts", 0) > 0 and (index + 1) % config.size("decoder_sparse_step", 1) == 0
     if not is_sparse or index in config.listed("mlp_only_layers"):
         return read_mlp(config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opcost.architectures.attention import Attention
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import (
     SIGLIP_400M,
     Family,
@@ -18,20 +18,20 @@ from opcost.architectures.family import (
 from opcost.architectures.layers import Layer, Mlp
 
 
-def _gemma(config: Config, index: int) -> Layer:
+def _gemma(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index), read_mlp(config))
 
 
-def _gemma2(config: Config, index: int) -> Layer:
+def _gemma2(config: ModelConfig, index: int) -> Layer:
     return Layer(read_attention(config, index, local=index % 2 == 0), read_mlp(config), norms=4)
 
 
-def _gemma3(config: Config, index: int) -> Layer:
+def _gemma3(config: ModelConfig, index: int) -> Layer:
     attention = read_attention(config, index, local=is_local_in_pattern(config, index, 6), qk_norm=True)
     return Layer(attention, read_mlp(config), norms=4)
 
 
-def _gemma4_attention(config: Config, index: int) -> Attention:
+def _gemma4_attention(config: ModelConfig, index: int) -> Attention:
     """Layers that see everything have wider heads, and may use their keys as values."""
     is_last = index == config.size("num_hidden_layers") - 1
     attention = read_attention(config, index, local=is_local_in_pattern(config, index, 6) and not is_last, qk_norm=True)
@@ -45,7 +45,7 @@ def _gemma4_attention(config: Config, index: int) -> Attention:
     return replace(attention, kv_heads=kv_heads, kv_matrices=1)
 
 
-def _gemma4(config: Config, index: int) -> Layer:
+def _gemma4(config: ModelConfig, index: int) -> Layer:
     attention = _gemma4_attention(config, index)
     width = config.size("intermediate_size")
     if index >= config.size("num_hidden_layers") - config.size("num_kv_shared_layers", 0):
@@ -60,7 +60,7 @@ def _gemma4(config: Config, index: int) -> Layer:
     return Layer(attention, replace(experts, router_bias=True), norms=8)
 
 
-def _per_layer_embeddings(config: Config) -> int:
+def _per_layer_embeddings(config: ModelConfig) -> int:
     """The small models give each layer a narrow embedding of its own, with three projections and a norm."""
     width = config.size("hidden_size_per_layer_input", 0)
     if not width:

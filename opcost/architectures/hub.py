@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import get_session
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from opcost.features.files.text import MAX_DOCUMENT_BYTES, read_mapping
+from opcost.files.text import MAX_DOCUMENT_BYTES, read_mapping
 
 _TIMEOUT_S = 15
 _OFFLINE_VARIABLES = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")

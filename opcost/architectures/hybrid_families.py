@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import (
     SIGLIP_400M,
     Family,
@@ -26,11 +26,11 @@ _ATTENTION_LAYERS = ("full_attention", "attention")
 _NEMOTRON_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
-def _asks_for_fp32_state(config: Config) -> bool:
+def _asks_for_fp32_state(config: ModelConfig) -> bool:
     return "float32" in (config.get("mamba_ssm_dtype"), config.get("mamba_ssm_cache_dtype"))
 
 
-def _qwen3_next(config: Config, index: int) -> Layer:
+def _qwen3_next(config: ModelConfig, index: int) -> Layer:
     if kind := config.per_layer("layer_types", index):
         attends = kind in _ATTENTION_LAYERS
     else:
@@ -49,7 +49,7 @@ def _qwen3_next(config: Config, index: int) -> Layer:
     return Layer(delta_net, read_qwen_feed_forward(config, index))
 
 
-def _kimi_mixer(config: Config, index: int) -> Mixer:
+def _kimi_mixer(config: ModelConfig, index: int) -> Mixer:
     linear = config.section("linear_attn_config")
     if kind := config.per_layer("layer_types", index):
         is_linear = kind in _LINEAR_LAYERS
@@ -69,12 +69,12 @@ def _kimi_mixer(config: Config, index: int) -> Mixer:
     )
 
 
-def _kimi_linear(config: Config, index: int) -> Layer:
+def _kimi_linear(config: ModelConfig, index: int) -> Layer:
     feed_forward = read_deepseek_feed_forward(config, index)
     return Layer(_kimi_mixer(config, index), feed_forward, residual_streams=config.size("hc_mult", 1))
 
 
-def _nemotron_block_type(config: Config, index: int) -> object:
+def _nemotron_block_type(config: ModelConfig, index: int) -> object:
     pattern = config.get("hybrid_override_pattern")
     if not isinstance(pattern, str):
         return config.per_layer("layers_block_type", index) or config.per_layer("layer_types", index)
@@ -83,7 +83,7 @@ def _nemotron_block_type(config: Config, index: int) -> object:
     return _NEMOTRON_LETTERS.get(pattern[index], pattern[index])
 
 
-def _nemotron_h(config: Config, index: int) -> Layer:
+def _nemotron_h(config: ModelConfig, index: int) -> Layer:
     """Each layer is one block."""
     kind = _nemotron_block_type(config, index)
     if kind in _LINEAR_LAYERS:
@@ -106,7 +106,7 @@ def _nemotron_h(config: Config, index: int) -> Layer:
     raise InputError(f"{config.origin}: layer {index} is {kind!r} in 'hybrid_override_pattern' or 'layers_block_type'.")
 
 
-def _ibm_mamba(config: Config) -> Mamba2:
+def _ibm_mamba(config: ModelConfig) -> Mamba2:
     heads = config.size("mamba_n_heads", 128)
     return Mamba2(
         heads=heads,
@@ -118,20 +118,20 @@ def _ibm_mamba(config: Config) -> Mamba2:
     )
 
 
-def _ibm_mixer(config: Config, index: int) -> Mixer:
+def _ibm_mixer(config: ModelConfig, index: int) -> Mixer:
     if config.per_layer("layer_types", index) in _ATTENTION_LAYERS or index in config.listed("attn_layer_indices"):
         return read_attention(config, index)
     return _ibm_mamba(config)
 
 
-def _granite4(config: Config, index: int) -> Layer:
+def _granite4(config: ModelConfig, index: int) -> Layer:
     mixer = _ibm_mixer(config, index)
     if not config.size("num_experts", 0):
         return Layer(mixer, read_mlp(config, "shared_intermediate_size"))
     return Layer(mixer, read_experts(config, "intermediate_size", config.size("shared_intermediate_size", 0)))
 
 
-def _bamba(config: Config, index: int) -> Layer:
+def _bamba(config: ModelConfig, index: int) -> Layer:
     return Layer(_ibm_mixer(config, index), read_mlp(config))
 
 

@@ -14,7 +14,7 @@ from opcost.architectures.building import build_architecture
 from opcost.architectures.builtin import builtin_configs, builtin_names, find_builtin
 from opcost.architectures.layers import Architecture
 from opcost.errors import InputError, plausible_names, unknown_name
-from opcost.features.files.text import read_mapping
+from opcost.files.text import read_mapping
 
 __all__ = ["adapter_flags", "build_architecture", "builtin_configs", "config_at", "load_architecture"]
 

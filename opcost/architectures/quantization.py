@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import Family
 from opcost.architectures.layers import Layer
 from opcost.architectures.matrices import Module
@@ -30,7 +30,7 @@ def _format_of(rules: Rules, paths: Sequence[str], default: WeightFormat) -> Wei
     return next((stored for patterns, stored in rules.named if any(map(patterns.matches, paths))), default)
 
 
-def _default_format(block: Mapping[str, Any], config: Config, rules: Rules, module: Module) -> WeightFormat:
+def _default_format(block: Mapping[str, Any], config: ModelConfig, rules: Rules, module: Module) -> WeightFormat:
     if module == "experts" and "fp4" in (config.get("expert_dtype"), block.get("expert_dtype")):
         return usual_format("mxfp4")
     if module != "experts" and block.get("quant_method") == "mxfp4" and config.size("num_experts", 0):
@@ -49,7 +49,7 @@ def _mix(parameters: Counter[WeightFormat]) -> Mix:
 
 
 def read_quantization(
-    block: Any, config: Config, family: Family, layers: Sequence[Layer], notes: list[str]
+    block: Any, config: ModelConfig, family: Family, layers: Sequence[Layer], notes: list[str]
 ) -> Quantization:
     """Walk the layers in order, look each module up in the block's rules, and keep the share of each format.
 

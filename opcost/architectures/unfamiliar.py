@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opcost.architectures.attention import Attention
-from opcost.architectures.config import Config
+from opcost.architectures.config import ModelConfig
 from opcost.architectures.family import (
     Family,
     is_local_in_pattern,
@@ -39,14 +39,14 @@ _UNGATED_ACTIVATIONS = ("gelu", "relu", "xielu")
 _ASSUMED_POSITIONS = 2**20
 
 
-def refuse_unknown_layer_types(config: Config, model_type: str, family: Family | None) -> None:
+def refuse_unknown_layer_types(config: ModelConfig, model_type: str, family: Family | None) -> None:
     allowed = _ORDINARY_LAYERS + (family.layer_types if family else ())
     for kind in config.listed("layer_types"):
         if kind not in allowed:
             raise InputError(f"{config.origin}: '{model_type}' has {kind!r} layers, which opcost cannot model.")
 
 
-def _refuse_unmodelled_keys(config: Config, model_type: str) -> None:
+def _refuse_unmodelled_keys(config: ModelConfig, model_type: str) -> None:
     for what, prefixes in _UNMODELLED_KEYS.items():
         for key, value in config.values.items():
             if value and str(key).startswith(prefixes):
@@ -55,13 +55,13 @@ def _refuse_unmodelled_keys(config: Config, model_type: str) -> None:
         raise InputError(f"{config.origin}: '{model_type}' is an encoder; opcost models causal decoders only.")
 
 
-def _is_gated(config: Config) -> bool:
+def _is_gated(config: ModelConfig) -> bool:
     activation = str(config.get("hidden_act") or config.get("activation_function") or config.get("activation") or "")
     # A config with no width of its own has the classic plain MLP.
     return bool(config.get("intermediate_size")) and not activation.startswith(_UNGATED_ACTIVATIONS)
 
 
-def _ordinary_mixer(config: Config, index: int) -> Mixer:
+def _ordinary_mixer(config: ModelConfig, index: int) -> Mixer:
     if config.get("kv_lora_rank"):
         return read_latent_attention(config, index)
     # A window alone does not say which layers have it, and assuming that all do would promise too much.
@@ -72,7 +72,7 @@ def _ordinary_mixer(config: Config, index: int) -> Mixer:
     return attention
 
 
-def _ordinary_layer(config: Config, index: int) -> Layer:
+def _ordinary_layer(config: ModelConfig, index: int) -> Layer:
     width = config.size("intermediate_size", config.size("expansion_ratio", 4) * config.size("hidden_size"))
     widths = {"intermediate_size": width, "moe_intermediate_size": config.size("moe_intermediate_size", 0) or width}
     feed_forward = read_deepseek_feed_forward(replace(config, values={**config.values, **widths}), index)
@@ -85,7 +85,7 @@ def _ordinary_layer(config: Config, index: int) -> Layer:
     return Layer(_ordinary_mixer(config, index), feed_forward)
 
 
-def guess_family(config: Config, model_type: str) -> Family:
+def guess_family(config: ModelConfig, model_type: str) -> Family:
     """An ordinary decoder, unless a key shows layers that no op describes."""
     _refuse_unmodelled_keys(config, model_type)
     # Before version 5, transformers tied embeddings by default and left defaults out of the file.
@@ -97,7 +97,7 @@ def guess_family(config: Config, model_type: str) -> Family:
     )
 
 
-def describe_guess(architecture: Architecture, config: Config) -> str:
+def describe_guess(architecture: Architecture, config: ModelConfig) -> str:
     """A sentence that says what was assumed, with the total that a user can check against the model's card."""
     windows = sum(count for mixer, count in architecture.mixers if isinstance(mixer, Attention) and mixer.window)
     reach = f"a window in {windows} of {architecture.layer_count} layers" if windows else "every token kept"

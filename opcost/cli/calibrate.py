@@ -10,12 +10,12 @@ import typer
 from opcost.cli import options as o
 from opcost.cli import traffic_options as traffic
 from opcost.cli import training_options as t
-from opcost.cli.page import Page, Table
-from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
 from opcost.models.export import MANIFEST, is_export
 from opcost.models.export_writing import check_destination, save_export
 from opcost.predictor import open_context
+from opcost.report.page import Page, Table
+from opcost.report.terminal import print_json, print_page
 
 if TYPE_CHECKING:
     from opcost.pipeline.runs.calibrate import Calibration

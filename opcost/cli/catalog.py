@@ -8,19 +8,20 @@ from typing import Annotated, Any
 
 import typer
 
+from opcost.architectures.builtin import builtin_configs
 from opcost.architectures.layers import Architecture, Layer
-from opcost.architectures.loading import builtin_configs, load_architecture
+from opcost.architectures.loading import load_architecture
 from opcost.cli import options as o
-from opcost.cli.page import Page, Table, number
-from opcost.cli.terminal import print_json, print_page
 from opcost.errors import unknown_name
-from opcost.estimate.cases import CACHE_DTYPES, check_count, checked_dtype
 from opcost.features.dtypes import DTYPES
-from opcost.features.engines import engine_key
-from opcost.features.gpus import builtin_gpus, current_spec
+from opcost.features.engine_names import engine_key
 from opcost.features.ops import OPS
+from opcost.hardware.catalogue import builtin_gpus, current_spec
 from opcost.models.catalog import Entry, labels_of
 from opcost.predictor import open_context
+from opcost.report.page import Page, Table, number
+from opcost.report.terminal import print_json, print_page
+from opcost.spec.cases import CACHE_DTYPES, check_count, checked_dtype
 
 app = typer.Typer(no_args_is_help=True, help="List the known GPUs and models, and each table's accuracy.")
 _DEFAULT_SEQ_LEN = 4096

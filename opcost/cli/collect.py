@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.cli.page import Page, Table
-from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
-from opcost.features.collected import PLAIN_PYTORCH, SPEC_FILE
+from opcost.files.op_tables.collected import PLAIN_PYTORCH, SPEC_FILE
+from opcost.hardware.platforms import CPU
 from opcost.predictor import open_context
+from opcost.report.page import Page, Table
+from opcost.report.terminal import print_json, print_page
 
 _FILED_AS = {"": "every engine", PLAIN_PYTORCH: "no engine"}
 _FALLBACK_NOTE = (
@@ -42,7 +43,9 @@ def collect(
     from opcost.collect import session
 
     dtypes = [name for listed in dtype or () for name in listed.split(",")]
-    request = session.Request(out=out, minutes=minutes, device=device, gpu=gpu, models=model or (), dtypes=dtypes)
+    request = session.CollectRequest(
+        out=out, minutes=minutes, device=device, gpu=gpu, models=model or (), dtypes=dtypes
+    )
     context = open_context(predictor)
     summary: dict[str, object] = {"out": str(out), "next": _fit_command(out)}
     if dry_run:
@@ -64,7 +67,7 @@ def collect(
             Table("", ["op", "kernel", "filed for", "rows"], cells, text_columns=3),
             Table("", ["not timed", "shapes"], [[reason, f"{count:,}"] for reason, count in skipped.most_common()]),
         ]
-        has_fallback = not spec.is_cpu and any(name == PLAIN_PYTORCH for _, _, name in tally.timed)
+        has_fallback = spec.platform is not CPU and any(name == PLAIN_PYTORCH for _, _, name in tally.timed)
         notes = [_FALLBACK_NOTE] if has_fallback else []
         page = Page(f"Timed {tally.timed.total():,} shapes on {spec.name}", blocks, notes=notes)
     if as_json:

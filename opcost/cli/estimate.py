@@ -9,9 +9,9 @@ from opcost.cli import options as o
 from opcost.cli.explain import Explain, show_explained
 from opcost.cli.output import Destination
 from opcost.errors import InputError
-from opcost.estimate.cases import check_count
-from opcost.features.engines import engine_name
+from opcost.features.engine_names import engine_name
 from opcost.predictor import load, open_context
+from opcost.spec.cases import check_count
 
 _NAME_LISTS = ("gpu", "engine", "engine_version", "weights", "kv_cache")
 _COUNT_LISTS = ("tp", "pp", "ep", "attention_dp", "batch", "concurrency", "input_len", "output_len")

@@ -25,8 +25,8 @@ def ops(
     as_json: o.Json = False,
 ) -> None:
     """Each row of an op table, with predicted_ms, low_ms, high_ms and basis."""
+    from opcost.cases.op_rows import table_defaults
     from opcost.cli.many import estimate_op_file
-    from opcost.estimate.op_queries import table_defaults
 
     to, context = Destination(as_json, out, report, file), open_context(predictor)
     defaults = table_defaults(

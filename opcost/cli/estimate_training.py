@@ -10,8 +10,8 @@ from opcost.cli.estimate import answer
 from opcost.cli.explain import Explain
 from opcost.cli.output import Destination
 from opcost.errors import InputError
-from opcost.estimate.training.case import CHOICES, COUNTS
 from opcost.predictor import open_context
+from opcost.training.case import CHOICES, COUNTS
 
 _MAX_SWEEP = 10_000
 _SWEPT = dict.fromkeys((*COUNTS, "lora_rank"), int) | dict.fromkeys(CHOICES, str.lower)

@@ -9,14 +9,14 @@ import typer
 
 from opcost.cli import options as o
 from opcost.cli.output import Destination
-from opcost.cli.terminal import print_json, print_page
+from opcost.context import Context
 from opcost.errors import InputError
-from opcost.estimate.context import Context
-from opcost.estimate.results import Estimate, ServingEstimate
 from opcost.predictor import Predictor, open_context
+from opcost.report.terminal import print_json, print_page
+from opcost.results import Estimate, ServingEstimate
 
 if TYPE_CHECKING:
-    from opcost.estimate.explanation import Use
+    from opcost.serving.forward.explanation import Use
 
 app = typer.Typer(no_args_is_help=True, help="Show where a number comes from.")
 Explain = Annotated[bool, o.option("Show the tables and terms behind the estimate.", None, "--explain")]
@@ -40,9 +40,9 @@ def ops(
     as_json: o.Json = False,
 ) -> None:
     """For each row: the tables used, their nearest rows, the physical terms, and what to measure next."""
-    from opcost.cli.explanation_pages import row_page
-    from opcost.estimate.op_queries import explain_ops, table_defaults
-    from opcost.features.op_rows import read_op_table
+    from opcost.cases.op_rows import explain_ops, table_defaults
+    from opcost.files.op_tables.rows import read_op_table
+    from opcost.report.explanation_pages import row_page
 
     context = open_context(predictor)
     flags = {"engine": engine, "engine_version": engine_version, "dtype": dtype, "op": op}
@@ -70,23 +70,23 @@ def _without_kernel(item: object) -> dict[str, object]:
 
 def _serving_uses(context: Context, flags: dict[str, Any], estimate: Estimate) -> tuple[list["Use"], dict[str, str]]:
     """A step of each phase that stands for the whole estimate, and a title for each."""
-    from opcost.estimate.cases import DeploymentCase
-    from opcost.estimate.explanation import phase_uses
+    from opcost.serving.forward.explanation import phase_uses
+    from opcost.spec.cases import DeploymentCase
 
     given = {field.name: flags[field.name] for field in fields(DeploymentCase) if field.name in flags}
-    deployment = context.deployment(DeploymentCase(**given))
-    groups = deployment.layout.attention_dp
+    placement = context.placement(DeploymentCase(**given))
+    groups = placement.layout.attention_dp
     prompt_len = estimate.inputs["input_len"]
     if isinstance(estimate, ServingEstimate):
         prompts = 1
-        sequences = max(round(estimate.running_sequences / groups / deployment.layout.pp), 1)
+        sequences = max(round(estimate.running_sequences / groups / placement.layout.pp), 1)
         context_len = prompt_len + estimate.inputs["output_len"] // 2
     else:
         prompts = sequences = max(round(estimate.inputs["batch"] / groups), 1)
         context_len = prompt_len + 1
     uses = [
-        *phase_uses(deployment, "prefill", prompts, prompt_len),
-        *phase_uses(deployment, "decode", sequences, context_len),
+        *phase_uses(placement, "prefill", prompts, prompt_len),
+        *phase_uses(placement, "decode", sequences, context_len),
     ]
     titles = {
         "prefill": f"a prefill of {prompts:,} x {prompt_len:,} tokens",
@@ -96,8 +96,8 @@ def _serving_uses(context: Context, flags: dict[str, Any], estimate: Estimate) -
 
 
 def _training_uses(context: Context, flags: dict[str, Any]) -> tuple[list["Use"], dict[str, str]]:
-    from opcost.estimate.training.case import TrainingCase
-    from opcost.estimate.training.estimate import training_uses
+    from opcost.training.case import TrainingCase
+    from opcost.training.estimate import training_uses
 
     uses = training_uses(context, TrainingCase(**flags))
     return uses, {use.phase: f"one micro-batch's {use.phase} pass" for use in uses}
@@ -105,10 +105,10 @@ def _training_uses(context: Context, flags: dict[str, Any]) -> tuple[list["Use"]
 
 def show_explained(kind: str, flags: dict[str, Any], predictor: str | None, to: Destination) -> None:
     """Show one estimate with the kernels behind it."""
-    from opcost.cli.explanation_pages import least_sure, uses_blocks
-    from opcost.cli.pages import estimate_page
     from opcost.collect.shapes import TIMED_OPS
-    from opcost.estimate.explanation import explain_uses
+    from opcost.report.estimate_pages import estimate_page
+    from opcost.report.explanation_pages import least_sure, uses_blocks
+    from opcost.serving.forward.explanation import explain_uses
 
     if to.input_file or to.out:
         raise InputError("--explain shows one estimate, so it goes with neither --runs nor --out. Use --json.")

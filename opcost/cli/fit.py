@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.cli.page import Page
-from opcost.cli.terminal import print_json, print_page
-from opcost.estimate.context import Context
+from opcost.context import Context
 from opcost.models.export import Export
 from opcost.models.export_writing import check_destination, save_export
 from opcost.predictor import open_context
+from opcost.report.page import Page
+from opcost.report.terminal import print_json, print_page
 
 
 def fit(
@@ -34,8 +34,8 @@ def fit(
     as_json: o.Json = False,
 ) -> None:
     """Learn a predictor from op tables: from these alone, or on top of --base."""
+    from opcost.cases.op_rows import table_defaults
     from opcost.cli.catalog import coverage_rows, coverage_table
-    from opcost.estimate.op_queries import table_defaults
     from opcost.models.training import Recipe, describe
     from opcost.pipeline.ops.fit import fit_tables, read_tables
 

@@ -16,7 +16,7 @@ import typer
 
 import opcost
 from opcost.errors import DoesNotFitError, InputError
-from opcost.features.files.reads import recording_reads
+from opcost.files.reads import recording_reads
 
 EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
 # Each command's words, and the module under `opcost.cli` and the name that implement it.

@@ -12,12 +12,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opcost.cli.output import Destination, for_json, write_rows
-from opcost.cli.page import Page, Table, number
-from opcost.cli.terminal import print_page
-from opcost.estimate.context import Context
-from opcost.estimate.op_queries import estimate_ops
-from opcost.estimate.runs import (
+from opcost.cases.kinds import KINDS
+from opcost.cases.op_rows import estimate_ops
+from opcost.cases.tables import (
     RunKind,
     estimate_cases,
     join_answers,
@@ -26,12 +23,15 @@ from opcost.estimate.runs import (
     read_runs,
     report_skipped,
 )
-from opcost.features.files.sheet import Sheet
-from opcost.features.op_rows import TableDefaults, read_op_table
+from opcost.cli.output import Destination, for_json, write_rows
+from opcost.context import Context
 from opcost.features.ops.declaration import Floats
-from opcost.features.tables import check_units
-from opcost.kinds import KINDS
+from opcost.files.op_tables.rows import TableDefaults, read_op_table
+from opcost.files.op_tables.tables import check_units
+from opcost.files.sheet import Sheet
 from opcost.models.grid import chunks_of
+from opcost.report.page import Page, Table, number
+from opcost.report.terminal import print_page
 
 _SHOWN_ROWS = 50
 _WORST_ROWS = 5

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opcost.cli.page import Page
-from opcost.cli.pages import estimate_page
-from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
-from opcost.estimate.results import Estimate, flat_result
-from opcost.features.files.reads import was_read
-from opcost.features.files.writing import replace_file
+from opcost.files.reads import was_read
+from opcost.files.writing import replace_file
+from opcost.report.estimate_pages import estimate_page
+from opcost.report.page import Page
+from opcost.report.terminal import print_json, print_page
+from opcost.results import Estimate, flat_result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -92,7 +92,7 @@ class Destination:
         if self.report:
             if self.out:
                 check_not_an_input(self.out)  # a refused command writes nothing
-            from opcost.cli.report import render_html
+            from opcost.report.html import render_html
 
             write_output(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 

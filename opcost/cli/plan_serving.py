@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from opcost.cli import options as o
 from opcost.cli import traffic_options as t
 from opcost.cli.output import Destination, write_rows
-from opcost.cli.page import Table
-from opcost.cli.pages import time_table
-from opcost.cli.terminal import print_json, print_page
-from opcost.estimate.cases import DeploymentCase
 from opcost.predictor import Predictor, open_context
+from opcost.report.estimate_pages import time_table
+from opcost.report.page import Table
+from opcost.report.terminal import print_json, print_page
+from opcost.spec.cases import DeploymentCase
 
 if TYPE_CHECKING:
     from opcost.plan.result import ServingPlan
@@ -72,7 +72,7 @@ def serving(
 ) -> None:
     """What to rent and how to launch it: the cheapest deployment for your traffic within your limits."""
     flags = o.given(locals())
-    from opcost.cli.plan_page import plan_page
+    from opcost.report.plan_page import plan_page
 
     o.require_model_and_gpu(flags)
     to = Destination(as_json, out, report)

@@ -7,8 +7,8 @@ from typing import Annotated
 from opcost.cli import options as o
 from opcost.cli import training_options as t
 from opcost.cli.output import Destination
-from opcost.estimate.training.case import TrainingCase
 from opcost.predictor import open_context
+from opcost.training.case import TrainingCase
 
 
 def training(
@@ -46,11 +46,11 @@ def training(
 ) -> None:
     """The fastest or cheapest GPU kind, layout, sharding, recomputation and batch that fit."""
     flags = o.given(locals())
-    from opcost.cli.pages import breakdown_tables
-    from opcost.cli.training_pages import show, training_plan_page
-    from opcost.estimate.training.estimate import estimate_training
-    from opcost.plan.training import plan_training
-    from opcost.plan.training_request import training_request
+    from opcost.plan.training.request import training_request
+    from opcost.plan.training.search import plan_training
+    from opcost.report.estimate_pages import breakdown_tables
+    from opcost.report.training_pages import show, training_plan_page
+    from opcost.training.estimate import estimate_training
 
     o.require_model_and_gpu(flags)
     to = Destination(as_json, out, report)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from opcost.cli import options as o
 from opcost.cli import traffic_options as t
 from opcost.cli.output import Destination, check_not_an_input, write_rows
-from opcost.cli.terminal import print_json, print_page
 from opcost.errors import InputError
-from opcost.estimate.results import flat_result
 from opcost.predictor import open_context
+from opcost.report.terminal import print_json, print_page
+from opcost.results import flat_result
 
 if TYPE_CHECKING:
-    from opcost.simulate.result import Simulation
+    from opcost.serving.simulate.result import Simulation
 
 # The flags that set the load. One of them may list several values, which gives a load curve.
 _LOADS = {"request_rate": float, "concurrency": int, "speed_up": float}
@@ -107,9 +107,9 @@ def _simulate(
     to: Destination,
     requests_out: Path | None,
 ) -> None:
-    from opcost.cli.simulation_pages import load_curve_page, simulation_page
-    from opcost.simulate.case import SimulationCase
-    from opcost.simulate.run import simulate, simulate_curve
+    from opcost.report.simulation_pages import load_curve_page, simulation_page
+    from opcost.serving.simulate.case import SimulationCase
+    from opcost.serving.simulate.run import simulate, simulate_curve
 
     o.require_model_and_gpu(flags)
     if len(curve) > 1:

@@ -4,7 +4,7 @@ from dataclasses import fields
 from typing import Annotated, Any
 
 from opcost.cli.options import option
-from opcost.estimate.training.case import CHOICES, TrainingCase
+from opcost.training.case import CHOICES, TrainingCase
 
 _DEFAULTS = {field.name: field.default for field in fields(TrainingCase)}
 _HELP = {

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from opcost.cli.output import Destination
-from opcost.cli.page import Page, Table, number
-from opcost.cli.training_pages import show
+from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.context import Context
-from opcost.estimate.results import flat_result
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.estimate import estimate_training
-from opcost.features.progress import progress
+from opcost.progress import progress
+from opcost.report.page import Page, Table, number
+from opcost.report.training_pages import show
+from opcost.results import flat_result
+from opcost.training.case import TrainingCase
+from opcost.training.estimate import estimate_training
 
 _METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb", "device_memory_gb", "days", "gpu_hours", "cost")
 

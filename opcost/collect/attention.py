@@ -17,9 +17,9 @@ from opcost.collect.device import Device
 from opcost.collect.kernels import Kernel, optional_module
 from opcost.collect.shapes import Job
 from opcost.collect.timing import Run
-from opcost.features.collected import PLAIN_PYTORCH
-from opcost.features.engines import NO_ENGINE
+from opcost.features.engine_names import NO_ENGINE
 from opcost.features.ops.attention import FULL_WINDOW
+from opcost.files.op_tables.collected import PLAIN_PYTORCH
 
 _FLASH_3 = "flash_attn_interface"
 _FLASH_2 = "flash_attn"

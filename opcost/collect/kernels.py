@@ -15,8 +15,8 @@ from torch.nn import functional
 from opcost.collect.device import Device
 from opcost.collect.shapes import Job
 from opcost.collect.timing import Run
-from opcost.features.collected import PLAIN_PYTORCH
-from opcost.features.engines import NO_ENGINE
+from opcost.features.engine_names import NO_ENGINE
+from opcost.files.op_tables.collected import PLAIN_PYTORCH
 
 _BLOCK = 128
 _INT4_GROUP = 128

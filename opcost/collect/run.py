@@ -20,9 +20,9 @@ from opcost.collect.spec import above_measurement, square_gemm
 from opcost.collect.store import Measurement, RowStore
 from opcost.collect.timing import Timing, copies_past_cache, time_runs
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops import OPS
-from opcost.features.progress import progress
+from opcost.hardware.gpus import Gpu
+from opcost.progress import progress
 
 _KERNELS: dict[str, Callable[[Job, Device], Iterator[Kernel]]] = {
     "gemm": gemm_kernels,

@@ -15,11 +15,11 @@ from filelock import FileLock, Timeout
 
 from opcost.collect.shapes import GENERAL_MODELS, PlannedJob, plan_jobs
 from opcost.collect.store import RowStore, stored_spec, write_shapes, write_spec
+from opcost.context import Context
 from opcost.errors import InputError
-from opcost.estimate.cases import WEIGHT_DTYPES, check_positive, checked_dtype
-from opcost.estimate.context import Context
-from opcost.features.collected import SPEC_FILE
-from opcost.features.gpus import Gpu
+from opcost.files.op_tables.collected import SPEC_FILE
+from opcost.hardware.gpus import Gpu
+from opcost.spec.cases import WEIGHT_DTYPES, check_positive, checked_dtype
 
 if TYPE_CHECKING:
     from opcost.collect.device import Device
@@ -33,7 +33,7 @@ _logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CollectRequest:
     out: Path
     minutes: float
     device: str | None = None
@@ -52,7 +52,7 @@ class Request:
         return [checked_dtype("dtype", dtype, WEIGHT_DTYPES) for dtype in self.dtypes]
 
 
-def _open_device(request: Request) -> Device:
+def _open_device(request: CollectRequest) -> Device:
     if find_spec("torch") is None:
         raise InputError("collect needs PyTorch: install opcost with its `collect` extra, or use --dry-run with --gpu.")
     from opcost.collect.device import open_device
@@ -60,7 +60,7 @@ def _open_device(request: Request) -> Device:
     return open_device(request.device)
 
 
-def _device_spec(context: Context, request: Request, device: Device) -> tuple[Gpu, str]:
+def _device_spec(context: Context, request: CollectRequest, device: Device) -> tuple[Gpu, str]:
     """Rows of one folder come from one device, so a rerun keeps its spec or is refused."""
     from opcost.collect.spec import describe_device, device_name
 
@@ -91,7 +91,7 @@ def _own_folder(folder: Path, gpu: Gpu, notes: str) -> Iterator[bool]:
         raise InputError(f"{folder}: another collection is writing there.") from error
 
 
-def _plan(context: Context, request: Request, gpu: Gpu, dtypes: Sequence[str]) -> list[PlannedJob]:
+def _plan(context: Context, request: CollectRequest, gpu: Gpu, dtypes: Sequence[str]) -> list[PlannedJob]:
     models = [context.architecture(model) for model in request.models]
     general = [context.architecture(model) for model in GENERAL_MODELS]
     planned = plan_jobs(context.bank, gpu, models, general, dtypes)
@@ -100,7 +100,7 @@ def _plan(context: Context, request: Request, gpu: Gpu, dtypes: Sequence[str]) -
     return planned
 
 
-def write_dry_run(context: Context, request: Request) -> tuple[Gpu, list[PlannedJob], list[Path]]:
+def write_dry_run(context: Context, request: CollectRequest) -> tuple[Gpu, list[PlannedJob], list[Path]]:
     """Write the shapes that the budget would buy. With --gpu, this needs neither the device nor PyTorch."""
     if request.gpu:
         gpu, notes = context.gpu(request.gpu), "As --gpu described it."
@@ -118,7 +118,7 @@ def write_dry_run(context: Context, request: Request) -> tuple[Gpu, list[Planned
     return gpu, affordable, paths
 
 
-def collect(context: Context, request: Request) -> tuple[Gpu, Tally]:
+def collect(context: Context, request: CollectRequest) -> tuple[Gpu, Tally]:
     """Time kernels until the budget is spent. Everything after PyTorch has loaded counts against it."""
     asked = request.checked_dtypes()
     for model in request.models:

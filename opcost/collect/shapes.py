@@ -10,17 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from opcost.architectures.layers import Architecture
+from opcost.engines.deploy import deploy
 from opcost.errors import InputError
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.forward.calls import PARTS, Call, forward_calls
-from opcost.estimate.forward.pricing import call_shape
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Shape
+from opcost.hardware.gpus import Gpu
+from opcost.hardware.platforms import CPU
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Source
+from opcost.models.catalog import Runtime
+from opcost.serving.forward.calls import PARTS, Call, forward_calls
+from opcost.serving.forward.pricing import call_shape
+from opcost.spec.cases import DeploymentCase
 
 TIMED_OPS = ("gemm", "context_attention", "generation_attention", "moe")
 GENERAL_MODELS = ("Qwen/Qwen3-0.6B", "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-32B")
@@ -116,7 +117,7 @@ def _deployments(
     for dtype in dtypes:
         weight_bytes = model.parameters() * DTYPES[dtype].weight_bytes
         fitting = [tp for tp in _TP_SIZES if weight_bytes / tp < 0.9 * gpu.memory_bytes] or [_TP_SIZES[-1]]
-        splits = [1] if gpu.is_cpu else fitting[:2]
+        splits = [1] if gpu.platform is CPU else fitting[:2]
         for tp, weight in zip(splits, (1, _WIDER_SPLIT_WEIGHT), strict=False):
             try:
                 deployment = deploy(model, gpu, DeploymentCase(model=model.name, gpu=gpu.name, weights=dtype, tp=tp))
@@ -140,7 +141,7 @@ def _price(bank: OpBank, gpu: Gpu, call: Call) -> _Priced:
     else:
         step_tokens = _TOKENS[_TOKENS <= _MAX_SEQUENCES] if axis == "sequences" else _TOKENS
         shape = call_shape(call, step_tokens, np.ones(len(step_tokens)))
-    latency = bank.predict(OPS[call.op], Source(gpu), shape)
+    latency = bank.predict(OPS[call.op], Runtime(gpu), shape)
     return _Priced(call, shape, step_tokens, latency.ms, latency.log_width)
 
 

@@ -13,8 +13,9 @@ from opcost.collect.shapes import Job
 from opcost.collect.timing import time_runs
 from opcost.errors import InputError
 from opcost.features.dtypes import DTYPES
-from opcost.features.gpus import Gpu, find_gpu
 from opcost.features.ops import OPS
+from opcost.files.gpu_specs import find_gpu
+from opcost.hardware.gpus import Gpu
 
 # A spec's peaks are floors on every estimate, so they stand above the best that a short probe saw.
 _HEADROOM = 1.2
@@ -119,7 +120,7 @@ def _best_tflops(device: Device, dtype: str) -> float:
 
 def _streamed_gb_s(device: Device) -> float:
     size_bytes = int(min(_STREAM_CACHE_SIZES * device.cache_bytes, device.usable_bytes / 4))
-    source = device.random(size_bytes // 2)
-    target = source.clone()
-    latency_ms = time_runs([lambda: target.copy_(source)], device, time.monotonic() + _PROBE_S).latency_ms
+    runtime = device.random(size_bytes // 2)
+    target = runtime.clone()
+    latency_ms = time_runs([lambda: target.copy_(runtime)], device, time.monotonic() + _PROBE_S).latency_ms
     return 2 * size_bytes / latency_ms / 1e6

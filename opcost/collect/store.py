@@ -13,10 +13,11 @@ import yaml
 
 from opcost.collect.shapes import Job
 from opcost.errors import InputError
-from opcost.features.collected import SPEC_FILE
-from opcost.features.files.writing import replace_bytes
-from opcost.features.gpus import Gpu, find_gpu
 from opcost.features.ops.attention import FULL_WINDOW
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.collected import SPEC_FILE
+from opcost.files.writing import replace_bytes
+from opcost.hardware.gpus import Gpu
 
 Cells = dict[str, str]
 
@@ -96,11 +97,11 @@ class RowStore:
         if job in self:
             return
         cells = shape_cells(job)
-        source = [self._gpu.name, measured.framework, measured.version, measured.kernel]
+        runtime = [self._gpu.name, measured.framework, measured.version, measured.kernel]
         timing = [f"{measured.latency_ms:.6g}", f"{measured.spread_pct:.1f}", measured.timer]
         with self._path(job.op).open("a", encoding="utf-8", newline="") as file:
             header = [] if file.tell() else [self._header(cells)]
-            file.write(_csv_lines([*header, [*source, *cells.values(), *timing]]))
+            file.write(_csv_lines([*header, [*runtime, *cells.values(), *timing]]))
         self._done[job.op].add(tuple(cells.values()))
 
     def forget(self) -> None:

@@ -40,7 +40,7 @@ class Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worker:
+class WorkerGroup:
     """The winner's workers of one role: `replica`, `prefill` or `decode`. `command` starts the first of them."""
 
     role: str
@@ -71,7 +71,7 @@ class ServingPlan(Plan):
     load_curve: tuple[Row, ...]
     # The engine's release that was priced, and that the commands are for.
     release: str
-    workers: tuple[Worker, ...]
+    workers: tuple[WorkerGroup, ...]
     router: str | None = None
     config_files: Mapping[str, str] = field(default_factory=dict)
     # The load test that would check the prediction, then the calibration on its result.

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcost.features.op_rows import TableDefaults
-from opcost.features.tables import QualityReport, Table, build_tables, require_rows
+from opcost.files.op_tables.rows import TableDefaults
+from opcost.files.op_tables.tables import OpTable, QualityReport, build_tables, require_rows
 from opcost.models.adaptation_fitting import MAX_ADAPTED_ROWS, adapt_table
 from opcost.models.bank import OpBank
 from opcost.models.export import Export
@@ -17,7 +17,7 @@ from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_
 _logger = logging.getLogger(__name__)
 
 
-def read_tables(paths: Sequence[Path], defaults: TableDefaults) -> list[Table]:
+def read_tables(paths: Sequence[Path], defaults: TableDefaults) -> list[OpTable]:
     """Clean tables, with a warning for every kind of row that was merged, flagged or left out."""
     report = QualityReport()
     tables = require_rows(build_tables(read_files(paths, defaults, report), report), report)
@@ -27,13 +27,13 @@ def read_tables(paths: Sequence[Path], defaults: TableDefaults) -> list[Table]:
     return tables
 
 
-def _fit_table(table: Table, recipe: Recipe, base: Export | None) -> TrainedTable:
+def _fit_table(table: OpTable, recipe: Recipe, base: Export | None) -> TrainedTable:
     if base is None:
         return train_table(table, recipe)
     return adapt_table(table, OpBank(base), recipe.seed)
 
 
-def fit_tables(tables: Sequence[Table], recipe: Recipe, base: Export | None) -> Export:
+def fit_tables(tables: Sequence[OpTable], recipe: Recipe, base: Export | None) -> Export:
     """The new tables are the export's top layer.
 
     With the default model type, a table that is too small for trees becomes a correction of the base.

@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from opcost.features.files.writing import replace_bytes
-from opcost.features.op_rows import label_groups
 from opcost.features.ops.declaration import Op
-from opcost.features.tables import Table
+from opcost.files.op_tables.rows import label_groups
+from opcost.files.op_tables.tables import OpTable
+from opcost.files.writing import replace_bytes
 from opcost.models.base import term_matrix, term_names
 from opcost.models.model_files import fitted_figures
 from opcost.models.training import Recipe, stream_parallel
@@ -77,7 +77,7 @@ def _fitting_code() -> tuple[str, ...]:
     return (*modules, *(metadata.version(name) for name in _LIBRARIES))
 
 
-def _formula_values(op: Op, table: Table) -> Iterable[bytes]:
+def _formula_values(op: Op, table: OpTable) -> Iterable[bytes]:
     """An op's code counts by what it computes for these rows, so an edit to one op refits no other."""
     for _, shape in label_groups(op, table.rows):
         work = op.work(shape)
@@ -87,7 +87,7 @@ def _formula_values(op: Op, table: Table) -> Iterable[bytes]:
             yield np.asarray(values, dtype=np.float32).tobytes()
 
 
-def fit_key(table: Table, recipe: Recipe, *also: object) -> str:
+def fit_key(table: OpTable, recipe: Recipe, *also: object) -> str:
     """A hash of the rows with their features, the op, the GPU's figures, the settings, the code and `also`."""
     op = table.op
     settings = {

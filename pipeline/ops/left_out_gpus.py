@@ -8,11 +8,11 @@ from functools import partial
 
 import pandas as pd
 
-from opcost.features.engines import release
-from opcost.features.tables import Table
+from opcost.features.engine_names import release
+from opcost.files.op_tables.tables import OpTable
 from opcost.models.adaptation_fitting import adapt_table
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Source
+from opcost.models.catalog import Runtime
 from opcost.models.export import Export
 from opcost.models.training import run_parallel
 from opcost.models.transfer_fitting import leaving_out
@@ -26,7 +26,7 @@ _MIN_ROWS = OWN_ROWS + 25
 _SCORED_ROWS = 1500
 
 
-def score_transfer(table: Table, others: Export, seed: int) -> list[dict[str, object]]:
+def score_transfer(table: OpTable, others: Export, seed: int) -> list[dict[str, object]]:
     """Predict a table from other GPUs alone, then again with a few of its own rows, on the same hidden rows."""
     shuffled = table.rows.sample(frac=1, random_state=seed)
     own = replace(table, rows=shuffled.iloc[:OWN_ROWS])
@@ -34,7 +34,7 @@ def score_transfer(table: Table, others: Export, seed: int) -> list[dict[str, ob
     adapted = others.with_tables([adapt_table(own, OpBank(others), seed).stored])
     results: list[dict[str, object]] = []
     for own_rows, export in ((0, others), (OWN_ROWS, adapted)):
-        scores = score_rows(table, scored, partial(OpBank(export).predict, table.op, Source(table.gpu, table.engine)))
+        scores = score_rows(table, scored, partial(OpBank(export).predict, table.op, Runtime(table.gpu, table.engine)))
         results.append(
             {"op": table.op.name, "gpu": table.gpu.name, "engine": table.engine, "own_rows": own_rows, **scores}
         )
@@ -51,7 +51,7 @@ def _newest_tables(files: list[TableFile]) -> list[TableFile]:
     return [newest[key] for key in sorted(newest)]
 
 
-def _score_gpu(tables: list[Table], others: Export, seed: int) -> list[dict[str, object]]:
+def _score_gpu(tables: list[OpTable], others: Export, seed: int) -> list[dict[str, object]]:
     others = leaving_out(others, tables[0].op.name, tables[0].gpu.name)
     return [row for table in tables for row in score_transfer(table, others, seed)]
 

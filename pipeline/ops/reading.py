@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from opcost.features.files.tabular import find_files
-from opcost.features.op_rows import OpRows, TableDefaults, read_op_table
-from opcost.features.tables import QualityReport, Table, measured_parts
+from opcost.files.op_tables.rows import OpRows, TableDefaults, read_op_table
+from opcost.files.op_tables.tables import OpTable, QualityReport, measured_parts
+from opcost.files.tabular import find_files
 
 _logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def read_files(paths: Iterable[Path], defaults: TableDefaults, report: QualityRe
     return [part for file in files for part in measured_parts(read_op_table(file, defaults), report)]
 
 
-def fingerprint(table: Table) -> str:
+def fingerprint(table: OpTable) -> str:
     """A hash of the clean rows, so it is the same for any file format or row order."""
     rows = pd.util.hash_pandas_object(table.rows, index=False).to_numpy().tobytes()
     return combine_fingerprints([hashlib.sha256(table.name.encode() + rows).hexdigest()])

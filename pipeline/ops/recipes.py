@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from opcost.errors import InputError, unknown_name
-from opcost.features.gpus import find_gpu
 from opcost.features.matrix import FeatureSet
 from opcost.features.ops import OPS
+from opcost.files.gpu_specs import find_gpu
 from opcost.models.estimators import ESTIMATORS
 from opcost.models.training import Recipe
 from opcost.pipeline.config import Config

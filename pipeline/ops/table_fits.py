@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from opcost.features.matrix import work_features
-from opcost.features.op_rows import label_groups
 from opcost.features.ops.declaration import Shape
-from opcost.features.tables import Table, per_row
+from opcost.files.op_tables.rows import label_groups
+from opcost.files.op_tables.tables import OpTable, per_row
 from opcost.models.model_files import table_model_to_bytes
 from opcost.models.ranges import Latency
 from opcost.models.splits import Split, hidden_rows
@@ -24,7 +24,7 @@ _PLOTTED_ROWS_PER_TABLE = 400
 _MIN_ROWS = 20
 
 
-def fit_table(table: Table, recipe: Recipe) -> Files:
+def fit_table(table: OpTable, recipe: Recipe) -> Files:
     """The model, its hold-out error and importances, and a sample of its held-out rows for plots."""
     op = table.op
     fitted = fit_with_ranges(table, recipe)
@@ -43,7 +43,7 @@ def fit_table(table: Table, recipe: Recipe) -> Files:
     }
 
 
-def score_rows(table: Table, rows: pd.DataFrame, predict: Callable[[Shape], Latency]) -> dict[str, float]:
+def score_rows(table: OpTable, rows: pd.DataFrame, predict: Callable[[Shape], Latency]) -> dict[str, float]:
     predicted_ms = np.empty(len(rows))
     log_width = np.empty(len(rows))
     for positions, shape in label_groups(table.op, rows):
@@ -54,7 +54,7 @@ def score_rows(table: Table, rows: pd.DataFrame, predict: Callable[[Shape], Late
     return error_summary(predicted_ms, rows.latency_ms) | {"in_range_pct": round(100 * inside.mean(), 2)}
 
 
-def score_split(table: Table, recipe: Recipe, split: Split, max_rows: int, with_ranges: bool) -> dict[str, float]:
+def score_split(table: OpTable, recipe: Recipe, split: Split, max_rows: int, with_ranges: bool) -> dict[str, float]:
     """Errors on the rows that `split` hides from a fit. Empty if it hides none, or leaves too few."""
     hidden = hidden_rows(table.op, table.rows, split, recipe.seed)
     if not hidden.any() or (~hidden).sum() < _MIN_ROWS:
@@ -66,5 +66,5 @@ def score_split(table: Table, recipe: Recipe, split: Split, max_rows: int, with_
     return score_rows(table, scored, recipe.fit(seen, seen.rows).model_.predict) | {"in_range_pct": np.nan}
 
 
-def split_files(table: Table, recipe: Recipe, split: Split, max_rows: int, with_ranges: bool) -> Files:
+def split_files(table: OpTable, recipe: Recipe, split: Split, max_rows: int, with_ranges: bool) -> Files:
     return {"scores.json": json.dumps(score_split(table, recipe, split, max_rows, with_ranges)).encode()}

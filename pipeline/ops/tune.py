@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opcost.features.progress import progress
-from opcost.features.tables import Table
+from opcost.files.op_tables.tables import OpTable
 from opcost.models.splits import hidden_rows
 from opcost.models.training import Recipe, error_summary, run_parallel, scored_sample
 from opcost.pipeline.config import Config
 from opcost.pipeline.workspace import TableFile
+from opcost.progress import progress
 
 # Log-uniform bounds. Whole numbers give whole suggestions.
 _SEARCH_SPACE: dict[str, tuple[float, float]] = {
@@ -26,13 +26,13 @@ _SEARCH_SPACE: dict[str, tuple[float, float]] = {
 _MIN_ROWS = 50
 
 
-def _validation_error(table: Table, recipe: Recipe) -> float:
+def _validation_error(table: OpTable, recipe: Recipe) -> float:
     hidden = hidden_rows(table.op, table.rows, "random", recipe.seed + 1)
     predicted_ms = recipe.fit(table, table.rows[~hidden]).predict(table.rows[hidden])
     return error_summary(predicted_ms, table.rows.latency_ms[hidden])["mean_error_pct"]
 
 
-def _tuning_rows(file: TableFile, config: Config) -> Table:
+def _tuning_rows(file: TableFile, config: Config) -> OpTable:
     """The rows that training holds out stay out of the search, so that their error remains honest."""
     table = file.load()
     seen = table.rows[~hidden_rows(table.op, table.rows, "random", config.seed)]

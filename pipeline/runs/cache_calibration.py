@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from opcost.context import Context
+from opcost.engines.logged_cache import cache_key
+from opcost.engines.memory import GB, CacheLayout, cache_layout, weight_bytes
+from opcost.engines.placement import Placement
 from opcost.errors import InputError
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.context import Context
-from opcost.estimate.engine.logged_cache import cache_key
-from opcost.estimate.engine.memory import GB, CacheLayout, cache_layout, weight_bytes
-from opcost.estimate.forward.deployment import Deployment
-from opcost.pipeline.runs.kept_runs import Run
+from opcost.pipeline.runs.kept_runs import MeasuredRun
+from opcost.spec.cases import DeploymentCase
 
 # Drivers and graphs move the pool by a few GB. Beyond this share of the GPU, a flag is likelier to be wrong.
 _PLAUSIBLE_CORRECTION = 0.15
@@ -29,8 +29,8 @@ class CacheOutcome:
     correction_gb: float
 
 
-def _layout(deployment: Deployment, run: Run, correction_bytes: float) -> CacheLayout:
-    corrected = replace(deployment, pool_correction_bytes=correction_bytes)
+def _layout(placement: Placement, run: MeasuredRun, correction_bytes: float) -> CacheLayout:
+    corrected = replace(placement, pool_correction_bytes=correction_bytes)
     return cache_layout(corrected, run.case.token_budget, run.case.max_seqs, run.case.memory_fraction)
 
 
@@ -46,47 +46,47 @@ def _least_bytes(is_enough: Callable[[int], bool], limit: int) -> int:
     return high
 
 
-def _correction_bytes(deployment: Deployment, run: Run) -> int | None:
+def _correction_bytes(placement: Placement, run: MeasuredRun) -> int | None:
     """None if no GPU of this kind could hold the cache. A figure that was not logged is NaN, and compares as false."""
     tokens, pool_gb = run.measured
-    memory_bytes = round(deployment.gpu.memory_bytes)
-    own = _layout(deployment, run, 0)
+    memory_bytes = round(placement.gpu.memory_bytes)
+    own = _layout(placement, run, 0)
     # With windows or state, releases count tokens in different ways, and bytes in one.
     by_tokens = tokens > 0 and not (pool_gb > 0 and (own.windows or own.state_bytes))
 
     def is_enough(correction_bytes: int) -> bool:
-        layout = _layout(deployment, run, correction_bytes)
+        layout = _layout(placement, run, correction_bytes)
         return layout.tokens >= tokens if by_tokens else layout.pool_bytes >= pool_gb * GB
 
     correction = _least_bytes(is_enough, memory_bytes)
-    pool_bytes = _layout(deployment, run, correction).pool_bytes
-    if not is_enough(correction) or pool_bytes + weight_bytes(deployment) > memory_bytes:
+    pool_bytes = _layout(placement, run, correction).pool_bytes
+    if not is_enough(correction) or pool_bytes + weight_bytes(placement) > memory_bytes:
         return None
     return correction
 
 
 def cache_scope(context: Context, case: DeploymentCase) -> str:
-    return cache_key(context.deployment(case))
+    return cache_key(context.placement(case))
 
 
-def calibrate_cache(context: Context, runs: Sequence[Run]) -> tuple[dict[str, int], CacheOutcome, list[str]]:
+def calibrate_cache(context: Context, runs: Sequence[MeasuredRun]) -> tuple[dict[str, int], CacheOutcome, list[str]]:
     """For runs of one scope: the bytes that bring opcost's cache to the logged size, and the reasons to doubt them."""
     corrections = []
     doubts = []
     for run in runs:
-        deployment = context.deployment(run.case)
-        correction = _correction_bytes(deployment, run)
+        placement = context.placement(run.case)
+        correction = _correction_bytes(placement, run)
         if correction is None:
             raise InputError(f"{run.place}: so large a cache cannot fit beside the weights. {_ADVICE}")
-        if abs(correction) > _PLAUSIBLE_CORRECTION * deployment.gpu.memory_bytes:
+        if abs(correction) > _PLAUSIBLE_CORRECTION * placement.gpu.memory_bytes:
             gap_gb = abs(correction) / GB
             doubts.append(f"{run.place}: the logged cache is {gap_gb:.0f} GB a GPU from the estimate. {_ADVICE}")
         corrections.append(correction)
     correction = statistics.median_low(corrections)
     outcome = CacheOutcome(
-        scope=f"{deployment.architecture.name} on {deployment.layout.gpus} x {deployment.gpu.name}",
-        estimated_tokens=_layout(deployment, run, deployment.pool_correction_bytes).tokens,
-        logged_tokens=_layout(deployment, run, correction).tokens,
+        scope=f"{placement.architecture.name} on {placement.layout.gpus} x {placement.gpu.name}",
+        estimated_tokens=_layout(placement, run, placement.pool_correction_bytes).tokens,
+        logged_tokens=_layout(placement, run, correction).tokens,
         correction_gb=round(correction / GB, 3),
     )
     return {"pool_correction_bytes": correction}, outcome, doubts

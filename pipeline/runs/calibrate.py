@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import calibration_key
 from opcost.features.ops.declaration import Floats
-from opcost.features.progress import progress
 from opcost.models.export import Export
 from opcost.pipeline.runs.cache_calibration import CacheOutcome, cache_scope, calibrate_cache
 from opcost.pipeline.runs.calibration_problems import Problem
-from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, SECTIONS, Run, add_runs, with_entry
+from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, SECTIONS, MeasuredRun, add_runs, with_entry
 from opcost.pipeline.runs.serving_calibration import serving_problem
 from opcost.pipeline.runs.training_calibration import training_problem, training_scope
+from opcost.progress import progress
+from opcost.serving.step.costs import calibration_key
 
 _MAX_FOLDS = 20
 _UNIT_MISTAKE = 100
@@ -36,7 +36,7 @@ _SLACKS_PCT = (2, 10)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ErrorChange:
     """Mean errors of one metric in percent. A single run cannot be left out, so `after` is then None."""
 
     scope: str
@@ -49,7 +49,7 @@ class Outcome:
 @dataclass
 class Calibration:
     export: Export
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[ErrorChange] = field(default_factory=list)
     caches: list[CacheOutcome] = field(default_factory=list)
     # Reasons not to rely on the result.
     doubts: list[str] = field(default_factory=list)
@@ -61,14 +61,14 @@ class _Subject:
 
     name: str
     scope: Callable[[Context, Any], str]
-    problem: Callable[[Context, str, list[Run]], Problem]
+    problem: Callable[[Context, str, list[MeasuredRun]], Problem]
     likely_mistakes: str
 
 
 _SUBJECTS = (
     _Subject(
         "serving",
-        lambda context, case: calibration_key(context.deployment(case).source),
+        lambda context, case: calibration_key(context.placement(case).runtime),
         serving_problem,
         "the model, GPU, tp and weights, and that the server had no replicas, separate workers or speculation",
     ),
@@ -81,7 +81,7 @@ _SUBJECTS = (
 )
 
 
-def _refuse_unit_mistakes(runs: Sequence[Run], metric: str, before: Floats) -> None:
+def _refuse_unit_mistakes(runs: Sequence[MeasuredRun], metric: str, before: Floats) -> None:
     """Queueing can stretch a TTFT any number of times, so only the first metric is checked."""
     for run, estimate in zip(runs, before[:, 0], strict=True):
         if abs(np.log(estimate / run.measured[0])) > np.log(_UNIT_MISTAKE):
@@ -133,7 +133,7 @@ def _absurd_start(scope: str, subject: _Subject, before: Floats, measured: Float
     )
 
 
-def _grown_error(outcome: Outcome, slack_pct: float) -> str | None:
+def _grown_error(outcome: ErrorChange, slack_pct: float) -> str | None:
     if outcome.after_pct is None or round(outcome.after_pct, 1) <= round(outcome.before_pct + slack_pct, 1):
         return None
     return (
@@ -142,7 +142,7 @@ def _grown_error(outcome: Outcome, slack_pct: float) -> str | None:
     )
 
 
-def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, added: list[Run]) -> None:
+def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, added: list[MeasuredRun]) -> None:
     export, earlier, contradictions = add_runs(Context(calibration.export), subject.name, scope, added)
     runs = earlier + added
     problem = subject.problem(Context(export), scope, runs)
@@ -161,7 +161,9 @@ def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, ad
         before_pct = _mean_error_pct(before[:, column], measured[:, column])
         if before_pct is not None:
             count = int(np.isfinite(measured[:, column]).sum())
-            outcome = Outcome(scope, metric, count, before_pct, _mean_error_pct(after[:, column], measured[:, column]))
+            outcome = ErrorChange(
+                scope, metric, count, before_pct, _mean_error_pct(after[:, column], measured[:, column])
+            )
             calibration.outcomes.append(outcome)
             doubts.append(_grown_error(outcome, _SLACKS_PCT[column]))
     calibration.doubts += [*contradictions, *filter(None, doubts)]
@@ -169,7 +171,7 @@ def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, ad
     calibration.export = with_entry(export, SECTIONS[subject.name], scope, stored)
 
 
-def _calibrate_cache(calibration: Calibration, scope: str, added: list[Run]) -> None:
+def _calibrate_cache(calibration: Calibration, scope: str, added: list[MeasuredRun]) -> None:
     export, earlier, contradictions = add_runs(Context(calibration.export), "cache", scope, added)
     stored, outcome, doubts = calibrate_cache(Context(export), earlier + added)
     calibration.export = with_entry(export, SECTIONS["cache"], scope, stored)
@@ -177,7 +179,9 @@ def _calibrate_cache(calibration: Calibration, scope: str, added: list[Run]) -> 
     calibration.doubts += contradictions + doubts
 
 
-def _by_scope(context: Context, scope: Callable[[Context, Any], str], runs: Sequence[Run]) -> dict[str, list[Run]]:
+def _by_scope(
+    context: Context, scope: Callable[[Context, Any], str], runs: Sequence[MeasuredRun]
+) -> dict[str, list[MeasuredRun]]:
     scopes = defaultdict(list)
     for run in runs:
         try:
@@ -187,7 +191,7 @@ def _by_scope(context: Context, scope: Callable[[Context, Any], str], runs: Sequ
     return scopes
 
 
-def calibrate(context: Context, runs: Mapping[str, list[Run]]) -> Calibration:
+def calibrate(context: Context, runs: Mapping[str, list[MeasuredRun]]) -> Calibration:
     """Set logged cache sizes, then fit serving per GPU and engine, and training per GPU and stack.
 
     `runs` are keyed as CALIBRATED_METRICS is, and join those that the export keeps. All else in the predictor stays.

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from opcost.cases.cells import settings_of
+from opcost.cases.columns import read_measurements
+from opcost.cases.from_results import results_sheet
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import RunKind, parse_cases, read_case_table, report_skipped
 from opcost.errors import InputError
-from opcost.estimate.case_table import settings_of
-from opcost.estimate.cases import ServingCase
-from opcost.estimate.run_columns import read_measurements
-from opcost.estimate.run_files import results_sheet
-from opcost.estimate.runs import RunKind, parse_cases, read_case_table, report_skipped
-from opcost.features.files.results.detect import Results, read_results
-from opcost.features.files.results.record import UnusableFileError
-from opcost.features.files.sheet import Sheet
-from opcost.features.files.tabular import find_files
-from opcost.features.files.text import read_bytes
-from opcost.kinds import KINDS
-from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, Run
-from opcost.simulate.case import SimulationCase
+from opcost.files.results.detect import Results, read_results
+from opcost.files.results.record import UnusableFileError
+from opcost.files.sheet import Sheet
+from opcost.files.tabular import find_files
+from opcost.files.text import read_bytes
+from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, MeasuredRun
+from opcost.serving.simulate.case import SimulationCase
+from opcost.spec.cases import ServingCase
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
@@ -72,7 +72,7 @@ def _is_blank(pair: tuple[float, float]) -> bool:
     return all(math.isnan(value) for value in pair)
 
 
-def _training_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Run]]:
+def _training_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, MeasuredRun]]:
     pairs = _pairs(sheet, "training")
     if pairs is None:
         return
@@ -80,10 +80,10 @@ def _training_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterat
         if _is_blank(pair):
             _logger.warning("%s: skipped, since it has no measurement.", place)
         else:
-            yield "training", Run(place, case, pair)
+            yield "training", MeasuredRun(place, case, pair)
 
 
-def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Run]]:
+def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, MeasuredRun]]:
     times = _pairs(sheet, "serving")
     sizes = _pairs(sheet, "cache")
     if times is None and sizes is None:
@@ -97,9 +97,9 @@ def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterato
         if _is_blank(size) and case.kv_cache_tokens:
             size = (case.kv_cache_tokens, math.nan)
         if not _is_blank(size):
-            yield "cache", Run(place, case, size)
+            yield "cache", MeasuredRun(place, case, size)
         if not _is_blank(time):
-            yield "serving", Run(place, _for_its_estimator(case), time)
+            yield "serving", MeasuredRun(place, _for_its_estimator(case), time)
         elif _is_blank(size):
             _logger.warning("%s: skipped, since it has no measurement.", place)
 
@@ -111,7 +111,7 @@ def _sheet(file: _File, flags: Mapping[str, Any]) -> Sheet:
     return results_sheet(file.results, file.path, flags, settings_of(kind.case), for_calibration=True)
 
 
-def _runs_in(file: _File, flags: Mapping[str, Any]) -> list[tuple[str, Run]]:
+def _runs_in(file: _File, flags: Mapping[str, Any]) -> list[tuple[str, MeasuredRun]]:
     sheet = _sheet(file, flags)
     report_skipped(sheet)
     if not any(_pairs(sheet, purpose) for purpose in CALIBRATED_METRICS):
@@ -181,9 +181,9 @@ def _with_logs(files: list[_File]) -> Iterator[_File]:
         yield file
 
 
-def read_measured_runs(paths: Sequence[Path], flags: Mapping[str, Any]) -> dict[str, list[Run]]:
+def read_measured_runs(paths: Sequence[Path], flags: Mapping[str, Any]) -> dict[str, list[MeasuredRun]]:
     """Runs by what they calibrate. A file with nothing usable is passed over if another has something."""
-    runs: dict[str, list[Run]] = defaultdict(list)
+    runs: dict[str, list[MeasuredRun]] = defaultdict(list)
     set_aside: list[InputError] = []
     for file in _with_logs(_without_repeats(_open_files(paths, set_aside))):
         try:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 from scipy.special import expit, logit
 
-from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.steady.batch import ServingBatch
-from opcost.estimate.steady.cycle import schedule
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.ranges import covering_quantile
+from opcost.serving.steady.batch import ServingBatch
+from opcost.serving.steady.cycle import schedule
+from opcost.serving.step.costs import EngineCosts
 
 NAMES = [field.name for field in fields(EngineCosts)]
 _IS_SHARE = np.array([name.endswith(("_share", "_persistence", "clumping")) for name in NAMES])

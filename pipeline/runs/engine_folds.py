@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from opcost.closed_loop import schedule_of
-from opcost.estimate.cases import ServingCase
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.engine.sureness import range_factors, sureness
-from opcost.estimate.runs import parse_cases
-from opcost.estimate.steady.batch import ServingBatch, prepare
-from opcost.estimate.steady.case_arrays import Flags
-from opcost.features.files.sheet import Sheet
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import parse_cases
+from opcost.context import Context
 from opcost.features.ops.declaration import Floats
-from opcost.features.progress import progress
-from opcost.kinds import KINDS
+from opcost.files.sheet import Sheet
 from opcost.pipeline.runs.engine_fitting import Measurements, excess_range, fit_costs, to_costs, to_vector
+from opcost.progress import progress
+from opcost.serving.closed_loop import schedule_of
+from opcost.serving.steady.batch import ServingBatch, prepare
+from opcost.serving.steady.case_arrays import Flags
+from opcost.serving.step.costs import EngineCosts
+from opcost.serving.step.sureness import range_factors, sureness
+from opcost.spec.cases import ServingCase
 
 METRICS = ("tpot_ms", "ttft_ms")
 _PULL = 0.45

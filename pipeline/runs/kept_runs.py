@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from opcost.architectures.loading import config_at
+from opcost.cases.kinds import KINDS
+from opcost.context import Context
+from opcost.engines import logged_cache
 from opcost.errors import InputError
-from opcost.estimate.context import Context
-from opcost.estimate.engine import logged_cache
-from opcost.estimate.training.costs import CALIBRATIONS_SECTION
-from opcost.estimate.training.estimate import resolve
-from opcost.kinds import KINDS
 from opcost.models.export import KEPT_CONFIGS, KEPT_RUNS, Export, read_manifest
 from opcost.models.export_writing import kept_record, run_keys
+from opcost.training.costs import CALIBRATIONS_SECTION
+from opcost.training.estimate import resolve
 
 SECTIONS = {"cache": logged_cache.SECTION, "serving": "serving_calibrations", "training": CALIBRATIONS_SECTION}
 CALIBRATED_METRICS = {
@@ -35,13 +35,13 @@ _MAY_BE_INFINITE = ("request_rate", "burstiness")
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     place: str
     case: Any
     measured: tuple[float, float]  # in the order of CALIBRATED_METRICS; NaN where absent
 
 
-def _stored(context: Context, purpose: str, run: Run, configs: dict[str, Any]) -> dict[str, Any]:
+def _stored(context: Context, purpose: str, run: MeasuredRun, configs: dict[str, Any]) -> dict[str, Any]:
     """A config file of the model is added to `configs`. The export holds the GPU's spec already."""
     settings = {name: value for name, value in asdict(run.case).items() if value is not None and name != "slo"}
     if purpose == "training":
@@ -63,7 +63,7 @@ def _stored(context: Context, purpose: str, run: Run, configs: dict[str, Any]) -
     }
 
 
-def _restored(purpose: str, stored: Mapping[str, Any]) -> Run:
+def _restored(purpose: str, stored: Mapping[str, Any]) -> MeasuredRun:
     settings = dict(stored["settings"])
     settings |= {name: float(settings[name]) for name in _MAY_BE_INFINITE if name in settings}
     for name in _FILE_SETTINGS:
@@ -73,13 +73,13 @@ def _restored(purpose: str, stored: Mapping[str, Any]) -> Run:
                 " Put it back, or start anew with --overwrite."
             )
     first, second = (stored["measured"].get(name, math.nan) for name in CALIBRATED_METRICS[purpose])
-    return Run(stored["place"], KINDS[stored["estimator"]].case(**settings), (first, second))
+    return MeasuredRun(stored["place"], KINDS[stored["estimator"]].case(**settings), (first, second))
 
 
-def runs_of_exports(context: Context, folders: Sequence[Path]) -> tuple[Context, dict[str, list[Run]]]:
+def runs_of_exports(context: Context, folders: Sequence[Path]) -> tuple[Context, dict[str, list[MeasuredRun]]]:
     """The runs that these exports keep, keyed as CALIBRATED_METRICS is, and a context with their models and GPUs."""
     export = context.export
-    runs: dict[str, list[Run]] = defaultdict(list)
+    runs: dict[str, list[MeasuredRun]] = defaultdict(list)
     for folder in folders:
         other = read_manifest(folder)
         if KEPT_RUNS not in other.sections:
@@ -108,7 +108,9 @@ def _contradictions(kept: Sequence[Mapping[str, Any]], new: Sequence[Mapping[str
                 yield f"{run['place']}: the calibration already has this run, with {' and '.join(changed)}."
 
 
-def add_runs(context: Context, purpose: str, scope: str, runs: Sequence[Run]) -> tuple[Export, list[Run], list[str]]:
+def add_runs(
+    context: Context, purpose: str, scope: str, runs: Sequence[MeasuredRun]
+) -> tuple[Export, list[MeasuredRun], list[str]]:
     """The export that keeps these runs too, with their calibration set back to its start; its other runs; and doubts.
 
     A run that is given again replaces its earlier self.

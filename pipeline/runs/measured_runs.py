@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.obstacles import obstacle
-from opcost.features.gpus import find_gpu
+from opcost.engines.deploy import deploy
+from opcost.engines.obstacles import obstacle
+from opcost.files.gpu_specs import find_gpu
+from opcost.spec.cases import DeploymentCase
 
 # Runs that share an architecture or a lineage are left out together.
 _FAMILIES = {

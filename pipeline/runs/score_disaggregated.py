@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.cases import ServingCase
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import EngineProfile
-from opcost.estimate.engine.sureness import range_factors
-from opcost.estimate.steady.admission import Loads, admit, explain_failure
-from opcost.estimate.steady.batch import ServingBatch, assemble
-from opcost.estimate.steady.disaggregated import closed_loop, decode_workers, prefill_workers
 from opcost.models.ranges import covering_quantile
+from opcost.serving.steady.admission import Loads, admit, explain_failure
+from opcost.serving.steady.batch import ServingBatch, assemble
+from opcost.serving.steady.disaggregated import closed_loop, decode_workers, prefill_workers
+from opcost.serving.step.costs import EngineProfile
+from opcost.serving.step.sureness import range_factors
+from opcost.spec.cases import ServingCase
 
 _SHARED = ("model", "gpu", "engine", "weights", "kv_cache", "input_len", "output_len")
 _MOST_CLIENTS = 2**15
@@ -30,15 +30,15 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
         layout["ep"] = 1
     version = run["engine_version"] if isinstance(run["engine_version"], str) else ""
     case = ServingCase(**{name: run[name] for name in _SHARED}, **layout, engine_version=version)
-    deployment = context.deployment(case)
-    load = Loads.of(deployment, [case])
-    most = admit(deployment, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
+    placement = context.placement(case)
+    load = Loads.of(placement, [case])
+    most = admit(placement, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
     if most < 1:
-        raise explain_failure(deployment, case)
+        raise explain_failure(placement, case)
     per_group = np.unique(np.geomspace(1, most, _LOAD_POINTS).round())
     if pool == "prefill":
         per_group = np.array([run["prefill_batch"] * case.pp])
-    return assemble(context, [(deployment, admit(deployment, load.at(per_group * case.attention_dp)))])
+    return assemble(context, [(placement, admit(placement, load.at(per_group * case.attention_dp)))])
 
 
 def _predict(context: Context, run: Mapping[Any, Any]) -> dict[str, Any]:

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
-from opcost.estimate.cases import ServingCase
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import EngineCosts, engine_profile
-from opcost.estimate.steady import batch as steady
-from opcost.estimate.steady.cycle import schedule
 from opcost.features.ops.declaration import Floats
-from opcost.features.progress import progress
 from opcost.pipeline.runs.calibration_problems import Mask, Problem, blended_width
 from opcost.pipeline.runs.engine_fitting import NAMES, to_costs, to_vector
-from opcost.pipeline.runs.kept_runs import Run
-from opcost.simulate import scenario
-from opcost.simulate.case import SimulationCase
+from opcost.pipeline.runs.kept_runs import MeasuredRun
+from opcost.progress import progress
+from opcost.serving.simulate import scenario
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.steady import batch as steady
+from opcost.serving.steady.cycle import schedule
+from opcost.serving.step.costs import EngineCosts, engine_profile
+from opcost.spec.cases import ServingCase
 
 # How far each cost may plausibly lie from the predictor's, in e-folds. Scales of benchmark times stay close to 1.
 _SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
@@ -48,13 +48,13 @@ _TRIAL_SLOWDOWN = 1.1
 class _Estimators:
     """Predicts (TPOT, TTFT) of runs under trial costs."""
 
-    def __init__(self, context: Context, runs: Sequence[Run]) -> None:
+    def __init__(self, context: Context, runs: Sequence[MeasuredRun]) -> None:
         self._context = context
         self._runs = runs = [_simulated_if_it_preempts(context, run) for run in runs]
         self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
         self._batch, _ = steady.prepare(context, [runs[int(row)].case for row in self._steady_rows])
 
-    def _simulate(self, run: Run, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
+    def _simulate(self, run: MeasuredRun, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
         try:
             prepared = scenario.prepare(self._context, _shortened(run) if shortened else run.case, costs)
         except (InputError, DoesNotFitError) as error:
@@ -87,11 +87,11 @@ class _Estimators:
         return feedback
 
 
-def _impossible(run: Run, cause: Exception) -> InputError:
+def _impossible(run: MeasuredRun, cause: Exception) -> InputError:
     return InputError(f"{run.place}: {cause} This run did happen, so check its flags.")
 
 
-def _simulated_if_it_preempts(context: Context, run: Run) -> Run:
+def _simulated_if_it_preempts(context: Context, run: MeasuredRun) -> MeasuredRun:
     if not isinstance(run.case, ServingCase):
         return run
     batch, failures = steady.prepare(context, [run.case])
@@ -100,7 +100,7 @@ def _simulated_if_it_preempts(context: Context, run: Run) -> Run:
     return replace(run, case=SimulationCase(**asdict(run.case))) if batch.admission.may_preempt[0] else run
 
 
-def _shortened(run: Run) -> SimulationCase:
+def _shortened(run: MeasuredRun) -> SimulationCase:
     case: SimulationCase = run.case
     tpot_ms, ttft_ms = np.nan_to_num(run.measured)
     if case.request_rate is None or case.request_rate == math.inf or case.lengths or not tpot_ms:
@@ -201,10 +201,10 @@ class _Fit:
         return self._costs(point.shifts if used.all() else _linear_optimum(point, slopes, used))
 
 
-def serving_problem(context: Context, _scope: str, runs: list[Run]) -> Problem:
+def serving_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> Problem:
     """For runs of one GPU and engine. Closed loops go through the closed form, and all others through the simulator."""
     estimators = _Estimators(context, runs)
-    profile = engine_profile(context.export.sections, context.deployment(runs[0].case).source)
+    profile = engine_profile(context.export.sections, context.placement(runs[0].case).runtime)
     fit = _Fit(estimators, np.array([run.measured for run in runs]), profile.costs)
 
     def store(costs: EngineCosts, log_errors: Floats) -> dict[str, Any]:

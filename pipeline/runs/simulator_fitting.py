@@ -8,16 +8,16 @@ from itertools import product
 
 import numpy as np
 
-from opcost.estimate.context import Context
+from opcost.context import Context
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import covering_quantile
 from opcost.pipeline.runs.engine_fitting import excess_range
-from opcost.simulate.case import SimulationCase
-from opcost.simulate.metrics import request_times
-from opcost.simulate.profile import LogRange, SimulatorProfile
-from opcost.simulate.ranges import StepDoubt, result_ranges, step_doubt, step_sensitivity
-from opcost.simulate.saturation import judge
-from opcost.simulate.scenario import Scenario, prepare
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.simulate.metrics import request_times
+from opcost.serving.simulate.profile import LogRange, SimulatorProfile
+from opcost.serving.simulate.ranges import StepDoubt, result_ranges, step_doubt, step_sensitivity
+from opcost.serving.simulate.saturation import judge
+from opcost.serving.simulate.scenario import Scenario, prepare
 
 METRICS = ("tpot_ms", "tpot_p99_ms", "ttft_ms", "ttft_p99_ms")
 _SHARES = np.linspace(0, 1, 11).tolist()

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from opcost.estimate.context import Context
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.costs import (
+from opcost.context import Context
+from opcost.features.ops.declaration import Floats
+from opcost.pipeline.runs.calibration_problems import Problem, blended_width
+from opcost.pipeline.runs.kept_runs import MeasuredRun
+from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
+from opcost.training.case import TrainingCase
+from opcost.training.costs import (
     CALIBRATIONS_SECTION,
     TrainingCosts,
     calibration_key,
     one_trainer,
     training_costs,
 )
-from opcost.estimate.training.estimate import resolve
-from opcost.features.ops.declaration import Floats
-from opcost.pipeline.runs.calibration_problems import Problem, blended_width
-from opcost.pipeline.runs.kept_runs import Run
-from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
+from opcost.training.estimate import resolve
 
 # Each scale with its plausible spread, in e-folds.
 _TIME_SCALES = {
@@ -42,13 +42,13 @@ def training_scope(context: Context, case: TrainingCase) -> str:
     return calibration_key(setup.gpu, setup.case.stack)
 
 
-def training_problem(context: Context, scope: str, runs: list[Run]) -> Problem:
+def training_problem(context: Context, scope: str, runs: list[MeasuredRun]) -> Problem:
     """For runs of one scope. The result holds every constant, so that no later fit can change its meaning."""
     tokens_per_s, memory_gb = np.array([run.measured for run in runs]).T
     cases = [run.case for run in runs]
     gpu = context.gpu(cases[0].gpu)
     stack = scope.removeprefix(gpu.name).removeprefix("/") or None
-    start = training_costs(context.export.sections, gpu, stack, cases[0].precision)
+    start = training_costs(context.export.sections, gpu, replace(cases[0], stack=stack))
     start = replace(start, **one_trainer(median(case.gpus for case in cases) >= start.framework_gpus))
     context = Context(context.export.with_sections(**{CALIBRATIONS_SECTION: {scope: asdict(start)}}))
     measured = TrainingRuns(context, cases, tokens_per_s, memory_gb)

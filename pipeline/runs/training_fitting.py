@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
-from opcost.estimate.context import Context
-from opcost.estimate.engine.memory import GB
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.costs import TrainingCosts
-from opcost.estimate.training.estimate import resolve
-from opcost.estimate.training.kernels import training_pricer
-from opcost.estimate.training.memory import footprints, peak_memory
-from opcost.estimate.training.step_time import StepTimes
+from opcost.context import Context
+from opcost.engines.memory import GB
 from opcost.features.ops.declaration import Floats
+from opcost.training.case import TrainingCase
+from opcost.training.costs import TrainingCosts
+from opcost.training.estimate import resolve
+from opcost.training.kernels import training_pricer
+from opcost.training.memory import footprints, peak_memory
+from opcost.training.step_time import StepTimes
 
 Mask = NDArray[np.bool_]
 # Each fitted constant, with how far it may plausibly lie from its default, in e-folds.

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from opcost.estimate.training.costs import TrainingCosts
-from opcost.estimate.training.step_time import unsure_share
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import COVERAGE
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, origin_weights
+from opcost.training.costs import TrainingCosts
+from opcost.training.step_time import unsure_share
 
 WIDTHS = ("time_width", "communication_width", "expert_parallel_width", "memory_width", "unmeasured_memory_width")
 # Candidates for `communication_width` over `time_width`. None is small: runs that communication ruined go unpublished.

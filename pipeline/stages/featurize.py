@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from opcost.errors import InputError
 from opcost.features.matrix import BASE_FEATURES, FeatureSet
-from opcost.features.progress import progress
-from opcost.features.tables import Table
+from opcost.files.op_tables.tables import OpTable
 from opcost.models.estimators import table_features
 from opcost.pipeline.config import Config
 from opcost.pipeline.workspace import Workspace, read_index, save_table, write_index
+from opcost.progress import progress
 
 
-def with_features(table: Table, features: FeatureSet) -> Table:
+def with_features(table: OpTable, features: FeatureSet) -> OpTable:
     """The sizes are columns already, and the base's features exist only once it is fitted."""
     names = features.names(table.op, table.gpu)
     if not names:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from opcost.estimate.context import Context
+from opcost.context import Context
 from opcost.features.ops.declaration import Floats
 from opcost.models.export import Export, read_export
 from opcost.pipeline.config import Config

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from opcost.features.columns import KNOWN_HEADERS
-from opcost.features.files.tabular import read_sheet
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import SOURCE, OpRows, TableDefaults, parse_op_table
 from opcost.features.ops import OPS_BY_ALIAS
-from opcost.features.progress import progress
-from opcost.features.tables import QualityReport, build_tables, measured_parts, require_rows
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.columns import KNOWN_HEADERS
+from opcost.files.op_tables.rows import RUNTIME, OpRows, TableDefaults, parse_op_table
+from opcost.files.op_tables.tables import QualityReport, build_tables, measured_parts, require_rows
+from opcost.files.tabular import read_sheet
 from opcost.pipeline.config import Config
 from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_files
 from opcost.pipeline.workspace import TableFile, Workspace, save_table, write_index, write_json
+from opcost.progress import progress
 
 SAMPLE_FOLDER = Path(str(resources.files("opcost.sample")))
 _logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _packaged_rows(package: str, report: QualityReport) -> list[OpRows]:
 
 
 def _sources(part: OpRows) -> set[tuple[str, ...]]:
-    return set(part.rows[SOURCE].drop_duplicates().itertuples(index=False, name=None))
+    return set(part.rows[RUNTIME].drop_duplicates().itertuples(index=False, name=None))
 
 
 def _batches(config: Config, public: Path, report: QualityReport) -> Iterator[Sequence[OpRows]]:

@@ -14,15 +14,15 @@ import numpy as np
 import pandas as pd
 
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.interface import Limits
-from opcost.estimate.engine.memory import GB, cache_room
-from opcost.estimate.engine.rules import default_scheduler
-from opcost.features.gpus import find_gpu
+from opcost.engines.deploy import deploy
+from opcost.engines.interface import MemoryLimits
+from opcost.engines.memory import GB, cache_room
+from opcost.engines.rules import default_scheduler
+from opcost.files.gpu_specs import find_gpu
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.workspace import Workspace
+from opcost.spec.cases import DeploymentCase
 
 LOGS_FILE = Path(str(files("opcost.runs"))) / "memory.csv"
 METRICS = ("cache_pool_gb", "weights_gb", "kv_cache_tokens")
@@ -30,14 +30,14 @@ METRICS = ("cache_pool_gb", "weights_gb", "kv_cache_tokens")
 
 def _estimate(case: DeploymentCase, memory_fraction: float) -> tuple[float, float, float]:
     """In the order of METRICS."""
-    deployment = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
-    scheduler = default_scheduler(deployment)
-    limits = Limits(
+    placement = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
+    scheduler = default_scheduler(placement)
+    limits = MemoryLimits(
         step_tokens=np.array([scheduler.token_budget], dtype=float),
         max_seqs=np.array([scheduler.max_seqs], dtype=float),
         memory_fraction=np.array([memory_fraction]),
     )
-    room = cache_room(deployment, limits, lengths=np.ones(1))
+    room = cache_room(placement, limits, lengths=np.ones(1))
     return room.footprint.cache_pool[0] / GB, room.footprint.weights / GB, room.tokens[0]
 
 

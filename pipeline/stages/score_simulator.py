@@ -10,17 +10,17 @@ from typing import Any
 
 import pandas as pd
 
-from opcost.estimate.context import Context
-from opcost.estimate.runs import parse_cases
-from opcost.features.files.sheet import Sheet
-from opcost.features.progress import progress
-from opcost.kinds import KINDS
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import parse_cases
+from opcost.context import Context
+from opcost.files.sheet import Sheet
 from opcost.models.export import Export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.runs.simulator_fitting import METRICS, SimulatedRun, fit_front_end, simulate_run, with_ranges
 from opcost.pipeline.workspace import Workspace, read_json, write_json
-from opcost.simulate.profile import SECTION, SimulatorProfile
+from opcost.progress import progress
+from opcost.serving.simulate.profile import SECTION, SimulatorProfile
 
 RUNS_FOLDER = Path(str(resources.files("opcost.runs")))
 _FILES = ("traffic.csv", "traffic_other_gpus.csv")

@@ -11,16 +11,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import estimate_cases, join_answers, parse_cases, read_runs
+from opcost.context import Context
 from opcost.errors import DoesNotFitError
-from opcost.estimate.context import Context
-from opcost.estimate.results import flat_result
-from opcost.estimate.runs import estimate_cases, join_answers, parse_cases, read_runs
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.costs import FITTED_SECTION, TrainingCosts
-from opcost.estimate.training.estimate import estimate_with, resolve
-from opcost.features.files.sheet import Sheet
-from opcost.features.progress import progress
-from opcost.kinds import KINDS
+from opcost.files.sheet import Sheet
 from opcost.models.export import read_export
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
@@ -28,6 +23,11 @@ from opcost.pipeline.runs.training_fitting import MEMORY_SPREADS, TIME_SPREADS, 
 from opcost.pipeline.runs.training_ranges import WIDTHS, Split, unseen_errors, with_ranges
 from opcost.pipeline.stages.ingest import SAMPLE_FOLDER
 from opcost.pipeline.workspace import Workspace, write_json
+from opcost.progress import progress
+from opcost.results import flat_result
+from opcost.training.case import TrainingCase
+from opcost.training.costs import FITTED_SECTION, TrainingCosts
+from opcost.training.estimate import estimate_with, resolve
 
 RUNS_FOLDER = Path(str(files("opcost.runs")))
 RUN_FILES = ("training.csv", "training_recipes.csv")

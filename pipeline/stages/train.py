@@ -10,7 +10,6 @@ from io import BytesIO
 
 import pandas as pd
 
-from opcost.features.progress import progress
 from opcost.models.catalog import StoredTable
 from opcost.models.export import Export, write_export
 from opcost.models.survey import with_survey
@@ -22,6 +21,7 @@ from opcost.pipeline.ops.fit_cache import Files, Task, code_fingerprint, fit_key
 from opcost.pipeline.ops.recipes import fit_cache_of, recipe_from
 from opcost.pipeline.ops.tune import tune
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, write_json
+from opcost.progress import progress
 
 _logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
 import opcost
-from opcost.estimate.cases import ServingCase
-from opcost.simulate.case import SimulationCase
+from opcost.serving.simulate.case import SimulationCase
+from opcost.spec.cases import ServingCase
 
 _ONLY_SIMULATED = {field.name for field in fields(SimulationCase)} - {field.name for field in fields(ServingCase)}
 # The first of these columns that the rows have decides their kind.

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.estimate.runs import read_runs
-from opcost.kinds import KINDS
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import read_runs
 
 SERVER = {"model_path": "Qwen/Qwen3-8B", "tp_size": 2, "dp_size": 1, "version": "0.5.5", "kv_cache_dtype": "fp8_e4m3"}
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import opcost
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import engine_profile
+from opcost.context import Context
 from opcost.models.export import read_export
 from opcost.pipeline.runs.calibrate import calibrate
 from opcost.pipeline.runs.calibration_runs import read_measured_runs
 from opcost.predictor import open_context
-from opcost.simulate.case import SimulationCase
-from opcost.simulate.run import simulate
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.simulate.run import simulate
+from opcost.serving.step.costs import engine_profile
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLAGS = {"model": "Qwen3-8B", "gpu": "h100", "engine": "vllm"}
@@ -38,8 +38,8 @@ def calibrated(context, folder, flags=FLAGS):
 
 
 def test_three_rates_teach_both_estimators_a_slower_stack(context, tmp_path):
-    source = context.deployment(SimulationCase(**FLAGS)).source
-    costs = engine_profile(context.export.sections, source).costs
+    runtime = context.placement(SimulationCase(**FLAGS)).runtime
+    costs = engine_profile(context.export.sections, runtime).costs
     slower = replace(costs, step_host_ms=costs.step_host_ms + 1, prefill_scale=1.2 * costs.prefill_scale)
 
     engines = context.export.sections["engines"]
@@ -147,6 +147,6 @@ def test_calibrating_into_a_fit_loses_nothing_unless_asked(cli):
     cli(command, "--base default").assert_refused("would lose", "--base mine", "--overwrite")
     assert cli(command).code == 0
     kept = read_export(Path("mine"))
-    assert (len(kept.entries), "training_calibrations" in kept.sections) == (tables, True)
+    assert (len(kept.entries), "training_stack_calibrations" in kept.sections) == (tables, True)
     assert cli(command, "--overwrite").code == 0
-    assert "training_calibrations" not in read_export(Path("mine")).sections
+    assert "training_stack_calibrations" not in read_export(Path("mine")).sections

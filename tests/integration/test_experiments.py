@@ -46,7 +46,17 @@ def apply_manuals_diff(checkout, file):
 @pytest.fixture(scope="module")
 def baseline(root, sample, tmp_path_factory):
     ignored = shutil.ignore_patterns(
-        ".git", ".venv", ".*_cache", "outputs", "build", "mlflow.db*", "mlartifacts", "*.egg-info", "cache", "tmp"
+        ".git",
+        ".venv",
+        ".contracts",
+        ".*_cache",
+        "outputs",
+        "build",
+        "mlflow.db*",
+        "mlartifacts",
+        "*.egg-info",
+        "cache",
+        "tmp",
     )
     checkout = shutil.copytree(root, tmp_path_factory.mktemp("dvc") / "checkout", symlinks=True, ignore=ignored)
     pd.read_csv(sample / "h100_vllm_gemm.csv").sample(300, random_state=0).to_csv(checkout / "data/mine.csv")
@@ -71,7 +81,7 @@ def test_dvc_lists_the_stages_that_the_command_runs(root):
 def test_only_op_tables_retrain_ops(checkout):
     assert stages_run(shell("dvc repro", checkout)) == []
     assert shell("git status --porcelain", checkout) == ""
-    for file in ("data/runs/README.md", "features/files/writing.py", "opcost/simulate/traces.py"):
+    for file in ("data/runs/README.md", "opcost/files/writing.py", "opcost/files/trace_times.py"):
         (checkout / file).write_text((checkout / file).read_text() + "\n")
     assert stages_run(shell("dvc repro train", checkout)) == ["configure"]
     pd.read_csv(checkout / "data/mine.csv").head(200).to_csv(checkout / "data/mine.csv")

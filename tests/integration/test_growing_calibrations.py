@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.architectures.loading import builtin_configs
+from opcost.architectures.builtin import builtin_configs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLAGS = {"gpu": "h100", "engine": "vllm", "input_len": 900, "output_len": 100}

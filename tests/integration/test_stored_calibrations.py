@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 import opcost
-from opcost.estimate.cases import ServingCase
-from opcost.estimate.context import Context
-from opcost.estimate.engine.costs import engine_profile
-from opcost.estimate.training.costs import training_costs
+from opcost.context import Context
 from opcost.models.export import read_export
+from opcost.serving.step.costs import engine_profile
+from opcost.spec.cases import ServingCase
+from opcost.training.case import TrainingCase
+from opcost.training.costs import training_costs
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"
 SERVING_COSTS = {
@@ -50,9 +51,9 @@ def serve(export, **changed_costs):
 
 
 def train(export, **changed_costs):
-    calibrations = copy.deepcopy(export.sections["training_calibrations"])
+    calibrations = copy.deepcopy(export.sections["training_stack_calibrations"])
     calibrations["h100_sxm"].update(changed_costs)
-    predictor = opcost.Predictor(Context(export.with_sections(training_calibrations=calibrations)))
+    predictor = opcost.Predictor(Context(export.with_sections(training_stack_calibrations=calibrations)))
     return predictor.training("Qwen3-0.6B", gpu="h100")
 
 
@@ -62,10 +63,10 @@ def part_ms(estimate, name):
 
 def test_the_stored_values_are_the_ones_in_use(stored):
     context = Context(stored)
-    profile = engine_profile(stored.sections, context.deployment(ServingCase(model="Qwen3-8B", gpu="h100")).source)
+    profile = engine_profile(stored.sections, context.placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime)
     assert {name: getattr(profile.costs, name) for name in SERVING_COSTS} == SERVING_COSTS
     assert (profile.tpot_range, profile.ttft_range) == ((-0.3302, 0.3302), (-1.0, 1.0))
-    costs = training_costs(stored.sections, context.gpu("h100"))
+    costs = training_costs(stored.sections, context.gpu("h100"), TrainingCase(model="Qwen3-8B", gpu="h100"))
     assert {name: getattr(costs, name) for name in TRAINING_COSTS} == pytest.approx(TRAINING_COSTS)
 
 

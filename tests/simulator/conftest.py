@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from opcost.simulate.cluster import ClusterSpec
-from opcost.simulate.request import CacheShape, Limits
-from opcost.simulate.schedulers import SCHEDULERS
-from opcost.simulate.step_prices import StepPrices
-from opcost.simulate.traffic import Traffic
-from opcost.simulate.worker import WorkerSpec
+from opcost.serving.simulate.cluster import ClusterSpec
+from opcost.serving.simulate.request import CacheShape, StepLimits
+from opcost.serving.simulate.schedulers import SCHEDULERS
+from opcost.serving.simulate.step_prices import StepPrices
+from opcost.serving.simulate.worker import WorkerSpec
+from opcost.serving.workloads.traffic import Traffic
 
 
 @dataclass
@@ -44,7 +44,7 @@ def toy_cluster(policy, *, pool=10_000, block=4, window=0, state=0, drafts=0, re
         lookahead=drafts,
     )
     usual = {"token_budget": 1000, "max_seqs": 100, "chunks_prompts": policy != "reserve"}
-    limits = Limits(cache=cache, step_width=1 + drafts, **usual | limits)
+    limits = StepLimits(cache=cache, step_width=1 + drafts, **usual | limits)
     prices = StepPrices(ToyTable(reading, window))
     return ClusterSpec(
         worker=WorkerSpec(scheduler=SCHEDULERS[policy], limits=limits, prices=prices, overlaps_host=overlap)

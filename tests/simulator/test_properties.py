@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opcost.simulate import cluster as event_loop
-from opcost.simulate.cluster import Delay, serve
-from opcost.simulate.schedulers import Scheduler
+from opcost.serving.simulate import cluster as event_loop
+from opcost.serving.simulate.cluster import Delay, serve
+from opcost.serving.simulate.schedulers import Scheduler
 
 POLICIES = ("recompute", "retract", "reserve")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from opcost.simulate.cluster import Delay, serve
+from opcost.serving.simulate.cluster import Delay, serve
 
 
 def times(cluster, traffic):

@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.costs import engine_profile
-from opcost.estimate.engine.rules import default_scheduler
-from opcost.estimate.engine.step_time import StepLoad, step_parts, total_ms
-from opcost.estimate.forward.curves import CurveStack
+from opcost.engines.rules import default_scheduler
 from opcost.pipeline.runs.simulator_fitting import simulate_run
 from opcost.pipeline.stages.score_simulator import fit_and_score
 from opcost.predictor import open_context
-from opcost.simulate.case import SimulationCase
+from opcost.serving.forward.curves import CurveStack
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.step.costs import engine_profile
+from opcost.serving.step.time import StepLoad, step_parts, total_ms
+from opcost.spec.cases import DeploymentCase
 
 LLAMA = {"model": "meta-llama/Llama-3.1-8B", "gpu": "h100"}
 COMMAND = "simulate Llama-3.1-8B --gpu h100"
@@ -144,9 +144,9 @@ def test_an_origins_scores_do_not_depend_on_its_own_measurements(context):
 
 @pytest.mark.parametrize("model", ["meta-llama/Llama-3.1-8B", "openai/gpt-oss-20b", "Qwen/Qwen3.5-27B"])
 def test_the_step_timer_equals_the_parts_of_a_step(shipped, context, model):
-    deployment = context.deployment(DeploymentCase(model=model, gpu="h100"))
-    stack = CurveStack([context.curve_cache.curves(deployment)], np.zeros(1, dtype=int))
-    costs, rules = engine_profile(context.export.sections, deployment.source).costs, default_scheduler(deployment)
+    placement = context.placement(DeploymentCase(model=model, gpu="h100"))
+    stack = CurveStack([context.curve_cache.curves(placement)], np.zeros(1, dtype=int))
+    costs, rules = engine_profile(context.export.sections, placement.runtime).costs, default_scheduler(placement)
     timer = pickle.loads(pickle.dumps(shipped.step_timer(model, gpu="h100")))
     for prompts, decoding in ((0, 1), (0, 40), (2, 40), (5, 0)):
         sizes = {"prompt_tokens": np.array([prompts * 700.0]), "prompt_len": np.array([700.0])} if prompts else {}

@@ -12,8 +12,8 @@ import pytest
 from opcost.collect import session
 from opcost.collect.shapes import Job, PlannedJob
 from opcost.collect.store import RowStore
-from opcost.features.gpus import find_gpu
 from opcost.features.ops.attention import FULL_WINDOW
+from opcost.files.gpu_specs import find_gpu
 from opcost.predictor import open_context
 
 torch = pytest.importorskip("torch")
@@ -205,7 +205,7 @@ def test_by_default_only_gemms_that_answer_for_an_engine_are_planned(monkeypatch
     monkeypatch.setattr(Pretend, "other_work", lambda _: None)
     monkeypatch.setattr(spec, "runs_dtype", lambda *_: True)
     monkeypatch.setattr(run.Collector, "run", lambda _, jobs: planned.extend(jobs))
-    request = session.Request(out=tmp_path, minutes=10, gpu="b200")
+    request = session.CollectRequest(out=tmp_path, minutes=10, gpu="b200")
     session.collect(open_context(), request)
     assert {each.job.dtype for each in planned if each.job.op == "gemm"} == {"bf16", "fp8"}
     session.write_dry_run(open_context(), request)

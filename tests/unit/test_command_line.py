@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from opcost.architectures.loading import builtin_configs
+from opcost.architectures.builtin import builtin_configs
 
 
 class Tags(HTMLParser):

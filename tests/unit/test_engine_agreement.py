@@ -10,10 +10,11 @@ import yaml
 
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.rules import Given, default_scheduler
-from opcost.features.gpus import find_gpu
+from opcost.engines.deploy import deploy
+from opcost.engines.interface import Given
+from opcost.engines.rules import default_scheduler
+from opcost.files.gpu_specs import find_gpu
+from opcost.spec.cases import DeploymentCase
 
 FEW = {"requests": 30, "output_len": 8}
 DRAFTS = {"draft_tokens": 2, "accepted_length": 2}
@@ -92,8 +93,8 @@ def test_sglang_runs_48_requests_under_speculation(shipped):
 def test_looking_up_n_grams_no_longer_ends_the_overlap(engine, without, with_overlap):
     def overlaps(version):
         case = DeploymentCase(model="Qwen3-8B", gpu="h100", engine=engine, engine_version=version)
-        deployment = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
-        return default_scheduler(deployment, Given(draft_method="ngram")).overlaps_host
+        placement = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
+        return default_scheduler(placement, Given(draft_method="ngram")).overlaps_host
 
     assert (overlaps(without), overlaps(with_overlap)) == (False, True)
 

@@ -6,15 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opcost import DoesNotFitError, InputError
-from opcost.architectures.loading import builtin_configs, load_architecture
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.interface import Limits
-from opcost.estimate.engine.memory import cache_layout, cache_room, weight_bytes
-from opcost.estimate.engine.rules import Given, default_scheduler
-from opcost.features.engines import NEWEST, is_before, release
-from opcost.features.gpus import find_gpu
+from opcost.architectures.builtin import builtin_configs
+from opcost.architectures.loading import load_architecture
+from opcost.engines.deploy import deploy
+from opcost.engines.interface import Given, MemoryLimits
+from opcost.engines.memory import cache_layout, cache_room, weight_bytes
+from opcost.engines.rules import default_scheduler
+from opcost.features.engine_names import NEWEST, is_before, release
+from opcost.files.gpu_specs import find_gpu
 from opcost.pipeline.stages.score_memory import estimated_logs, memory_errors
+from opcost.spec.cases import DeploymentCase
 
 GIB = 2**30
 
@@ -23,8 +24,8 @@ def deployed(model, gpu="h100", **flags):
     return deploy(load_architecture(model), find_gpu(gpu), DeploymentCase(model=model, gpu=gpu, **flags))
 
 
-def sequences(deployment, tokens, **limits):
-    layout = cache_layout(deployment, mean_tokens=tokens, **limits)
+def sequences(placement, tokens, **limits):
+    layout = cache_layout(placement, mean_tokens=tokens, **limits)
     return min(layout.pool_bytes // layout.sequence_bytes(tokens), layout.max_sequences)
 
 
@@ -84,7 +85,7 @@ def test_the_fuller_of_sglangs_two_pools_decides():
 def test_sglang_gives_recurrent_states_a_fixed_share(version, slots):
     qwen = deployed("Qwen3.5-35B-A3B", "h200", engine="sglang", engine_version=version)
     state_bytes = 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
-    limits = Limits(step_tokens=np.array([8192.0]), max_seqs=np.array([2048.0]), memory_fraction=np.array([0.85]))
+    limits = MemoryLimits(step_tokens=np.array([8192.0]), max_seqs=np.array([2048.0]), memory_fraction=np.array([0.85]))
     room = cache_room(qwen, limits, np.array([1280.0]))
     assert room.sequences == room.footprint.cache_pool * 0.9 / 1.9 // state_bytes // slots
 
@@ -161,8 +162,8 @@ def test_versions_sort_as_releases_do():
     tokens=st.integers(2, 1024),
 )
 def test_the_simulators_cache_holds_what_the_closed_forms_does(model, engine, gpu, tokens):
-    deployment = deployed(model, gpu, engine=engine, tp=2, pp=8)
-    limits = Limits(step_tokens=np.array([4096.0]), max_seqs=np.array([64.0]), memory_fraction=np.array([0.85]))
-    room = cache_room(deployment, limits, np.array([float(tokens)]))
-    assert room.sequences[0] == sequences(deployment, tokens, token_budget=4096, max_seqs=64, memory_fraction=0.85)
+    placement = deployed(model, gpu, engine=engine, tp=2, pp=8)
+    limits = MemoryLimits(step_tokens=np.array([4096.0]), max_seqs=np.array([64.0]), memory_fraction=np.array([0.85]))
+    room = cache_room(placement, limits, np.array([float(tokens)]))
+    assert room.sequences[0] == sequences(placement, tokens, token_budget=4096, max_seqs=64, memory_fraction=0.85)
     assert room.footprint.reserve[0] > 0

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import opcost
-from opcost.features.gpus import find_gpu
 from opcost.features.matrix import FeatureSet
 from opcost.features.ops import OPS
 from opcost.features.ops.gemm import Gemm
-from opcost.features.tables import Table
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.tables import OpTable
 from opcost.models.training import Recipe
 from opcost.pipeline.ops import fit_cache
 from opcost.pipeline.ops.fit_cache import FITTING_MODULES, FitCache, Task, code_fingerprint, fit_key
@@ -24,7 +24,7 @@ OPS_ONLY += " --stage ingest --stage featurize --stage train"
 def table(toy_gemm):
     rows = toy_gemm.rename(columns={"latency": "latency_ms"}).astype(float)
     rows = rows.assign(gemm_dtype="bf16", launch="graph", kernel="")
-    return Table(OPS["gemm"], find_gpu("h100"), "vllm", "1.0", rows)
+    return OpTable(OPS["gemm"], find_gpu("h100"), "vllm", "1.0", rows)
 
 
 def test_one_more_table_costs_one_fit(cli, toy_gemm, tmp_path):

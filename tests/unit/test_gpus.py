@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 from opcost.errors import InputError
-from opcost.features import gpus
-from opcost.features.gpus import builtin_gpus, find_gpu, gpu_from_mapping
 from opcost.features.ops import OPS
+from opcost.files.gpu_specs import find_gpu
+from opcost.hardware import gpus
+from opcost.hardware.catalogue import builtin_gpus
+from opcost.hardware.gpus import gpu_from_mapping
+from opcost.hardware.platforms import CUDA, ROCM
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Source
+from opcost.models.catalog import Runtime
 from opcost.models.export import SHIPPED, read_export
 
 SPEC = {"name": "card", "memory_gib": 95, "mem_bw_gb_s": 4000, "bf16_tflops": 148}
@@ -91,17 +94,28 @@ def test_a_slipped_unit_is_named(tmp_path, changes, message):
 def test_a_spec_needs_no_vendor_and_may_write_its_generation_with_a_dot(tmp_path):
     ada = find_gpu(spec_file(tmp_path, sm_version=8.9))
     assert (ada.sm_version, ada.vendor) == (89, "nvidia")
-    assert find_gpu(spec_file(tmp_path, name="my_mi250x")).is_other_vendor
-    assert not find_gpu(spec_file(tmp_path)).is_other_vendor
-    assert not find_gpu(spec_file(tmp_path, vendor="NVIDIA Corp.")).is_other_vendor
+    assert find_gpu(spec_file(tmp_path, name="my_mi250x")).platform is ROCM
+    assert find_gpu(spec_file(tmp_path)).platform is CUDA
+    assert find_gpu(spec_file(tmp_path, vendor="NVIDIA Corp.")).platform is CUDA
 
 
-def test_the_catalogue_corrects_its_own_stored_figures_but_not_a_users():
+def test_the_catalogue_corrects_its_own_stored_figures_but_not_a_users(root):
     outdated = gpu_from_mapping(asdict(replace(find_gpu("l4"), memory_gib=24)), "stored")
-    first_release = gpu_from_mapping(next(r for r in rows_of("gpus_first_release.csv") if r["name"] == "l4"), "stored")
-    own = replace(first_release, gpus_per_node=2)
-    assert find_gpu("l4", [outdated]).memory_gib == find_gpu("l4", [first_release]).memory_gib == 22.03
-    assert find_gpu("NVIDIA L4", [own]) == own
+    first_release = read_export(root / "tests/fixtures/export_format_1").gpus["h100_sxm"]
+    own = replace(first_release, gpus_per_node=2, builtin=False)
+    assert find_gpu("l4", [outdated]).memory_gib == 22.03
+    assert (first_release.memory_gib, find_gpu("h100", [first_release]).memory_gib) == (80, 79.2)
+    assert find_gpu("NVIDIA H100", [own]) == own
+
+
+@pytest.mark.parametrize(("sm_version", "token_budget"), [(80, 2048), (90, 8192)])
+def test_a_gpus_name_changes_no_answer(shipped, tmp_path, sm_version, token_budget):
+    answers = set()
+    for name in ("a100_lab", "lab_a100", "dgx_spark_2", "mi300_lab"):
+        spec = spec_file(tmp_path, name=name, memory_gib=80, sm_version=sm_version).rename(tmp_path / f"{name}.yaml")
+        estimate = shipped.serving("Qwen3-8B", gpu=spec, concurrency=8)
+        answers.add((estimate.inputs["token_budget"], estimate.ranges["tpot_ms"]))
+    assert [budget for budget, _ in answers] == [token_budget]
 
 
 def test_a_corrected_data_sheet_leaves_measured_times_alone():
@@ -115,6 +129,6 @@ def test_a_corrected_data_sheet_leaves_measured_times_alone():
         "n": np.full(1, 16384.0),
         "k": np.full(1, 8192.0),
     }
-    source = Source(today, "vllm")
-    entry = bank.lanes(OPS["gemm"], source, shape)[0].entries[0]
-    assert bank.predict(OPS["gemm"], source, shape).ms == bank.model(entry).predict(shape).ms
+    runtime = Runtime(today, "vllm")
+    entry = bank.lanes(OPS["gemm"], runtime, shape)[0].entries[0]
+    assert bank.predict(OPS["gemm"], runtime, shape).ms == bank.model(entry).predict(shape).ms

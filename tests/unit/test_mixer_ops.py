@@ -2,9 +2,9 @@ import pandas as pd
 import pytest
 
 from opcost import InputError
-from opcost.features.files.sheet import Sheet
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, label_groups, parse_op_table
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, label_groups, parse_op_table
+from opcost.files.sheet import Sheet
 
 
 def read(row):

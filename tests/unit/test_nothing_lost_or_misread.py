@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from opcost.architectures.loading import builtin_configs
+from opcost.architectures.builtin import builtin_configs
 from opcost.errors import plausible_names
 
 CASE = "model,gpu,concurrency,input_len,output_len"

@@ -2,12 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opcost.features.files.sheet import Sheet
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, label_groups, parse_op_table
 from opcost.features.ops import OPS
 from opcost.features.ops.attention import causal_pairs
-from opcost.features.tables import QualityReport, build_tables, measured_parts
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, label_groups, parse_op_table
+from opcost.files.op_tables.tables import QualityReport, build_tables, measured_parts
+from opcost.files.sheet import Sheet
 
 HEADS = {"num_heads": 8, "num_key_value_heads": 2, "head_dim": 64, "kv_cache_dtype": "float16"}
 MOE = {"hidden_size": 100, "inter_size": 40, "topk": 2, "num_experts": 8, "moe_dtype": "bfloat16"}

@@ -11,10 +11,10 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import KFold, cross_val_score
 
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, read_op_table
 from opcost.features.ops import OPS
-from opcost.features.tables import QualityReport, build_tables, measured_parts
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, read_op_table
+from opcost.files.op_tables.tables import QualityReport, build_tables, measured_parts
 from opcost.models import tree_fitting
 from opcost.models.estimators import ESTIMATORS
 from opcost.models.grid import filling_knots

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.features.gpus import Gpu
 from opcost.features.matrix import shape_features
 from opcost.features.ops import OPS, revisions
 from opcost.features.ops.gemm import Gemm
+from opcost.hardware.gpus import Gpu
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PINNED = FIXTURES / "op_revisions.json"

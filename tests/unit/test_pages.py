@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from opcost.cli.chart import render_chart
-from opcost.cli.labels import part_label
-from opcost.cli.page import Chart, Guide, Page, Point, Series, Table
-from opcost.cli.report import render_html
+from opcost.report.chart import render_chart
+from opcost.report.html import render_html
+from opcost.report.labels import part_label
+from opcost.report.page import Chart, Guide, Page, Point, Series, Table
 
 SIMULATE = "simulate Qwen3-8B --gpu h100 --requests 200 --slo ttft_p99_ms=400 --report r.html --request-rate"
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.estimate.cases import DeploymentCase, ServingCase, StepCase
-from opcost.estimate.training.case import TrainingCase
-from opcost.simulate.case import SimulationCase
+from opcost.serving.simulate.case import SimulationCase
+from opcost.spec.cases import DeploymentCase, ServingCase, StepCase
+from opcost.training.case import TrainingCase
 
 CASES = {
     "step": StepCase,

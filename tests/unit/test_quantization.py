@@ -1,12 +1,13 @@
 import pytest
 
 from opcost import InputError
-from opcost.architectures.loading import build_architecture, builtin_configs
-from opcost.estimate.cases import DeploymentCase
-from opcost.estimate.engine.deploy import deploy
-from opcost.estimate.engine.memory import weight_bytes
-from opcost.estimate.forward.calls import forward_calls
-from opcost.features.gpus import find_gpu
+from opcost.architectures.building import build_architecture
+from opcost.architectures.builtin import builtin_configs
+from opcost.engines.deploy import deploy
+from opcost.engines.memory import weight_bytes
+from opcost.files.gpu_specs import find_gpu
+from opcost.serving.forward.calls import forward_calls
+from opcost.spec.cases import DeploymentCase
 
 INT8 = {"type": "int", "num_bits": 8}
 FP8 = {"type": "float", "num_bits": 8}
@@ -52,9 +53,9 @@ def dtypes(architecture):
     ],
 )
 def test_a_format_has_its_size_and_its_kernel(block, weights, weight_bytes, kernel):
-    deployment = deployed(checkpoint(block))
-    assert (deployment.formats.weights, deployment.formats.weight_bytes("mlp")) == (weights, weight_bytes)
-    kernels = {call.name: dict(call.fixed).get("gemm_dtype") for call in forward_calls(deployment)}
+    placement = deployed(checkpoint(block))
+    assert (placement.formats.weights, placement.formats.weight_bytes("mlp")) == (weights, weight_bytes)
+    kernels = {call.name: dict(call.fixed).get("gemm_dtype") for call in forward_calls(placement)}
     assert (kernels["qkv"], kernels["mlp_down"], kernels["output_head"]) == (kernel, kernel, "bf16")
 
 

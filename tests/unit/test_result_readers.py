@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from opcost import InputError
-from opcost.estimate.runs import measured_columns, parse_cases, read_runs
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, read_op_table
-from opcost.kinds import KINDS
-from opcost.simulate.traces import read_trace
+from opcost.cases.kinds import KINDS
+from opcost.cases.tables import measured_columns, parse_cases, read_runs
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, read_op_table
+from opcost.serving.workloads.traces import read_trace
 
 RESULTS = Path(__file__).parents[1] / "fixtures" / "results"
 FLAGS = {"model": "Qwen3-8B", "gpu": "h100"}

@@ -7,14 +7,14 @@ import pytest
 
 import opcost
 from opcost import DoesNotFitError
-from opcost.architectures.loading import builtin_configs
-from opcost.estimate.cases import ServingCase, StepCase
-from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.engine.step_time import StepLoad, routed_tokens, step_parts, total_ms
-from opcost.estimate.steady.batch import prepare
-from opcost.estimate.step import price_phase
+from opcost.architectures.builtin import builtin_configs
 from opcost.models.export import read_export, write_export
 from opcost.predictor import open_context
+from opcost.serving.static_batch import price_phase
+from opcost.serving.steady.batch import prepare
+from opcost.serving.step.costs import EngineCosts
+from opcost.serving.step.time import StepLoad, routed_tokens, step_parts, total_ms
+from opcost.spec.cases import ServingCase, StepCase
 
 LLAMA = {"model": "meta-llama/Llama-3.1-8B", "gpu": "h100"}
 
@@ -138,7 +138,7 @@ def test_load_trades_latency_for_throughput_and_obeys_littles_law(shipped, engin
 
 
 @pytest.mark.parametrize(
-    "deployment",
+    "placement",
     [
         LLAMA,
         {"model": "Qwen3-32B", "gpu": "b200", "engine": "trtllm", "weights": "nvfp4", "tp": 2},
@@ -146,11 +146,11 @@ def test_load_trades_latency_for_throughput_and_obeys_littles_law(shipped, engin
         {"model": "Qwen3.5-35B-A3B", "gpu": "h200", "tp": 2, "ep": 2},
         {"model": "gpt-oss-120b", "gpu": "b200"},
     ],
-    ids=lambda deployment: deployment["model"],
+    ids=lambda placement: placement["model"],
 )
-def test_tabulated_curves_agree_with_pricing_each_op(context, deployment):
-    batch, rng = prepare(context, [ServingCase(**deployment)])[0], np.random.default_rng(0)
-    plain = context.deployment(StepCase(**deployment))
+def test_tabulated_curves_agree_with_pricing_each_op(context, placement):
+    batch, rng = prepare(context, [ServingCase(**placement)])[0], np.random.default_rng(0)
+    plain = context.placement(StepCase(**placement))
     for size, length in np.exp(rng.uniform([0, 4], [5.5, 9], (8, 2))).round()[:, :, None]:
         prefill = StepLoad(
             decoding=0 * size, context_len=length, prompt_tokens=np.ceil(size / 64) * length, prompt_len=length

@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
-from opcost.estimate.cases import StepCase
-from opcost.estimate.engine.costs import EngineCosts
-from opcost.estimate.engine.rules import default_scheduler
-from opcost.estimate.engine.step_table import build_step_table
-from opcost.estimate.forward.tiled_decode import tile_times
+from opcost.engines.rules import default_scheduler
 from opcost.predictor import open_context
+from opcost.serving.forward.tiled_decode import tile_times
+from opcost.serving.step.costs import EngineCosts
+from opcost.serving.step.table import build_step_table
+from opcost.spec.cases import StepCase
 
 # Weights that every token multiplies, in billions: all but the embedding table, and only the chosen experts.
 ACTIVE_BILLIONS = {"Qwen3-8B": 7.56, "Qwen3-14B": 13.98, "Llama-3.1-8B": 7.50, "Qwen3-30B-A3B": 3.03}
@@ -144,7 +144,7 @@ def test_an_unknown_version_is_told_which_tables_answer(shipped):
 
 def test_only_flash_attention_2_pads_decodes_beside_a_prompt(context):
     def tiled_ms(**flags):
-        return tile_times(context.deployment(StepCase(model="Llama-3.1-8B", **flags))).shared_ms
+        return tile_times(context.placement(StepCase(model="Llama-3.1-8B", **flags))).shared_ms
 
     # 64 rows x 32 layers x 32 heads x 128 wide x 4 FLOPs, on 108 SMs at 1.1 TFLOP/s.
     assert tiled_ms(gpu="a100") == pytest.approx(2.824e-4, rel=1e-3)
@@ -154,8 +154,8 @@ def test_only_flash_attention_2_pads_decodes_beside_a_prompt(context):
 def test_chunks_on_a_cache_match_the_rtx_4090s_measured_attention(context, root):
     rows = pd.read_csv(root / "data" / "contributed" / "rtx_4090_vllm_context_attention.csv")
     rows = rows[(rows.step > 0) & (rows.batch_size == 1)]
-    deployment = context.deployment(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
-    table = build_step_table(context.curve_cache, deployment, EngineCosts(), default_scheduler(deployment))
+    placement = context.placement(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
+    table = build_step_table(context.curve_cache, placement, EngineCosts(), default_scheduler(placement))
     predicted_ms = [table.prefill_attention_ms([chunk]) for chunk in zip(rows.isl, rows.step, strict=True)]
     errors = (predicted_ms / (32 * rows.latency_us / 1000) - 1).abs()
     assert errors.mean() < 0.15

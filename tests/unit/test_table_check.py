@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opcost.features.gpus import find_gpu
 from opcost.features.ops import OPS
+from opcost.files.gpu_specs import find_gpu
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Source, StoredTable
+from opcost.models.catalog import Runtime, StoredTable
 from opcost.models.export import SHIPPED, Export, read_export
 from opcost.models.model_files import table_model_to_bytes
 from opcost.models.ranges import Basis
@@ -22,8 +22,8 @@ SIZES = {"batch_size": 8, "kv_len": 4096, "num_heads": 32, "num_key_value_heads"
 def ask(export, dtype="fp8", gpu=H100, engine="vllm", version=""):
     shape = {"kv_cache_dtype": dtype, **{name: np.array([float(size)]) for name, size in SIZES.items()}}
     bank = OpBank(export)
-    source = Source(gpu, engine, version)
-    return bank.predict(OP, source, shape), bank.notes(OP, source, shape)
+    runtime = Runtime(gpu, engine, version)
+    return bank.predict(OP, runtime, shape), bank.notes(OP, runtime, shape)
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from opcost import InputError
-from opcost.features.files import tabular, text
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, read_op_table
-from opcost.features.tables import QualityReport, measured_parts
+from opcost.files import tabular, text
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, read_op_table
+from opcost.files.op_tables.tables import QualityReport, measured_parts
 
 CLEAN = "m,n,k,latency\n16,2048,1024,0.0125\n4096,2048,1024,1.25\n"
 ROWS = [[16, 2048, 1024, 0.0125], [4096, 2048, 1024, 1.25]]

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opcost.plan.demand import summarise_demand
-from opcost.plan.designs import Ladders, all_designs, other_settings
-from opcost.plan.request import ServingRequest
-from opcost.plan.sizing import FRESH_SEEDS
-from opcost.plan.space import survey_space
-from opcost.plan.trials import FULL, KEEPS_UP, SINGLE, Trials
+from opcost.plan.serving.demand import summarise_demand
+from opcost.plan.serving.designs import Ladders, all_designs, other_settings
+from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.sizing import FRESH_SEEDS
+from opcost.plan.serving.space import survey_space
+from opcost.plan.serving.trials import FULL, KEEPS_UP, SINGLE, Trials
 
 SLO = {"ttft_p99_ms": 700, "tpot_p95_ms": 20}
 LENGTHS = {"input_len": 2500, "input_len_std": 800, "output_len": 40, "output_len_std": 20, "prefix_len": 1000}

@@ -2,8 +2,8 @@ import pytest
 
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.training.layout import stage_layers
-from opcost.estimate.training.parameters import unrouted_parameters
+from opcost.training.layout import stage_layers
+from opcost.training.parameters import unrouted_parameters
 
 BIG = {"model": "Llama-3.1-8B", "gpu": "h100", "seq_len": 2048}
 

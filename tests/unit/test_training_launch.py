@@ -12,8 +12,8 @@ import yaml
 
 import opcost
 from opcost import InputError
-from opcost.plan.training_request import training_request
-from opcost.plan.training_stacks import stacks_to_try
+from opcost.plan.training.request import training_request
+from opcost.plan.training.stacks import stacks_to_try
 from opcost.predictor import open_context
 
 STARTERS = ("torchrun", "python", "tune", "hf")

@@ -6,14 +6,14 @@ Llama-3.1-8B has 32 layers of width 4,096, 8 KV heads of 128, an MLP of 14,336 a
 import pytest
 
 from opcost.architectures.loading import load_architecture
-from opcost.estimate.training import traffic
-from opcost.estimate.training.adapters import trainable_parameters
-from opcost.estimate.training.case import TrainingCase
-from opcost.estimate.training.layout import micro_batches_in_flight, stage_contents
-from opcost.estimate.training.memory import footprints
-from opcost.estimate.training.parameters import StateBytes, stage_groups, trained_state
-from opcost.estimate.training.setup import set_up
-from opcost.features.gpus import find_gpu
+from opcost.files.gpu_specs import find_gpu
+from opcost.training import traffic
+from opcost.training.adapters import trainable_parameters
+from opcost.training.case import TrainingCase
+from opcost.training.layout import micro_batches_in_flight, stage_contents
+from opcost.training.memory import footprints
+from opcost.training.parameters import StateBytes, stage_groups, trained_state
+from opcost.training.setup import set_up
 
 LLAMA = 8_030_261_248
 LLAMA_LAYERS = 32 * 218_112_000

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
-from opcost.estimate.training.stacks import STACKS
+from opcost.training.stacks import STACKS
 
 MEGATRON = {"gpus": 16, "seq_len": 4096, "global_batch": 32, "stack": "megatron", "tokens": 1e10}
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opcost.features.gpus import find_gpu
-from opcost.features.op_rows import TableDefaults, label_groups, read_op_table
 from opcost.features.ops import OPS
+from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables.rows import TableDefaults, label_groups, read_op_table
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Source
+from opcost.models.catalog import Runtime
 from opcost.models.export import SHIPPED, read_export
 from opcost.models.ranges import Basis
 from opcost.models.transfer import traits_of
@@ -26,7 +26,7 @@ def bank():
 def gemm(bank, gpu, m, n=8192, k=8192):
     numbers = {"m": m, "n": n, "k": k}
     shape = {"gemm_dtype": "bf16", "launch": "graph", **{name: np.array([float(x)]) for name, x in numbers.items()}}
-    return bank.predict(GEMM, Source(find_gpu(gpu), "vllm"), shape)
+    return bank.predict(GEMM, Runtime(find_gpu(gpu), "vllm"), shape)
 
 
 @pytest.mark.parametrize(("gpu", "file"), [("rtx_4090", "rtx_4090_vllm_gemm.csv"), ("h20", "h20_gemm.csv")])
@@ -34,7 +34,7 @@ def test_a_gpu_that_is_left_out_entirely_is_predicted_from_the_others(bank, root
     rows = read_op_table(root / "data" / "contributed" / file, TableDefaults()).parts[0].rows
     ((_, shape),) = label_groups(GEMM, rows)
     others = leaving_out(bank.export, "gemm", gpu)
-    answer = OpBank(others).predict(GEMM, Source(find_gpu(gpu), rows.engine.iloc[0]), shape)
+    answer = OpBank(others).predict(GEMM, Runtime(find_gpu(gpu), rows.engine.iloc[0]), shape)
     ratio = answer.ms / rows.latency_ms.to_numpy()
     assert gpu not in {entry.gpu for entry in others.entries}
     assert others.sections["transfer"]["gemm"] != bank.export.sections["transfer"]["gemm"]

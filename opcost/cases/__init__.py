@@ -1,0 +1,1 @@
+"""Many cases at once: tables in, the same rows with their answers out."""

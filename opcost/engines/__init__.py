@@ -1,0 +1,1 @@
+"""What each engine starts with, holds in memory, and refuses."""

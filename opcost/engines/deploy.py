@@ -1,0 +1,91 @@
+"""Place a model on GPUs under an engine, and settle what the question leaves open."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opcost.architectures.layers import Architecture
+from opcost.architectures.matrices import Module
+from opcost.architectures.weight_formats import ALL_BF16, Mix
+from opcost.engines.interface import Engine
+from opcost.engines.placement import FOUR_BIT, Formats, Layout, Placement, check_layout
+from opcost.engines.rules import ENGINE_RULES
+from opcost.features.dtypes import DTYPES
+from opcost.features.engine_names import NEWEST, engine_name, release
+from opcost.hardware.gpus import Gpu
+from opcost.models.catalog import Runtime
+from opcost.spec.cases import CACHE_DTYPES, WEIGHT_DTYPES, DeploymentCase, ScheduledCase, checked_dtype
+
+_MIXER_MODULES: tuple[Module, ...] = ("attention", "attention_output", "recurrent")
+
+
+def _module_formats(architecture: Architecture, weights: str, notes: list[str]) -> dict[Module, Mix]:
+    """The checkpoint's own, or for another dtype what a checkpoint in that dtype usually has."""
+    if weights == architecture.quantization.weights:
+        return dict(architecture.quantization.modules)
+    if architecture.experts and weights in FOUR_BIT:
+        notes.append(f"attention weights stay in bf16, as in most {weights} checkpoints of MoE models.")
+        return dict.fromkeys(_MIXER_MODULES, ALL_BF16)
+    return {}
+
+
+def _format_notes(formats: Formats, gpu: Gpu) -> list[str]:
+    stored = [each for mix in formats.modules.values() for each, _ in mix]
+    notes = []
+    others = sorted({each.dtype for each in stored} - {"bf16", formats.weights})
+    if others:
+        notes.append(f"the checkpoint mixes formats: {formats.weights} for most weights, and {' and '.join(others)}.")
+    for dtype in (formats.weights, *others):
+        pipe = DTYPES[dtype].pipe
+        if any(each.weight_only for each in stored if each.dtype == dtype):
+            notes.append(f"the checkpoint's {dtype} is weight-only, so it runs in bf16 arithmetic.")
+        elif not gpu.supports(pipe):
+            notes.append(f"{gpu.name} has no {pipe} unit: {dtype} runs weight-only, in bf16 arithmetic.")
+    return notes
+
+
+def _choose_formats(
+    architecture: Architecture, gpu: Gpu, engine: Engine, case: DeploymentCase, notes: list[str]
+) -> Formats:
+    checkpoint = architecture.quantization
+    weights = checked_dtype("weights", case.weights or checkpoint.weights, (*WEIGHT_DTYPES, "int8_wo"))
+    kv_cache = case.kv_cache or checkpoint.kv_cache
+    if kv_cache is None:
+        kv_cache = engine.default_cache_dtype(architecture, gpu)
+        if kv_cache != "bf16":
+            notes.append(f"{engine.title} keeps this model's KV cache in {kv_cache} here. Choose with --kv-cache.")
+    formats = Formats(
+        weights=weights,
+        kv_cache=checked_dtype("kv_cache", kv_cache, CACHE_DTYPES),
+        modules=_module_formats(architecture, weights, notes),
+    )
+    notes += _format_notes(formats, gpu)
+    return formats
+
+
+def _version_notes(engine: Engine, version: str) -> list[str]:
+    if not version:
+        return []
+    if release(version) == NEWEST:
+        return [f"'{version}' is not a release number: used the defaults of {engine.title} {engine.assumed_version}."]
+    if release(version).release[:2] > release(engine.newest_version).release[:2]:
+        return [f"{engine.title} {version} is newer than any known: used the defaults of {engine.newest_version}."]
+    return []
+
+
+def deploy(architecture: Architecture, gpu: Gpu, case: DeploymentCase) -> Placement:
+    """Check a layout, then take each format from the user, else the checkpoint, else the engine."""
+    layout = Layout(case.tp, case.pp, case.ep, case.attention_dp)
+    check_layout(architecture, layout)
+    version = (case.engine_version or "").strip().lower()
+    if release(version) != NEWEST:
+        version = version.removeprefix("v")
+    runtime = Runtime(gpu, engine_name(case.engine), version)
+    engine = ENGINE_RULES[runtime.engine]
+    notes = [*architecture.assumptions, *_version_notes(engine, version)]
+    formats = _choose_formats(architecture, gpu, engine, case, notes)
+    if layout.pp > 1 or layout.attention_dp > 1:
+        notes.append("no body of measured runs validates pipeline or attention-data parallelism.")
+    chunked_prefill = case.chunked_prefill if isinstance(case, ScheduledCase) else None
+    placement = Placement(architecture, runtime, layout, formats, chunked_prefill=chunked_prefill)
+    return replace(placement, notes=(*notes, *engine.cache_notes(placement)))

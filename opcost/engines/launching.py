@@ -1,0 +1,121 @@
+"""What every engine states about starting it: the commands for its workers and router."""
+
+from __future__ import annotations
+
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from opcost.engines.interface import Given, Role, SchedulerRules
+from opcost.engines.placement import Placement
+from opcost.engines.rules import default_scheduler, engine_of
+
+# A flag with the value None or False is left out; one with True stands alone.
+Flags = Mapping[str, object]
+
+FRONT_PORT = 8000
+# An EAGLE drafter is a checkpoint of its own, which only the user can name.
+DRAFTER_PLACEHOLDER = "YOUR_EAGLE3_CHECKPOINT"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a worker is run. The budget and the cap are one attention group's; None leaves a default alone."""
+
+    placement: Placement
+    role: Role = "replica"
+    token_budget: int
+    max_seqs: int
+    memory_fraction: float | None = None
+    prefix_cache: bool | None = None
+    draft_method: str | None = None
+    draft_tokens: int | None = None
+
+    @property
+    def rules(self) -> SchedulerRules:
+        """As they were priced."""
+        given = Given(
+            token_budget=self.token_budget, max_seqs=self.max_seqs, role=self.role, draft_method=self.draft_method
+        )
+        rules = default_scheduler(self.placement, given)
+        return replace(rules, memory_fraction=self.memory_fraction or rules.memory_fraction)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address:
+    host: str
+    port: int
+    # For the cache's transfer between separate workers.
+    side_port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A shell command, and by name the files that it reads."""
+
+    command: str
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
+class Launcher(ABC):
+    # The formats that the engine can make from a 16-bit checkpoint as it loads.
+    quantizes_to: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch: ...
+
+    @abstractmethod
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
+        """What listens on the front port. With `prefillers`, the replicas only decode."""
+
+    def least_token_budget(self, placement: Placement) -> int:
+        """The smallest that the engine surely starts with."""
+        return 1
+
+    def notes(self, settings: Settings) -> list[str]:
+        """What the user must still do for the worker to be the one that was planned."""
+        if nodes_of(settings.placement) > 1:
+            return ["a worker spans nodes: run its command on each of them, with NODE_RANK counting from 0."]
+        return []
+
+    def quantization(self, placement: Placement) -> str | None:
+        """The format to ask the engine for, where the checkpoint is in 16 bits and the plan is not."""
+        weights = placement.formats.weights
+        is_made = placement.architecture.quantization.weights == "bf16" and weights in self.quantizes_to
+        return weights if is_made else None
+
+    def needs_other_checkpoint(self, placement: Placement) -> bool:
+        differs = placement.formats.weights != placement.architecture.quantization.weights
+        return differs and not self.quantization(placement)
+
+
+def flag_words(flags: Flags) -> str:
+    words = []
+    for flag, value in flags.items():
+        if value is True:
+            words.append(flag)
+        elif value:
+            words += [flag, str(value)]
+    return shlex.join(words)
+
+
+def checkpoint(placement: Placement) -> str:
+    return shlex.quote(placement.architecture.repository)
+
+
+def cache_dtype(placement: Placement, names: Mapping[str, str]) -> str | None:
+    """The cache's dtype under the engine's name for it, unless it is 16 bits and would be so anyway."""
+    architecture = placement.architecture
+    default = engine_of(placement).default_cache_dtype(architecture, placement.gpu)
+    planned = placement.formats.kv_cache
+    return None if planned == (architecture.quantization.kv_cache or default) == "bf16" else names.get(planned)
+
+
+def nodes_of(placement: Placement) -> int:
+    return -(-placement.layout.gpus // int(placement.gpu.gpus_per_node))

@@ -1,0 +1,80 @@
+"""What an engine refuses to start. Estimates, simulations, plans and all their advice ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opcost.architectures.matrices import Module, share
+from opcost.architectures.weight_formats import WeightFormat
+from opcost.engines.interface import Role
+from opcost.engines.placement import Layout, Placement
+from opcost.engines.rules import engine_of
+
+
+def _missing_kernels(placement: Placement) -> str | None:
+    engine = engine_of(placement)
+    gpu = placement.gpu
+    if not gpu.sm_version:
+        return None
+    formats = placement.formats
+    dtypes = (formats.weights, *(stored.dtype for mix in formats.modules.values() for stored, _ in mix))
+    missing = next((dtype for dtype in dtypes if not engine.has_kernels(placement, dtype)), None)
+    return missing and f"has no {missing} kernels for {gpu.name}"
+
+
+def _shards(placement: Placement) -> Iterator[tuple[Module, int, int]]:
+    """Each matrix whose inputs are divided among GPUs: its module, all its inputs, and one GPU's."""
+    architecture = placement.architecture
+    layout = placement.layout
+    for layer, _ in architecture.layers if layout.tp > 1 else ():
+        pairs = zip(layer.linears(architecture.hidden), layer.linears(architecture.hidden, layout.tp), strict=True)
+        for whole, shard in pairs:
+            if whole.module and shard.inputs < whole.inputs:
+                yield whole.module, whole.inputs, shard.inputs
+    if architecture.experts and layout.expert_tp > 1:
+        width = architecture.experts.expert.width
+        yield "experts", width, share(width, layout.expert_tp)
+
+
+def _cut_groups(placement: Placement) -> Iterator[tuple[Module, int, int, WeightFormat]]:
+    for module, inputs, shard_inputs in _shards(placement):
+        for stored, _ in placement.formats.mix(module):
+            if shard_inputs % stored.group:
+                yield module, inputs, shard_inputs, stored
+
+
+def cuts_a_group(placement: Placement) -> bool:
+    """Whether a GPU's shard ends among weights that share a scale. An engine that takes it runs other kernels."""
+    return any(_cut_groups(placement))
+
+
+def _refused_cut(placement: Placement) -> str | None:
+    engine = engine_of(placement)
+    for module, inputs, shard_inputs, stored in _cut_groups(placement):
+        if module != "experts" or shard_inputs % engine.expert_group(placement, stored):
+            return (
+                f"cannot split the {stored.dtype} {module.replace('_', ' ')} of width {inputs:,} into shards of"
+                f" {shard_inputs:,}, since each {stored.group} weights share a scale"
+            )
+    return None
+
+
+def obstacle(placement: Placement, role: Role = "replica", draft_method: str | None = None) -> str | None:
+    """Why the engine would not start this worker, as the rest of a sentence that begins with the engine's name."""
+    if draft_method == "mtp" and not placement.architecture.has_mtp:
+        return f"finds no MTP layers in {placement.architecture.name}, which can speculate with eagle or ngram"
+    if draft_method and placement.layout.pp > 1:
+        return "does not speculate in a pipeline"
+    engine = engine_of(placement)
+    return (
+        engine.model_obstacle(placement)
+        or _missing_kernels(placement)
+        or engine.layout_obstacle(placement.layout, role, draft_method)
+        or _refused_cut(placement)
+    )
+
+
+def can_hand_over(prefill: Layout, decode: Layout) -> bool:
+    """A cache's heads are regrouped on the way only where one `tp` divides the other."""
+    fewer, more = sorted((prefill.tp, decode.tp))
+    return more % fewer == 0

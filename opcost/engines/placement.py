@@ -1,0 +1,132 @@
+"""A model placed on GPUs: its layout, and the number format of each part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from opcost.architectures.attention import Attention, CompressedAttention
+from opcost.architectures.layers import Architecture, Mixer
+from opcost.architectures.matrices import Module, share
+from opcost.architectures.recurrent import GatedDeltaNet
+from opcost.architectures.weight_formats import ALL_BF16, Mix, WeightFormat, usual_format
+from opcost.errors import InputError
+from opcost.features.dtypes import DTYPES
+from opcost.hardware.gpus import Gpu
+from opcost.models.catalog import Runtime
+from opcost.spec.cases import check_count
+
+MAX_WAYS = 4096
+FOUR_BIT = ("nvfp4", "mxfp4", "int4")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    attention_dp: int = 1
+
+    @property
+    def stage_gpus(self) -> int:
+        return self.tp * self.attention_dp
+
+    @property
+    def gpus(self) -> int:
+        return self.stage_gpus * self.pp
+
+    @property
+    def expert_tp(self) -> int:
+        return self.stage_gpus // self.ep
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Formats:
+    """How weights and cache are stored. A module that `modules` leaves out has `weights`, but for the output head."""
+
+    weights: str = "bf16"
+    kv_cache: str = "bf16"
+    modules: Mapping[Module, Mix] = field(default_factory=dict, hash=False)
+
+    @property
+    def cache_element_bytes(self) -> float:
+        return DTYPES[self.kv_cache].weight_bytes
+
+    def mix(self, module: Module | None) -> Mix:
+        if module is not None and module in self.modules:
+            return self.modules[module]
+        if module is None or module == "output_head":
+            return ALL_BF16
+        return ((usual_format(self.weights), 1.0),)
+
+    def weight_bytes(self, module: Module | None) -> float:
+        return sum(stored.weight_bytes * part for stored, part in self.mix(module))
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    architecture: Architecture
+    runtime: Runtime
+    layout: Layout
+    formats: Formats
+    notes: tuple[str, ...] = ()
+    # None leaves it to the engine.
+    chunked_prefill: bool | None = None
+    # What an engine's start-up log showed beyond our own figure for the cache pool.
+    pool_correction_bytes: float = 0
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.runtime.gpu
+
+    @property
+    def stage_share(self) -> float:
+        """The share of layers on the fullest pipeline stage."""
+        layers = self.architecture.layer_count
+        return share(layers, self.layout.pp) / layers
+
+    def kernel_dtype(self, stored: WeightFormat) -> str:
+        """Without quantized activations and a unit for them, a kernel widens the weights to bf16 as it reads them."""
+        if self.gpu.supports(DTYPES[stored.dtype].pipe) and not stored.weight_only:
+            return stored.dtype
+        return "int4" if stored.dtype in FOUR_BIT else "int8_wo"
+
+
+def _check_mixer(mixer: Mixer, tp: int) -> None:
+    if mixer.heads % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.heads} attention heads.")
+    if isinstance(mixer, Attention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.kv_heads} KV heads, or be a multiple.")
+    if isinstance(mixer, GatedDeltaNet) and mixer.key_heads % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.key_heads} linear-attention key heads.")
+    if isinstance(mixer, CompressedAttention) and mixer.output_groups % tp:
+        raise InputError(f"tp is {tp}; it must divide the model's {mixer.output_groups} groups of attention heads.")
+
+
+def check_tensor_parallel(architecture: Architecture, tp: int) -> None:
+    for mixer, _ in architecture.mixers:
+        _check_mixer(mixer, tp)
+
+
+def check_pipeline(architecture: Architecture, pp: int) -> None:
+    if pp > architecture.layer_count:
+        raise InputError(f"pp is {pp}; the model has only {architecture.layer_count} layers.")
+
+
+def check_layout(architecture: Architecture, layout: Layout) -> None:
+    for name in ("tp", "pp", "ep", "attention_dp"):
+        check_count(name, getattr(layout, name), MAX_WAYS)
+    check_tensor_parallel(architecture, layout.tp)
+    check_pipeline(architecture, layout.pp)
+    experts = architecture.experts
+    if layout.ep > 1 and experts is None:
+        raise InputError(f"ep is {layout.ep}, but {architecture.name} has no experts, so it must be 1.")
+    if layout.stage_gpus % layout.ep:
+        raise InputError(f"ep is {layout.ep}; it must divide tp x attention_dp = {layout.stage_gpus}.")
+    if experts and experts.count % layout.ep:
+        raise InputError(f"ep is {layout.ep}; it must divide the model's {experts.count} experts.")
+
+
+def check_length(architecture: Architecture, name: str, tokens: int) -> None:
+    if tokens > architecture.max_positions:
+        raise InputError(f"{name} is {tokens:,} tokens; the model's limit is {architecture.max_positions:,}.")

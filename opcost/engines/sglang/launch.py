@@ -1,0 +1,106 @@
+"""Starting SGLang. The flags are from its `srt/server_args.py`, and the router's from sglang-router 0.3.2."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opcost.architectures.recurrent import GatedDeltaNet
+from opcost.engines.launching import (
+    DRAFTER_PLACEHOLDER,
+    FRONT_PORT,
+    Address,
+    Flags,
+    Launch,
+    Launcher,
+    Settings,
+    cache_dtype,
+    checkpoint,
+    flag_words,
+    nodes_of,
+)
+from opcost.engines.placement import Placement
+from opcost.engines.rules import engine_of
+from opcost.engines.sglang.rules import fraction_scale
+
+_ALGORITHMS = {"eagle": "EAGLE3", "mtp": "NEXTN", "ngram": "NGRAM"}
+_RENDEZVOUS_PORT = 20000
+# Beside the chunk size, this limits a step's prompt tokens.
+_DEFAULT_PREFILL_TOKENS = 16384
+
+
+def _attention_groups(placement: Placement) -> Flags:
+    groups = placement.layout.attention_dp
+    if groups == 1:
+        return {}
+    if engine_of(placement).is_before(placement, "1.0"):
+        return {"--dp-size": groups, "--enable-dp-attention": True}
+    return {"--attn-dp-size": groups}
+
+
+def _attention_backend(placement: Placement) -> str | None:
+    """The one whose kernels the tables measure, where it was not yet the default."""
+    is_blackwell_hybrid = placement.gpu.sm_version // 10 == 10 and placement.architecture.has_mixer(GatedDeltaNet)
+    return "trtllm_mha" if is_blackwell_hybrid and engine_of(placement).is_before(placement, "0.5.14") else None
+
+
+def _speculation(settings: Settings) -> Flags:
+    """One chain of drafts. SGLang counts the target's own token among those that it verifies."""
+    if not settings.draft_method or not settings.draft_tokens:
+        return {}
+    has_model = settings.draft_method != "ngram"
+    return {
+        "--speculative-algorithm": _ALGORITHMS[settings.draft_method],
+        "--speculative-draft-model-path": settings.draft_method == "eagle" and DRAFTER_PLACEHOLDER,
+        "--speculative-num-steps": has_model and settings.draft_tokens,
+        "--speculative-eagle-topk": has_model and 1,
+        "--speculative-ngram-max-bfs-breadth": not has_model and 1,
+        "--speculative-num-draft-tokens": settings.draft_tokens + 1,
+    }
+
+
+class SglangLauncher(Launcher):
+    quantizes_to = ("fp8",)
+
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
+        """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""
+        placement = settings.placement
+        layout = placement.layout
+        rules = settings.rules
+        # The cache was priced under the whole context's factor, which a shorter one may not get.
+        fraction = rules.memory_fraction * fraction_scale(placement, placement.architecture.max_positions)
+        needs_second_limit = settings.token_budget > _DEFAULT_PREFILL_TOKENS or not rules.chunks_prompts
+        flags = {
+            "--tp-size": layout.stage_gpus,
+            "--pp-size": layout.pp > 1 and layout.pp,
+            "--ep-size": layout.ep > 1 and layout.ep,
+            **_attention_groups(placement),
+            "--max-running-requests": settings.max_seqs * layout.attention_dp,
+            "--chunked-prefill-size": settings.token_budget * layout.attention_dp if rules.chunks_prompts else -1,
+            "--max-prefill-tokens": needs_second_limit and settings.token_budget,
+            "--context-length": context_len,
+            "--mem-fraction-static": round(fraction / fraction_scale(placement, context_len), 4),
+            "--quantization": self.quantization(placement),
+            "--kv-cache-dtype": cache_dtype(placement, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
+            "--attention-backend": _attention_backend(placement),
+            "--disable-radix-cache": settings.prefix_cache is False,
+            **_speculation(settings),
+            "--host": address.host != "localhost" and address.host,
+            "--port": address.port,
+            "--disaggregation-bootstrap-port": settings.role == "prefill" and address.side_port,
+            "--disaggregation-mode": settings.role != "replica" and settings.role,
+        }
+        command = f"python -m sglang.launch_server --model-path {checkpoint(placement)} {flag_words(flags)}"
+        if nodes_of(placement) > 1:
+            command += f" --nnodes {nodes_of(placement)} --dist-init-addr {address.host}:{_RENDEZVOUS_PORT}"
+            command += " --node-rank $NODE_RANK"
+        return Launch(command)
+
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch:
+        words = [f"python -m sglang_router.launch_router --port {FRONT_PORT} --policy power_of_two"]
+        if prefillers:
+            words.append("--pd-disaggregation")
+            words += [f"--prefill {each.url} {each.side_port}" for each in prefillers]
+            words += [f"--decode {each.url}" for each in replicas]
+        else:
+            words += ["--worker-urls", *(each.url for each in replicas)]
+        return Launch(" ".join(words))

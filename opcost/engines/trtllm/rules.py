@@ -1,0 +1,89 @@
+"""TensorRT-LLM's defaults, and how it accounts for memory: the cache gets a fraction of what is left free."""
+
+from __future__ import annotations
+
+from math import inf
+
+import numpy as np
+
+from opcost.architectures.cache_use import CacheFormat
+from opcost.engines.interface import (
+    Engine,
+    Given,
+    MemoryLimits,
+    Pools,
+    Role,
+    SchedulerRules,
+    free_bytes,
+    single_pool,
+    sizes_up_to,
+    stage_use,
+)
+from opcost.engines.placement import Layout, Placement
+from opcost.engines.weights import Tiles
+from opcost.features.ops.declaration import Floats
+from opcost.hardware.platforms import CUDA
+
+# With `cuda_graph_config.enable_padding`, which NVIDIA's recipes and our launch commands set.
+_GRAPH_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 2049, 64))
+# The first and last SM versions with kernels for each format. Hopper runs MXFP4 experts weight-only.
+_SM_VERSIONS = {
+    "bf16": (80, inf),
+    "fp8": (89, inf),
+    "fp8_block": (90, 103),
+    "nvfp4": (100, inf),
+    "mxfp4": (90, inf),
+    "int4": (80, 103),
+}
+
+
+class Trtllm(Engine):
+    title = "TensorRT-LLM"
+    assumed_version = "1.3"
+    newest_version = "1.3"
+
+    def model_obstacle(self, placement: Placement) -> str | None:
+        gpu = placement.gpu
+        return f"runs only on NVIDIA GPUs, and {gpu.name} is not one" if gpu.platform is not CUDA else None
+
+    def has_kernels(self, placement: Placement, dtype: str) -> bool:
+        first, last = _SM_VERSIONS.get(dtype, (inf, inf))
+        return first <= placement.gpu.sm_version <= last
+
+    def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
+        return "gives each attention group a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
+
+    def scheduler(self, placement: Placement, given: Given) -> SchedulerRules:
+        max_seqs = given.max_seqs or 2048
+        return SchedulerRules(
+            token_budget=given.token_budget or 8192,
+            max_seqs=max_seqs,
+            memory_fraction=0.90,
+            block_tokens=32,
+            policy="reserve",
+            graph_sizes=(*sizes_up_to(max_seqs - 1, _GRAPH_SIZES), max_seqs),
+            prefix_cache=not placement.architecture.is_recurrent,
+            chunks_prompts=False,
+            overlaps_host=given.draft_method != "ngram",
+        )
+
+    def expert_tiles(self, placement: Placement) -> Tiles:
+        return Tiles(hidden=128, width=128)
+
+    def cache_pool_bytes(
+        self, placement: Placement, limits: MemoryLimits, weights: float, activations: Floats
+    ) -> Floats:
+        free = free_bytes(placement, weights, activations)
+        return np.minimum(limits.memory_fraction * free, free)
+
+    def pools(self, placement: Placement, limits: MemoryLimits, pool_bytes: Floats, lengths: Floats) -> Pools:
+        use = stage_use(placement, CacheFormat(placement.formats.cache_element_bytes, narrow_state=True))
+        return single_pool(use, pool_bytes, use.full_bytes_per_token + use.window_bytes_per_token)
+
+    def cache_notes(self, placement: Placement) -> list[str]:
+        if placement.architecture.cache(CacheFormat(2)).windows:
+            return [
+                "assumed that window layers keep only their window. TensorRT-LLM's first cache manager keeps every"
+                " token unless kv_cache_config.max_attention_window lists the windows."
+            ]
+        return []

@@ -1,0 +1,85 @@
+"""Starting vLLM. The flags are from its `engine/arg_utils.py`, and the router's from vllm-router 0.1.17."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+
+from opcost.engines.launching import (
+    DRAFTER_PLACEHOLDER,
+    FRONT_PORT,
+    Address,
+    Launch,
+    Launcher,
+    Settings,
+    cache_dtype,
+    checkpoint,
+    flag_words,
+    nodes_of,
+)
+from opcost.engines.placement import Placement
+
+_TRANSFER_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_ROOMY_BUDGET = 8192
+_DRAFTERS = {
+    "eagle": {"method": "eagle3", "model": DRAFTER_PLACEHOLDER},
+    "mtp": {"method": "mtp"},
+    "ngram": {"method": "ngram"},
+}
+
+
+def _json(config: Mapping[str, object]) -> str:
+    return json.dumps(config, separators=(",", ":"))
+
+
+class VllmLauncher(Launcher):
+    quantizes_to = ("fp8",)
+
+    def least_token_budget(self, placement: Placement) -> int:
+        """A step must hold a whole cache block, which a recurrent state makes thousands of tokens long, or an image."""
+        architecture = placement.architecture
+        return _ROOMY_BUDGET if architecture.is_recurrent or architecture.vision else 1
+
+    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
+        placement = settings.placement
+        layout = placement.layout
+        flags: dict[str, object] = {
+            "--tensor-parallel-size": layout.tp,
+            "--pipeline-parallel-size": layout.pp > 1 and layout.pp,
+            "--data-parallel-size": layout.attention_dp > 1 and layout.attention_dp,
+            "--enable-expert-parallel": layout.ep > 1,
+            "--max-num-seqs": settings.max_seqs,
+            "--max-num-batched-tokens": settings.token_budget,
+            "--no-enable-chunked-prefill": placement.chunked_prefill is False,
+            "--max-model-len": context_len,
+            # From 0.34 the default is all memory that is free, and any fraction would cost cache.
+            "--gpu-memory-utilization": settings.memory_fraction,
+            "--quantization": self.quantization(placement),
+            "--kv-cache-dtype": cache_dtype(placement, {"fp8": "fp8", "bf16": "bfloat16"}),
+            "--enable-prefix-caching": settings.prefix_cache is True,
+            "--no-enable-prefix-caching": settings.prefix_cache is False,
+            "--port": address.port,
+        }
+        if settings.draft_method:
+            drafter = {**_DRAFTERS[settings.draft_method], "num_speculative_tokens": settings.draft_tokens}
+            flags["--speculative-config"] = _json(drafter)
+        environment = ""
+        if settings.role != "replica":
+            role = _TRANSFER_ROLES[settings.role]
+            flags["--kv-transfer-config"] = _json({"kv_connector": "NixlConnector", "kv_role": role})
+            environment = f"VLLM_NIXL_SIDE_CHANNEL_HOST={address.host} VLLM_NIXL_SIDE_CHANNEL_PORT={address.side_port} "
+        command = f"{environment}vllm serve {checkpoint(placement)} {flag_words(flags)}"
+        if nodes_of(placement) > 1:
+            command += f" --nnodes {nodes_of(placement)} --master-addr {address.host} --node-rank $NODE_RANK"
+            command += " $([ $NODE_RANK = 0 ] || echo --headless)"
+        return Launch(command)
+
+    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch:
+        words = [f"vllm-router --port {FRONT_PORT} --policy power_of_two"]
+        if prefillers:
+            words.append("--vllm-pd-disaggregation")
+            words += [f"--prefill {each.url}" for each in prefillers]
+            words += [f"--decode {each.url}" for each in replicas]
+        else:
+            words += ["--worker-urls", *(each.url for each in replicas)]
+        return Launch(" ".join(words))

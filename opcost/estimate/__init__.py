@@ -1,1 +1,0 @@
-"""Layers to ops to time and memory."""

@@ -1,1 +1,0 @@
-"""What one engine step costs and holds."""

@@ -1,0 +1,1 @@
+"""Benchmark tables of single ops, from their files to clean rows."""

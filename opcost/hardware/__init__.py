@@ -1,0 +1,1 @@
+"""GPUs, and the platforms that drive them."""

@@ -1,0 +1,125 @@
+"""A GPU's data-sheet figures."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+
+from opcost.errors import InputError, unknown_name
+from opcost.hardware.platforms import Platform, platform_of
+
+_MAY_BE_ZERO = ("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz")
+_COMMENT_KEYS = ("notes", "device_strings", "aliases", "description")
+_MEMORY_TYPES = ("hbm2", "hbm2e", "hbm3", "hbm3e", "hbm4", "gddr6", "gddr6x", "gddr7", "lpddr5x", "ddr4", "ddr5")
+_VENDOR_SPELLINGS = {
+    "amd": r"amd|radeon|instinct|(?<![a-z])mi[-_ ]?\d{3}",
+    "intel": r"intel|gaudi|(?<![a-z])(arc|b60)(?![a-z0-9])",
+    "nvidia": r"nvidia|geforce|rtx",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Gpu:
+    """One GPU model. A rate of 0 means no such unit; link speeds are per GPU and direction."""
+
+    name: str
+    memory_gib: float
+    mem_bw_gb_s: float
+    bf16_tflops: float
+    fp8_tflops: float = 0
+    fp4_tflops: float = 0
+    int8_tops: float = 0
+    sm_count: float = 100
+    l2_mb: float = 50
+    sm_version: float = 0
+    intra_node_gb_s: float = 32
+    inter_node_gb_s: float = 25
+    gpus_per_node: float = 8
+    vendor: str = ""  # in lower case; blank if unknown
+    power_w: float = 0  # the board's limit; 0 if unknown
+    clock_mhz: float = 0  # the boost clock; 0 if unknown
+    memory_type: str = ""
+    inline_ecc: bool = False  # whether check bits take a share of the memory's bandwidth
+    builtin: bool = False  # whether the figures were the catalogue's, and so follow its corrections
+
+    @property
+    def platform(self) -> Platform:
+        return platform_of(self.vendor)
+
+    @property
+    def memory_bytes(self) -> float:
+        return self.memory_gib * 2**30
+
+    @property
+    def l2_bytes(self) -> float:
+        return self.l2_mb * 2**20
+
+    @property
+    def bytes_per_ms(self) -> float:
+        return self.mem_bw_gb_s * 1e6
+
+    def supports(self, pipe: str) -> bool:
+        return self._tflops(pipe) > 0
+
+    def flops_per_ms(self, pipe: str) -> float:
+        """Peak rate. Without the unit, values are widened and run on the bf16 one."""
+        return (self._tflops(pipe) or self.bf16_tflops) * 1e9
+
+    def link_bytes_per_ms(self, span_gpus: float) -> float:
+        """Speed of the slowest link among `span_gpus` consecutive GPUs."""
+        crosses_nodes = span_gpus > self.gpus_per_node
+        return 1e6 * (min(self.inter_node_gb_s, self.intra_node_gb_s) if crosses_nodes else self.intra_node_gb_s)
+
+    def _tflops(self, pipe: str) -> float:
+        return {"bf16": self.bf16_tflops, "fp8": self.fp8_tflops, "fp4": self.fp4_tflops, "int8": self.int8_tops}[pipe]
+
+
+def gpu_from_mapping(spec: Mapping[str, object], origin: str) -> Gpu:
+    """Validate a spec. `origin` starts every error message."""
+    defaults = {field.name: field.default for field in fields(Gpu)}
+    given = {re.sub(r"[\s-]+", "_", str(key).strip().lower()): value for key, value in spec.items()}
+    given = {key: value for key, value in given.items() if value not in (None, "") and key not in _COMMENT_KEYS}
+    if unknown := sorted(given.keys() - defaults.keys()):
+        raise InputError(f"{origin}: {unknown_name('key', unknown[0], defaults)}")
+    if missing := [key for key, default in defaults.items() if default is MISSING and key not in given]:
+        raise InputError(f"{origin}: the GPU spec lacks {', '.join(missing)}.")
+    name = str(given.pop("name")).strip()
+    vendor = unicodedata.normalize("NFKC", str(given.pop("vendor", ""))).strip(" .").lower()
+    memory_type = str(given.pop("memory_type", "")).strip().lower()
+    if memory_type and memory_type not in _MEMORY_TYPES:
+        raise InputError(f"{origin}: {unknown_name('memory_type', memory_type, _MEMORY_TYPES)}")
+    inline_ecc = _flag("inline_ecc", given.pop("inline_ecc", False), origin)
+    builtin = _flag("builtin", given.pop("builtin", False), origin)
+    figures = {key: _figure(key, value, origin) for key, value in given.items()}
+    return Gpu(
+        name=name,
+        vendor=vendor_in(vendor) or vendor or ("nvidia" if figures.get("sm_version") else ""),
+        memory_type=memory_type,
+        inline_ecc=inline_ecc,
+        builtin=builtin,
+        **figures,
+    )
+
+
+def _figure(key: str, value: object, origin: str) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number) or number < 0 or (number == 0 and key not in _MAY_BE_ZERO):
+        raise InputError(f"{origin}: {key} must be a positive number, not '{value}'.")
+    return number
+
+
+def _flag(key: str, value: object, origin: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "false"):
+        raise InputError(f"{origin}: {key} must be true or false, not '{value}'.")
+    return text == "true"
+
+
+def vendor_in(text: str) -> str:
+    return next((vendor for vendor, pattern in _VENDOR_SPELLINGS.items() if re.search(pattern, text.lower())), "")

@@ -1,0 +1,25 @@
+"""The software that drives a GPU. What differs between vendors is said here, or follows from a GPU's figures."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    name: str
+    # The variable that gives a process some of a node's devices.
+    device_variable: str = "CUDA_VISIBLE_DEVICES"
+    # The format that its benchmarks mean by `fp4`.
+    fp4_format: str = "nvfp4"
+
+
+CUDA = Platform(name="CUDA")
+ROCM = Platform(name="ROCm", device_variable="HIP_VISIBLE_DEVICES", fp4_format="mxfp4")
+XPU = Platform(name="XPU", device_variable="ZE_AFFINITY_MASK")
+CPU = Platform(name="CPU")
+
+_BY_VENDOR = {"": CUDA, "nvidia": CUDA, "amd": ROCM, "intel": XPU, "cpu": CPU}
+
+
+def platform_of(vendor: str) -> Platform:
+    """Any other vendor has a platform of its own, of which nothing is known."""
+    return _BY_VENDOR.get(vendor) or Platform(name=vendor)

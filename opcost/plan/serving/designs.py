@@ -1,0 +1,244 @@
+"""What a simulated search tries: designs, their scheduler settings, and each one's ladder of sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.engines.launchers import LAUNCHERS
+from opcost.engines.rules import default_scheduler
+from opcost.plan.serving.ceilings import Ceiling, Ceilings
+from opcost.plan.serving.demand import Demand
+from opcost.plan.serving.doubt import layout_doubt
+from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.space import Choice, Space, flooded
+
+_BUDGETS = (512, 1024, 2048, 8192, 16384)
+# Below this cap vLLM would capture fewer graphs.
+_LEAST_USUAL_CAP = 256
+# Caps to try, as shares of the sequences at which the closed form reaches a limit.
+_CAP_SHARES = (1.0, 0.8)
+_CAP_ROOM = 1.15
+_PREFILL_KINDS = 2
+# Prompts queue long before their workers are fully used; decoding sequences only slow down.
+_PREFILL_USE = 0.75
+_RUNG_RATIO = 0.97
+_RUNGS = 200
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Design:
+    """All of a configuration but its size. With `prefill`, the replicas only decode."""
+
+    choice: Choice
+    ceiling: Ceiling
+    doubt: float
+    token_budget: int
+    max_seqs: int
+    # Of one replica.
+    clients: int | None = None
+    prefill: Choice | None = None
+    prefill_per_s: float = math.inf
+    prefill_max_seqs: int | None = None
+
+    @property
+    def gpu(self) -> str:
+        return self.choice.placement.gpu.name
+
+    @property
+    def choice_key(self) -> tuple[int, bool]:
+        """Designs that share it differ only in their settings and prefill workers."""
+        return id(self.choice.placement), self.prefill is None
+
+    def has_room_for(self, rate_per_s: float) -> bool:
+        """Whether the cap lets a replica run the sequences that this rate needs at the least, and some more."""
+        needed = self.ceiling.running_at(rate_per_s) / self.choice.placement.layout.attention_dp
+        return self.max_seqs >= _CAP_ROOM * needed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    """A design's size and load, with its ranking figure, of which less is better."""
+
+    replicas: int
+    prefill_workers: int = 0
+    # In a closed loop, the closed form's guess.
+    rate_per_s: float
+    total_gpus: int
+    score: float
+
+
+def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int:
+    """The engine's default, unless the cache holds far fewer: every slot costs graphs and start-up time."""
+    if request.max_seqs:
+        return choice.startable_cap(request.max_seqs)
+    held = ceiling.running[-1] / choice.placement.layout.attention_dp
+    roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
+    return choice.startable_cap(min(default_scheduler(choice.placement).max_seqs, choice.token_budget, int(roomy)))
+
+
+def _prefill_cap(request: ServingRequest, prefill: Choice, decode: Choice) -> int:
+    """A given cap is that of the decode workers' attention groups."""
+    if request.max_seqs and prefill.case.attention_dp == decode.case.attention_dp:
+        return prefill.startable_cap(request.max_seqs)
+    return prefill.startable_cap(min(_LEAST_USUAL_CAP, prefill.token_budget))
+
+
+def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
+    """Budgets and caps beside the usual ones. A budget only matters where prompts are chunked into mixed steps."""
+    placement = design.choice.placement
+    rules = default_scheduler(placement)
+    if not request.token_budget and rules.chunks_prompts and rules.mixes_steps and not design.prefill:
+        for budget in sorted(set(_BUDGETS) - {design.token_budget}):
+            if budget >= max(request.max_seqs or 1, LAUNCHERS[placement.runtime.engine].least_token_budget(placement)):
+                max_seqs = design.choice.with_budget(budget).startable_cap(min(design.max_seqs, budget))
+                yield replace(design, token_budget=budget, max_seqs=max_seqs)
+    if not request.max_seqs and not design.clients:
+        at_limit = design.ceiling.most_running / placement.layout.attention_dp
+        caps = {8 * round(share * at_limit / 8) or max(round(share * at_limit), 1) for share in _CAP_SHARES}
+        yield from (replace(design, max_seqs=cap) for cap in sorted(caps, reverse=True) if cap < design.max_seqs)
+
+
+def _can_be_simulated(prefill: Choice, decode: Choice) -> bool:
+    """The simulator's prefill workers have the replicas' layout, or split every layer as the replicas split theirs."""
+    if not prefill.can_hand_over_to(decode):
+        return False
+    layout = prefill.placement.layout
+    spreads = decode.placement.layout.ep > 1
+    return prefill.placement is decode.placement or (
+        layout.gpus == layout.tp and layout.ep == (layout.tp if spreads else 1)
+    )
+
+
+def _designs_of(
+    context: Context, request: ServingRequest, demand: Demand, choices: list[Choice], able_to_prefill: list[Choice]
+) -> list[Design]:
+    """On one GPU and engine. A decode worker is paired with the prefill workers that do most for a GPU."""
+    separates = "disaggregated" in request.modes
+    longest = min(demand.longest_prompt, choices[0].placement.architecture.max_positions)
+    roomy = [each for each in able_to_prefill if flooded(each.placement, each.loads).cache_tokens[0] > longest]
+    prefillers = [
+        (each, Ceilings(context, request, demand, each).prefiller_per_s())
+        for each in roomy or able_to_prefill
+        if separates
+    ]
+    prefillers.sort(key=lambda pair: (-pair[1] / pair[0].gpus, pair[0].gpus))
+
+    def design(choice: Choice, ceiling: Ceiling, kernel_doubt: float, prefill: Choice | None = None) -> Design:
+        placements = [each.placement for each in (prefill, choice) if each]
+        return Design(
+            choice=choice,
+            ceiling=ceiling,
+            doubt=kernel_doubt * layout_doubt(context, request, placements),
+            token_budget=choice.token_budget,
+            max_seqs=_usual_cap(request, choice, ceiling),
+            prefill=prefill,
+            prefill_max_seqs=_prefill_cap(request, prefill, choice) if prefill else None,
+        )
+
+    designs = []
+    for choice in choices:
+        ceilings = Ceilings(context, request, demand, choice)
+        kernel_doubt = ceilings.kernel_doubt()
+        if "aggregated" in request.modes:
+            alone = design(choice, ceilings.replica(), kernel_doubt)
+            designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
+        if separates and (decode := choice.in_role("decode")):
+            partners = [pair for pair in prefillers if _can_be_simulated(pair[0], decode)]
+            ceiling = Ceilings(context, request, demand, decode).decoder()
+            for prefill, prefill_per_s in partners[:_PREFILL_KINDS]:
+                designs.append(replace(design(decode, ceiling, kernel_doubt, prefill), prefill_per_s=prefill_per_s))
+    return designs
+
+
+def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
+    """Each at its usual settings."""
+    return [design for part in space.by_runtime() for design in _designs_of(context, request, demand, *part)]
+
+
+def _counts(fewest: int, most: int) -> Iterator[int]:
+    """Each count up to 100, then steps of about 2%, which no prediction resolves."""
+    count = fewest
+    while count < most:
+        yield count
+        count += max(count // 50, 1)
+    if fewest <= most:
+        yield most
+
+
+@dataclass(frozen=True)
+class Ladders:
+    """A ladder lists a design's sizes at the given load, or its loads at the largest size, most ambitious first."""
+
+    request: ServingRequest
+    demand: Demand
+
+    def rung(self, design: Design, replicas: int, prefill_workers: int, rate_per_s: float) -> Rung:
+        gpus = replicas * design.choice.gpus + prefill_workers * (design.prefill.gpus if design.prefill else 0)
+        price = design.choice.gpu_price
+        score = gpus * (price or 1.0)
+        if not self.demand.rate_per_s:
+            score = (gpus * price if price else 1.0) / rate_per_s
+        return Rung(
+            replicas=replicas, prefill_workers=prefill_workers, rate_per_s=rate_per_s, total_gpus=gpus, score=score
+        )
+
+    def largest(self, design: Design) -> tuple[int, int] | None:
+        """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
+        request = self.request
+        most = request.max_gpus // design.choice.gpus
+        counts = [request.replicas] if request.replicas else _counts(1, most)
+        sizes = []
+        for replicas in counts:
+            left = request.max_gpus - replicas * design.choice.gpus
+            if design.prefill:
+                prefillers = request.prefill_workers or max(left // design.prefill.gpus, 1)
+                if prefillers * design.prefill.gpus <= left:
+                    sizes.append((replicas, prefillers))
+            elif left >= 0:
+                sizes.append((replicas, 0))
+
+        def balanced_per_s(size: tuple[int, int]) -> tuple[float, int]:
+            prefill_per_s = size[1] * design.prefill_per_s * _PREFILL_USE if design.prefill else math.inf
+            return min(size[0] * design.ceiling.most_per_s, prefill_per_s), size[0]
+
+        return max(sizes, key=balanced_per_s, default=None)
+
+    def _sizes(self, design: Design, rate_per_s: float, load_factor: float) -> list[Rung]:
+        request = self.request
+        needed_per_s = rate_per_s * load_factor
+        fewest = math.ceil(needed_per_s / design.ceiling.most_per_s)
+        if request.replicas and request.replicas < fewest:
+            return []
+        if not design.prefill:
+            counts = [request.replicas] if request.replicas else _counts(fewest, request.max_gpus // design.choice.gpus)
+            sizes = [(replicas, 0) for replicas in counts]
+        else:
+            uses = _RUNG_RATIO ** np.arange(_RUNGS)
+            decoders = np.ceil(needed_per_s / (uses * design.ceiling.most_per_s)).astype(int).tolist()
+            prefillers = np.ceil(needed_per_s / (uses * _PREFILL_USE * design.prefill_per_s)).astype(int).tolist()
+            pairs = zip(decoders, prefillers, strict=True)
+            sizes = [(request.replicas or decode, request.prefill_workers or prefill) for decode, prefill in pairs]
+        rungs = [self.rung(design, *size, rate_per_s) for size in dict.fromkeys(sizes)]
+        return [rung for rung in rungs if rung.total_gpus <= request.max_gpus]
+
+    def of(self, design: Design, load_factor: float) -> list[Rung]:
+        """Only rungs that the closed form allows at `load_factor` times their load."""
+        if not design.ceiling.most_per_s or not design.prefill_per_s:
+            return []
+        if self.demand.rate_per_s:
+            return self._sizes(design, self.demand.rate_per_s, load_factor)
+        size = self.largest(design)
+        if size is None:
+            return []
+        replicas, prefill_workers = size
+        if design.clients:
+            each_per_s = np.interp(design.clients, design.ceiling.running, design.ceiling.rate_per_s)
+            return [self.rung(design, replicas, 0, replicas * float(each_per_s))]
+        most_per_s = min(replicas * design.ceiling.most_per_s, max(prefill_workers, 1) * design.prefill_per_s)
+        rates = most_per_s / load_factor * _RUNG_RATIO ** np.arange(_RUNGS)
+        return [self.rung(design, *size, float(f"{rate:.3g}")) for rate in rates.tolist() if rate >= 1e-3]

@@ -1,0 +1,43 @@
+"""How many times better than a sure configuration a less sure one must look, to be ranked above it.
+
+Among thousands of candidates, the best-looking is often the one whose prediction errs the most in its favour. So each
+is ranked by the slow end of what is unknown about it: its layout, and its kernels' times.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.engines.placement import Layout, Placement
+from opcost.features.ops.declaration import Floats
+from opcost.plan.serving.request import ServingRequest
+from opcost.serving.step.costs import EngineProfile, engine_profile
+
+# Measured kernels are known to within this log half-width, which is also the error of the engines' own costs.
+_SURE_WIDTH = 0.2
+# Doubts that differ by less than this are not told apart.
+_STEP = 1.05
+
+
+def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
+    """Whether the search, not the user, chose a kind of layout that no body of measured runs validates."""
+    return (layout.pp > 1 and not request.pp) or (layout.attention_dp > 1 and not request.attention_dp)
+
+
+def layout_doubt(context: Context, request: ServingRequest, placements: Sequence[Placement]) -> float:
+    """Separate workers have a measured range. Pipelines and attention groups have none, and are trusted no further."""
+    is_separate = len(placements) > 1 and len(request.modes) > 1
+    if not is_separate and not any(is_unvouched(request, each.layout) for each in placements):
+        return 1.0
+    profile = engine_profile(context.export.sections, placements[-1].runtime)
+    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width))
+
+
+def kernel_doubt(profile: EngineProfile, log_width: Floats) -> Floats:
+    """Of an unmeasured GPU, borrowed tables or sizes past their edge, unless the user's own runs calibrated them."""
+    excess = np.sqrt(np.maximum(log_width**2 - _SURE_WIDTH**2, 0)) * (not profile.calibrated)
+    return np.asarray(_STEP ** np.floor(excess / math.log(_STEP)))

@@ -1,0 +1,257 @@
+"""Find each promising design's best rung, without simulating those that cannot make the list."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from opcost.plan.serving.designs import Design, Ladders, Rung, other_settings
+from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, SKETCH, Outcome, Trials
+from opcost.progress import progress
+from opcost.spec.limits import latency_of
+
+FRESH_SEEDS = (1, 2)
+# Without a rung to beat, the search strides down a ladder by this factor on the score.
+_STRIDE = 1.3
+# Past the first of these, only what could win or lead on its GPU is simulated. Past the second, the search ends.
+_LISTING_REQUESTS = 27_000
+_MOST_REQUESTS = 400_000
+# Other settings shift time between prompts and decoding. They do not mend a wait that is further off than this.
+_MENDABLE = 1.5
+# A sketch that misses by no more than these may hold at full scale.
+_NEAR = 1.15
+_NEAR_TTFT = 1.6
+_VERY_NEAR = 1.05
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sized:
+    """A design at the best rung where it holds."""
+
+    design: Design
+    rung: Rung
+    standing: float
+    strain: float
+
+    @property
+    def tie_break(self) -> tuple[float, float]:
+        """Small replicas scale in finer steps, and the loss of one costs less."""
+        return self.design.choice.gpus, self.strain
+
+    @property
+    def order(self) -> tuple[float, float, tuple[float, float]]:
+        return self.standing, self.design.doubt, self.tie_break
+
+
+def _is_near_miss(sketch: Outcome) -> bool:
+    """A larger fleet evens out the queues for a first token far more than it speeds up decoding."""
+    if sketch.holds or sketch.strains.get(KEEPS_UP, 0) > 1:
+        return False
+    return all(
+        strain <= (_NEAR_TTFT if (latency_of(name) or name) in ("ttft", BACKLOG) else _NEAR)
+        for name, strain in sketch.strains.items()
+    )
+
+
+def _strain_on(miss: Outcome, *names: str) -> float:
+    """The worst on any statistic of these latencies, or on these other results."""
+    return max((strain for name, strain in miss.strains.items() if (latency_of(name) or name) in names), default=0.0)
+
+
+def _slows_decoding(miss: Outcome) -> bool:
+    return _strain_on(miss, "tpot", "itl", "preemptions") > 1
+
+
+def _might_mend(usual: Design, other: Design, miss: Outcome) -> bool:
+    """A smaller budget or cap favours decoding at the prompts' expense, and a larger budget does the reverse."""
+    if FITS in miss.strains:
+        return other.token_budget < usual.token_budget  # it leaves more memory to the cache
+    waiting = _strain_on(miss, "ttft", "request_latency", KEEPS_UP, BACKLOG)
+    if other.token_budget == usual.token_budget:
+        return _slows_decoding(miss) and waiting <= 1
+    if other.token_budget > usual.token_budget and _slows_decoding(miss):
+        return False
+    if other.token_budget < usual.token_budget and not _slows_decoding(miss):
+        # All it can do for a wait is to serve a little more, since decoding rides along with the chunks.
+        return _strain_on(miss, KEEPS_UP) > 1 and waiting <= _NEAR
+    return waiting <= _MENDABLE and _strain_on(miss, KEEPS_UP) <= _NEAR
+
+
+class Sizing:
+    """A design must hold at `load_factor` times its load. `found` stays in order, best first."""
+
+    def __init__(
+        self, request: ServingRequest, ladders: Ladders, trials: Trials, load_factor: float, failed: Sequence[Sized]
+    ) -> None:
+        """`failed` held in the search but not in a settled run, so their kinds must now do with a worse score."""
+        self._failed_scores = {each.design.choice_key: each.rung.score for each in failed}
+        self._request = request
+        self._ladders = ladders
+        self._trials = trials
+        self.load_factor = load_factor
+        self.found: list[Sized] = []
+        self.unexamined = 0
+        # Each design that failed, at the last rung tried.
+        self.misses: list[tuple[Outcome, Design, Rung]] = []
+
+    def _best_on(self, gpu: str) -> float:
+        return next((each.standing for each in self.found if each.design.gpu == gpu), math.inf)
+
+    def _outcome(self, design: Design, rung: Rung) -> Outcome:
+        """A sketch decides, unless it is a close call on a rung that would be the best on its kind of GPU."""
+        sketch = self._trials.outcome(design, rung, self.load_factor, SKETCH)
+        standing = rung.score * design.doubt
+        would_win = not self.found or standing <= self.found[0].standing
+        would_lead_its_gpu = standing < self._best_on(design.gpu) and sketch.strain <= _VERY_NEAR
+        if (would_win or would_lead_its_gpu) and _is_near_miss(sketch):
+            return self._trials.outcome(design, rung, self.load_factor, FULL)
+        return sketch
+
+    def _sized(self, design: Design, rung: Rung) -> Sized:
+        strain = self._outcome(design, rung).strain
+        return Sized(design=design, rung=rung, standing=rung.score * design.doubt, strain=strain)
+
+    def _cutoff(self, design: Design) -> float:
+        """The worst score at which a design would still be shown."""
+        if not self.found:
+            return math.inf
+        leader = self.found[0]
+        to_lead = leader.standing * (1 + _ROUNDING)
+        to_lead_its_gpu = self._best_on(design.gpu)
+        to_be_listed = 0.0
+        if self._trials.simulated_requests < _LISTING_REQUESTS:
+            top = self._request.top
+            to_be_listed = self.found[top - 1].standing if len(self.found) >= top else math.inf
+        standing = max(to_lead, (1 - _ROUNDING) * max(to_lead_its_gpu, to_be_listed))
+        to_merit_a_trial = min(each.rung.score for each in self.found) * (1 - _ROUNDING)
+        return max(standing / design.doubt, to_merit_a_trial)
+
+    def _first_holding(self, design: Design, rungs: Sequence[Rung]) -> int | None:
+        """Stride down the ladder until a rung holds, then bisect back up."""
+        scores = [rung.score for rung in rungs]
+        failed = -1
+        while failed < len(rungs) - 1:
+            probe = max(bisect_right(scores, _STRIDE * scores[max(failed, 0)]) - 1, failed + 1)
+            outcome = self._outcome(design, rungs[probe])
+            if outcome.holds:
+                return bisect_left(rungs, True, failed + 1, probe, key=lambda rung: self._outcome(design, rung).holds)
+            # After a second miss, make sure that there is anything to find.
+            if FITS in outcome.strains or (failed >= 0 and not self._outcome(design, rungs[-1]).holds):
+                break
+            failed = probe
+        return None
+
+    def _best_rung(self, design: Design, rungs: Sequence[Rung], *, is_bounded: bool) -> int | None:
+        """Where there is a score to beat, or others have failed, most designs fail even at their last rung."""
+        if is_bounded and not self._outcome(design, rungs[-1]).holds:
+            return None
+        return self._first_holding(design, rungs)
+
+    def _size(self, usual: Design, rungs: Sequence[Rung], *, is_bounded: bool) -> Sized | None:
+        """The usual settings, then any others that might reach a better rung."""
+        position = self._best_rung(usual, rungs, is_bounded=is_bounded)
+        best = None if position is None else self._sized(usual, rungs[position])
+        better = rungs[:position]
+        # The most favourable budget for decoding goes first. If even that is too slow, so are those above it.
+        tried_budget: Design | None = None
+        for other in other_settings(self._request, usual):
+            if not better:
+                break
+            is_budget = other.token_budget != usual.token_budget
+            if is_budget and tried_budget and _slows_decoding(self._outcome(tried_budget, better[-1])):
+                continue
+            if not is_budget and not other.has_room_for(better[-1].rate_per_s * self.load_factor / better[-1].replicas):
+                continue
+            if _might_mend(usual, other, self._outcome(usual, better[-1])):
+                tried_budget = other if is_budget else tried_budget
+                position = self._best_rung(other, better, is_bounded=True)
+                if position is not None:
+                    best = self._sized(other, better[position])
+                    better = better[:position]
+        return best and self._trimmed(best)
+
+    def _trimmed(self, sized: Sized) -> Sized:
+        """The ladder of separate workers grows both pools at once, which can leave one of them too large."""
+        design = sized.design
+        request = self._request
+        if not (design.prefill and request.has_load):
+            return sized
+        for fewer_decode, fewer_prefill in ((not request.replicas, 0), (0, not request.prefill_workers)):
+            while fewer_decode or fewer_prefill:
+                rung = sized.rung
+                replicas = rung.replicas - fewer_decode * max(rung.replicas // 10, 1)
+                prefill_workers = rung.prefill_workers - fewer_prefill * max(rung.prefill_workers // 10, 1)
+                if min(replicas, prefill_workers) < 1:
+                    break
+                smaller = self._ladders.rung(design, replicas, prefill_workers, rung.rate_per_s)
+                if not self._outcome(design, smaller).holds:
+                    break
+                sized = self._sized(design, smaller)
+        return sized
+
+    def _leads(self, sized: Sized) -> bool:
+        return not self.found or sized.order < self.found[0].order
+
+    def _is_confirmed(self, design: Design, rung: Rung) -> bool:
+        """A trace has no other seeds. Pessimistic rows show the user's seed, so it must hold at full scale too."""
+        seeds: tuple[int, ...] = (0,) if self._request.trace else FRESH_SEEDS
+        if self._request.pessimistic:
+            seeds = (0, *seeds)
+        return all(self._trials.outcome(design, rung, self.load_factor, FULL, seed).holds for seed in seeds)
+
+    def _confirmed(self, sized: Sized, ladder: Sequence[Rung]) -> Sized | None:
+        """One seed may have been kind. A new leader steps down its ladder until it holds on fresh ones too."""
+        design = sized.design
+        for rung in (sized.rung, *(each for each in ladder if each.score > sized.rung.score)):
+            if not self._outcome(design, rung).holds:
+                continue
+            sized = self._sized(design, rung)
+            if not self._leads(sized) or self._is_confirmed(design, rung):
+                return sized
+        return None
+
+    def _held_to_its_doubt(self, sized: Sized, ladder: Sequence[Rung]) -> Sized:
+        """GPUs come whole, so a tiny gain can save one. To lead, a design must save it even at its slow end."""
+        design = sized.design
+        surer = next((each for each in self.found if each.design.doubt < design.doubt), None)
+        if not surer or not self._request.has_load or not self._leads(sized):
+            return sized
+        cheaper = max((sized.rung, *(each for each in ladder if each.score < surer.rung.score)), key=lambda r: r.score)
+        slowdown = design.doubt / surer.design.doubt
+        if self._trials.outcome(design, cheaper, self.load_factor, FULL, slowdown=slowdown).holds:
+            return sized
+        return replace(sized, standing=surer.standing)
+
+    def _consider(self, design: Design, ladder: Sequence[Rung]) -> None:
+        cutoff = self._cutoff(design)
+        ladder = [rung for rung in ladder if rung.score > self._failed_scores.get(design.choice_key, 0.0)]
+        rungs = [rung for rung in ladder if rung.score <= cutoff]
+        if not rungs:
+            return
+        if self._trials.simulated_requests > _MOST_REQUESTS:
+            self.unexamined += 1
+            return
+        sized = self._size(design, rungs, is_bounded=cutoff < math.inf or bool(self.misses))
+        if not sized:
+            self.misses.append((self._outcome(design, rungs[-1]), design, rungs[-1]))
+        sized = sized and self._confirmed(sized, ladder)
+        if not sized:
+            return
+        everyone = sorted([*self.found, self._held_to_its_doubt(sized, ladder)], key=lambda each: each.order)
+        kinds: dict[tuple[int, bool], Sized] = {}
+        for each in everyone:
+            kinds.setdefault(each.design.choice_key, each)
+        self.found = list(kinds.values())
+
+    def search(self, designs: Sequence[Design]) -> None:
+        """Branch and bound. The surest designs go first, by their ceilings, so that the bar rises early."""
+        hopes = [
+            (design, ladder[0].score) for design in designs if (ladder := self._ladders.of(design, self.load_factor))
+        ]
+        hopes.sort(key=lambda pair: (pair[0].doubt, pair[1], -pair[0].ceiling.most_per_s / pair[0].choice.gpus))
+        for design, _ in progress(hopes, len(hopes), "Simulating designs"):
+            self._consider(design, self._ladders.of(design, self.load_factor))

@@ -1,0 +1,300 @@
+"""Simulate one design at one size and load, and say whether it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.engines.refusals import NONE_SERVED
+from opcost.errors import DoesNotFitError
+from opcost.plan.serving.demand import Demand
+from opcost.plan.serving.designs import Design, Rung
+from opcost.plan.serving.request import LAYOUT_NAMES, ServingRequest
+from opcost.results import flat_result
+from opcost.serving.simulate.case import SimulationCase, replicas_of_part
+from opcost.serving.simulate.profile import simulator_profile
+from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
+from opcost.serving.simulate.result import Simulation
+from opcost.serving.simulate.run import run_case, summarise
+from opcost.serving.simulate.saturation import capacity_per_s, judge, longest_backlog, smallest_like
+from opcost.serving.simulate.scenario import Scenario, prepare
+from opcost.serving.simulate.settling import Run, run_once
+from opcost.spec.limits import RATE_METRICS, Limit, latency_of
+
+KEEPS_UP = "keeps_up"
+FITS = "fits"
+# The longest wait in any stretch of a trace.
+BACKLOG = "backlog"
+# A part of a fleet is made small enough to settle within this many requests, if it can be.
+_USUAL_REQUESTS = 12_000
+_REQUEST_STEP = 100
+# These floors are easier to meet with more replicas. The others are judged once the size is settled.
+_FLOORS_OF_SIZE = ("goodput_per_s", "prefix_hit_rate")
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How much of a fleet is simulated, with its share of the load. A part absorbs bursts less well than the whole."""
+
+    most_replicas: int
+    least_requests: int
+    most_requests: int = _USUAL_REQUESTS
+    # A run lasts until the requests in flight have been replaced this often, so that it settles.
+    rounds: int = 8
+
+
+FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
+LISTED = replace(FULL, least_requests=1500, rounds=6)
+SKETCH = Scale(most_replicas=2, least_requests=700, rounds=7)
+SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # By limited metric, `KEEPS_UP`, `BACKLOG` and `FITS`: the share of what is allowed that is used. Above 1 breaks.
+    strains: Mapping[str, float]
+    results: Mapping[str, float] = field(default_factory=dict)
+    # Why requests were turned away.
+    refusal: str = ""
+
+    @property
+    def strain(self) -> float:
+        return max(self.strains.values(), default=0.0)
+
+    @property
+    def holds(self) -> bool:
+        return self.strain <= 1
+
+
+def strain_of(limit: Limit, value: float) -> float:
+    used, allowed = (limit.value, value) if limit.is_floor else (value, limit.value)
+    if allowed == 0:
+        return 2.0 if used else 0.0
+    return used / allowed
+
+
+def worse_end(limit: Limit, row: Mapping[str, Any]) -> float:
+    return float(row.get(f"{limit.metric}_{'low' if limit.is_floor else 'high'}", row[limit.metric]))
+
+
+class Trials:
+    """`factor` multiplies a rung's load, and `seed` counts on from the user's."""
+
+    def __init__(self, context: Context, request: ServingRequest, demand: Demand) -> None:
+        self._context = context
+        self._request = request
+        self._demand = demand
+        # Those that the search judges.
+        self.limits = [
+            limit
+            for limit in request.limits
+            if not limit.is_floor or (request.has_load and limit.metric in _FLOORS_OF_SIZE)
+        ]
+        self._outcomes: dict[tuple[SimulationCase, Rung, float], Outcome] = {}
+        self._refusals: dict[Design, str] = {}
+        self._capacities: dict[tuple[Design, int, int, float], float] = {}
+        self.simulated_requests = 0
+
+    def is_paced(self, design: Design) -> bool:
+        return self._request.has_load or not design.clients
+
+    def _part(self, design: Design, rung: Rung, factor: float, scale: Scale) -> tuple[int, int]:
+        """The replicas and the requests to simulate. Where the user set the requests, the full scale is exact."""
+        ceiling = design.ceiling
+        # Where more would run than the limits allow, the design fails long before it settles.
+        running = min(ceiling.running_at(rung.rate_per_s * factor / rung.replicas), ceiling.most_running)
+        if not self.is_paced(design):
+            running = (design.clients or 1) * factor
+        given = len(self._demand.stretch) or self._request.requests
+        if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
+            return rung.replicas, given
+        fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
+        replicas = replicas_of_part(fewest, rung.replicas, rung.prefill_workers)
+        if given:
+            return replicas, given if self._request.trace else max(given * replicas // rung.replicas, 1)
+        wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
+        return replicas, min(max(wanted, scale.least_requests), scale.most_requests)
+
+    def case(self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0) -> SimulationCase:
+        request = self._request
+        rate_per_s = rung.rate_per_s * factor
+        replicas, requests = self._part(design, rung, factor, scale)
+        choices: dict[str, Any] = {name: getattr(design.choice.case, name) for name in ("gpu", "engine", *LAYOUT_NAMES)}
+        choices["requests"] = requests
+        if design.clients:
+            choices["concurrency"] = max(round(design.clients * replicas * (1 if request.has_load else factor)), 1)
+        if request.trace:
+            choices["speed_up"] = (request.speed_up or 1.0) * factor
+        elif self.is_paced(design):
+            choices["request_rate"] = max(rate_per_s * (replicas / rung.replicas), 1e-4)
+        if design.prefill:
+            choices["prefill_workers"] = replicas * rung.prefill_workers // rung.replicas
+            is_alike = design.prefill.placement is design.choice.placement
+            choices["prefill_tp"] = None if is_alike else design.prefill.case.tp
+            choices["prefill_token_budget"] = design.prefill.token_budget
+            choices["prefill_max_seqs"] = design.prefill_max_seqs
+        return request.case(
+            **choices,
+            replicas=replicas,
+            token_budget=design.token_budget,
+            max_seqs=design.max_seqs,
+            seed=((request.seed or 0) + seed) % 2**32,
+        )
+
+    def _sustained(
+        self, results: Mapping[str, Any], design: Design, rung: Rung, case: SimulationCase
+    ) -> dict[str, Any]:
+        """A run's rates count its ramp and its drain. A deployment that keeps up serves just what it is offered."""
+        fleet_share = case.replicas / rung.replicas
+        offered = dict.fromkeys(RATE_METRICS, 1 / fleet_share) | {"tokens_per_s_per_gpu": 1.0}
+        is_served = self.is_paced(design) and not results.get("saturated")
+        rate_per_s = rung.rate_per_s
+        output_len = self._demand.output_len
+        if (trace := self._demand.trace) and case.requests == len(trace):
+            rate_per_s = trace.rate_per_s
+            output_len = float(trace.output_len.mean())
+        if is_served:
+            tokens = rate_per_s * output_len / results["output_tokens_per_s"]
+            offered = dict.fromkeys(RATE_METRICS, rate_per_s / results["requests_per_s"])
+            offered["output_tokens_per_s"] = tokens
+            offered["tokens_per_s_per_gpu"] = tokens * fleet_share
+        scaled = dict(results)
+        for metric, scale in offered.items():
+            for name in (metric, f"{metric}_low", f"{metric}_high"):
+                if name in scaled:
+                    scaled[name] *= scale
+        if is_served:
+            scaled["requests_per_s"] = rate_per_s
+        if is_served and "goodput_per_s_high" in scaled:
+            scaled |= {f"{metric}_high": scaled[metric] for metric in RATE_METRICS if metric != "goodput_per_s"}
+            scaled["goodput_per_s_high"] = min(scaled["goodput_per_s_high"], rate_per_s)
+        return scaled
+
+    def _run(self, design: Design, rung: Rung, scenario: Scenario) -> Outcome:
+        self.simulated_requests += len(scenario.traffic)
+        log = scenario.run()
+        results = self._sustained(scenario.measure(log) | scenario.count(log), design, rung, scenario.case)
+        strains = {limit.metric: strain_of(limit, results[limit.metric]) for limit in self.limits}
+        if self._request.trace:
+            backlog = longest_backlog(scenario, log)
+            strains[BACKLOG] = backlog.wait_ms / backlog.allowed_ms
+        outcome = Outcome(strains, results)
+        if not (self.limits and outcome.holds and self._request.pessimistic):
+            return outcome
+        self.simulated_requests += len(scenario.traffic)
+        run = Run(case=scenario.case, scenario=scenario, log=log, verdict=judge(scenario, log))
+        results = self._sustained(flat_result(summarise(self._context, run)), design, rung, scenario.case)
+        strains |= {limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self.limits}
+        return Outcome(strains, results)
+
+    def _use(self, design: Design, scenario: Scenario) -> float:
+        """The load as a share of the most that the workers get through."""
+        case = scenario.case
+        part = smallest_like(scenario).cluster
+        copies = case.replicas / part.replicas
+        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale)
+        if key not in self._capacities:
+            self._capacities[key] = capacity_per_s(scenario) / copies
+            self.simulated_requests += round(len(scenario.traffic) / copies)
+        slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.pessimistic else 1
+        return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
+
+    def _refusal(self, design: Design, case: SimulationCase) -> str:
+        """Why a design turns some of the requests away, if it does."""
+        if design not in self._refusals:
+            try:
+                causes = prepare(self._context, case, traffic=self._demand.extremes).refusals
+                self._refusals[design] = next((f"some requests are {cause}" for cause in causes), "")
+            except DoesNotFitError as error:
+                self._refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
+        return self._refusals[design]
+
+    def _scenario(self, rung: Rung, case: SimulationCase) -> Scenario:
+        """Of a trace, a part of the fleet gets its share of the requests in the stretch."""
+        if self._demand.trace is None:
+            return prepare(self._context, case)
+        traffic = self._demand.trace.stretch(self._demand.stretch)
+        traffic = traffic.take(np.arange(0, len(traffic), rung.replicas / case.replicas).astype(np.int64))
+        pace = case.speed_up / (self._request.speed_up or 1.0)
+        return prepare(self._context, case, traffic=replace(traffic, arrival_ms=traffic.arrival_ms / pace))
+
+    def _try(
+        self,
+        design: Design,
+        rung: Rung,
+        case: SimulationCase,
+        *,
+        is_thorough: bool = False,
+        is_sketch: bool = False,
+        slowdown: float = 1.0,
+    ) -> Outcome:
+        if cause := self._refusal(design, case):
+            return Outcome({FITS: math.inf}, refusal=cause)
+        scenario = self._scenario(rung, case)
+        scenario = replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
+        outcome = Outcome({})
+        if self.limits or is_thorough or self._request.trace or not self.is_paced(design):
+            outcome = self._run(design, rung, scenario)
+        # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
+        shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self.limits)
+        if self.is_paced(design) and (is_thorough or (outcome.holds and not shows_backlog)):
+            outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario)})
+        return outcome
+
+    def outcome(
+        self, design: Design, rung: Rung, factor: float, scale: Scale, seed: int = 0, slowdown: float = 1.0
+    ) -> Outcome:
+        """As little is simulated as settles whether it holds. `slowdown` multiplies every step's time."""
+        case = self.case(design, rung, factor, scale, seed)
+        key = (case, rung, slowdown)
+        if key not in self._outcomes:
+            is_sketch = case != self.case(design, rung, factor, FULL, seed)
+            self._outcomes[key] = self._try(design, rung, case, is_sketch=is_sketch, slowdown=slowdown)
+        return self._outcomes[key]
+
+    def thorough_outcome(self, design: Design, rung: Rung, factor: float) -> Outcome:
+        """With the results of a run, whether it holds or not."""
+        case = self.case(design, rung, factor, FULL)
+        known = self._outcomes.get((case, rung, 1.0))
+        return known if known and known.results else self._try(design, rung, case, is_thorough=True)
+
+    def _results(self, design: Design, rung: Rung, run: Run, results: Mapping[str, Any]) -> dict[str, Any]:
+        return self._sustained(results, design, rung, run.case) | {
+            "requests": run.scenario.case.request_count,
+            "seed": run.case.seed,
+            "simulated_replicas": run.scenario.case.replicas,
+            "serves_all": not (run.verdict.falls_behind or run.rising or run.scenario.refusals),
+        }
+
+    def in_full(self, design: Design, rung: Rung) -> tuple[dict[str, Any], Simulation]:
+        """As `simulate` answers: on the whole trace, or until the load has settled."""
+        case = self.case(design, rung, 1.0, FULL)
+        if self._demand.trace:
+            case = replace(case, requests=len(self._demand.trace))
+        elif self.is_paced(design) and not self._request.requests:
+            case = replace(case, requests=None)
+        run = run_case(self._context, case)
+        simulation = summarise(self._context, run)
+        return self._results(design, rung, run, flat_result(simulation)), simulation
+
+    def in_brief(self, design: Design, rung: Rung) -> dict[str, Any]:
+        """Ranges take several more runs, so the effect of other step times is that on a short run of one replica."""
+        case = self.case(design, rung, 1.0, LISTED)
+        run = run_once(prepare(self._context, case))
+        doubt = step_doubt(self._context, run.scenario, run.log)
+        single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
+        shifts = step_sensitivity(single, single.run(), doubt)
+        profile = simulator_profile(self._context.export.sections)
+        measured = run.scenario.measure(run.log)
+        results: dict[str, Any] = measured | run.scenario.count(run.log)
+        for name, bounds in result_ranges(measured, shifts, doubt, profile, saturated=run.verdict.saturated).items():
+            results |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
+        results["basis"] = doubt.basis.label
+        results["kv_cache_tokens"] = run.scenario.engine.kv_cache_tokens
+        results["saturated"] = run.verdict.saturated
+        return self._results(design, rung, run, results)

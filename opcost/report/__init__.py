@@ -1,0 +1,1 @@
+"""Pages and charts, for the terminal and for HTML files alike."""

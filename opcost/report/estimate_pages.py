@@ -1,0 +1,101 @@
+"""An estimate as a page: its answer, its figures with their ranges, and where the time and the memory go."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opcost.report.labels import metric_label, part_label, settings_text
+from opcost.report.page import Page, Table, number, span
+from opcost.results import Estimate, Part, ServingEstimate, StepEstimate, flat_result
+from opcost.training.result import TrainingEstimate
+
+_PHASE_ORDER = ("prefill", "decode", "forward", "recompute", "backward", "step", "")
+_MINOR_SHARE = 0.005
+
+
+def figures_table(title: str, figures: Mapping[str, Any], names: Sequence[str] = ()) -> Table:
+    """Of a flat result: the named figures, or else all that have a range, and the cost of an hour."""
+    names = names or [name.removesuffix("_low") for name in figures if name.endswith("_low")]
+    rows = [
+        [metric_label(name), number(figures[name]), span(figures[f"{name}_low"], figures[f"{name}_high"])]
+        for name in names
+    ]
+    if figures.get("cost_per_hour"):
+        rows.append(["cost per hour", f"{figures['cost_per_hour']:,.2f}", ""])
+    return Table(title, [f"basis: {figures['basis']}", "estimate", "90% range"], rows)
+
+
+def time_table(title: str, parts: Sequence[Part]) -> Table:
+    total_ms = sum(part.ms for part in parts)
+    has_phases = len({part.phase for part in parts}) > 1
+    merged: dict[tuple[str, str, str, str], float] = defaultdict(float)
+    for part in parts:
+        if part.ms < _MINOR_SHARE * total_ms:
+            merged["", "other", "", ""] += part.ms
+        else:
+            label = part_label(part.name, part.phase if has_phases else "")
+            merged[part.phase, label, part.op.replace("analytic", ""), part.basis] += part.ms
+    ordered = sorted(merged.items(), key=lambda item: (_PHASE_ORDER.index(item[0][0]), -item[1]))
+    rows = [[label, op, basis, number(ms)] for (_, label, op, basis), ms in ordered]
+    shares = [ms / total_ms for _, ms in ordered]
+    return Table(title, ["part", "op table", "basis", "ms"], rows, text_columns=3, shares=shares)
+
+
+def memory_table(title: str, memory_gb: Mapping[str, float], caption: str = "") -> Table:
+    rows = [[part_label(name), f"{size:,.1f}"] for name, size in memory_gb.items()]
+    shares = [size / sum(memory_gb.values()) for size in memory_gb.values()]
+    return Table(title, ["part", "GB"], rows, shares=shares, caption=caption)
+
+
+def breakdown_tables(estimate: Estimate) -> list[Table]:
+    """Where the time goes, then the memory."""
+    room = ""
+    if isinstance(estimate, StepEstimate):
+        times = [
+            time_table(f"{phase.capitalize()} time", [part for part in estimate.breakdown if part.phase == phase])
+            for phase in ("prefill", "decode")
+        ]
+    elif isinstance(estimate, ServingEstimate):
+        times = [time_table("Engine time during one request", estimate.breakdown)]
+        room = (
+            f"The cache pool is {estimate.cache_pool_gb:,.1f} GB a GPU, or {estimate.kv_cache_tokens:,} tokens:"
+            f" room for {estimate.max_sequences:,} sequences."
+        )
+    else:
+        times = [time_table("Step time", estimate.breakdown)]
+    return [*times, memory_table("Memory per GPU", estimate.memory_gb, room)]
+
+
+def _answer(estimate: Estimate) -> str:
+    if isinstance(estimate, StepEstimate):
+        return (
+            f"The batch is prefilled in {number(estimate.prefill_ms)} ms, and its next token takes"
+            f" {number(estimate.decode_ms)} ms."
+        )
+    if isinstance(estimate, ServingEstimate):
+        return (
+            f"At concurrency {estimate.inputs['concurrency']:,} the first token takes {number(estimate.ttft_ms)} ms"
+            f" and each later one {number(estimate.tpot_ms)} ms, for {number(estimate.output_tokens_per_s)} output"
+            " tokens/s in all."
+        )
+    if isinstance(estimate, TrainingEstimate):
+        is_tight = any(note.startswith("memory is tight") for note in estimate.notes)
+        return (
+            f"A step takes {number(estimate.step_ms)} ms, which is {number(estimate.tokens_per_s)} tokens/s, and"
+            f" peaks at {number(estimate.peak_memory_gb)} GB a GPU, for which the device needs"
+            f" {number(estimate.device_memory_gb)} GB.{' That is tight, so it may run out.' if is_tight else ''}"
+        )
+    return ""
+
+
+def estimate_page(estimate: Estimate) -> Page:
+    inputs = estimate.inputs
+    return Page(
+        f"{inputs['model']} on {inputs['gpu']}",
+        [figures_table("", flat_result(estimate)), *breakdown_tables(estimate)],
+        settings_text(inputs),
+        lead=_answer(estimate),
+        notes=estimate.notes,
+    )

@@ -1,0 +1,66 @@
+"""A serving plan in one sentence: what to rent, how many, for how much, with what headroom, and how sure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opcost.plan.result import Row, ServingPlan
+from opcost.plan.serving.options import counted, describe_workers
+from opcost.report.labels import metric_name
+from opcost.report.page import number, span
+from opcost.spec.limits import Limit, parse_slo
+
+
+def plan_limits(plan: ServingPlan) -> list[Limit]:
+    means = [Limit(f"{name}_ms", value) for name in ("ttft", "tpot") if (value := plan.inputs[f"max_{name}_ms"])]
+    return [*means, *parse_slo(plan.inputs["slo"])]
+
+
+def _money(winner: Row) -> str:
+    if "cost_per_hour" not in winner:
+        return ""
+    per_million = number(winner["cost_per_million_tokens"])
+    return f" for ${winner['cost_per_hour']:,.2f} an hour (${per_million} per million output tokens)"
+
+
+def _service(plan: ServingPlan, *, has_limits: bool) -> str:
+    winner = plan.best[0]
+    given_rate = winner.get("request_rate") or plan.inputs["request_rate"]
+    rate = f"{number(given_rate or winner['requests_per_s'])} requests/s"
+    within = " within the limits" if has_limits else ""
+    if winner.get("peak_request_rate", 0) > winner.get("request_rate", 0):
+        rate += f" on average and {number(winner['peak_request_rate'])} in the trace's busiest stretch"
+    if not given_rate:
+        rate += f" from {counted(winner['concurrency'] * winner['replicas'], 'client')}"
+    if not given_rate and not winner["simulated"]:
+        return f"it serves {rate}{within}, with no headroom beyond that"
+    headroom = f"{plan.headroom:.0%} more" if plan.headroom < 2 else f"{number(1 + plan.headroom)} times the"
+    end = "a limit breaks" if has_limits else "it falls behind"
+    return f"it serves {rate}{within} and takes {headroom} load before {end}"
+
+
+def _sureness(winner: Row, limits: Sequence[Limit]) -> str:
+    ranged = [limit for limit in limits if f"{limit.metric}_high" in winner]
+    if not ranged:
+        metric = "tpot_ms" if winner["tpot_ms"] else "ttft_ms"
+        bounds = span(winner[f"{metric}_low"], winner[f"{metric}_high"])
+        return f"{metric_name(metric)} is {number(winner[metric])} ms (90% range {bounds})"
+    risks = []
+    for limit in ranged:
+        worse = winner[f"{limit.metric}_{'low' if limit.is_floor else 'high'}"]
+        if not limit.is_met(worse):
+            unit = " ms" if limit.metric.endswith("_ms") else ""
+            risks.append(f"{metric_name(limit.metric)} would be {number(worse)}{unit} (limit {limit.value:,.6g})")
+    if not risks:
+        return "the limits hold over the whole 90% range"
+    return f"at the slow end of the 90% range {' and '.join(risks)}, so test it first or plan with --pessimistic"
+
+
+def plan_answer(plan: ServingPlan) -> str:
+    winner = plan.best[0]
+    limits = plan_limits(plan)
+    basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
+    return (
+        f"Rent {counted(winner['total_gpus'], winner['gpu'] + ' GPU')}{_money(winner)} and run {winner['engine']} as"
+        f" {describe_workers(winner)}: {_service(plan, has_limits=bool(limits))}; {_sureness(winner, limits)}{basis}."
+    )

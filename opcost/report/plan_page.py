@@ -1,0 +1,183 @@
+"""A serving plan as a page."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opcost.plan.frontier import evenly_thinned
+from opcost.plan.result import Row, ServingPlan, WorkerGroup
+from opcost.plan.serving.options import counted, describe_workers
+from opcost.report.estimate_pages import figures_table
+from opcost.report.labels import metric_label, metric_name, part_label, settings_text
+from opcost.report.load_curve import load_charts, load_table, status
+from opcost.report.page import Block, Chart, Command, Guide, Page, Point, Script, Series, Table, number, span
+from opcost.report.plan_answer import plan_answer, plan_limits
+from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
+
+_FRONTIER_ROWS = 8
+_LISTED_ADDRESSES = 4
+_LABELS = {
+    "total_gpus": "GPUs",
+    "concurrency": "clients per replica",
+    "requests_per_s": "requests/s in all",
+    "cost_per_million_tokens": "cost per million output tokens",
+}
+_ROLES = {"replica": "replica", "prefill": "prefill worker", "decode": "decode worker"}
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name) or metric_label(name)
+
+
+def _configuration(row: Row) -> str:
+    return f"{row['gpu']}, {row['engine']}, {describe_workers(row)}"
+
+
+def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:
+    """Those with a limit, and the usual statistic of TTFT or TPOT where it has none."""
+    limited = [limit.metric for limit in limits if latency_of(limit.metric)]
+    usual = ("ttft_p99_ms", "tpot_p99_ms") if row["simulated"] else ("ttft_ms", "tpot_ms")
+    shown = [*(name for name in usual if latency_of(name) not in map(latency_of, limited)), *limited]
+    return sorted(shown, key=LATENCY_METRICS.index)
+
+
+def _cell(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else number(value)
+
+
+def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: str = "") -> Table:
+    names = ["total_gpus", "cost_per_hour", "cost_per_million_tokens", plan.ranked_by]
+    if not rows[0]["simulated"] or plan.inputs["concurrency"]:
+        names.append("concurrency")
+    names = [name for name in dict.fromkeys([*names, *_latencies(rows[0], plan_limits(plan))]) if name in rows[0]]
+    cells = [
+        [_configuration(row) + (" *" if row["margin"] else ""), *(_cell(row[name]) for name in names)] for row in rows
+    ]
+    if margins := [row["margin"] for row in rows if row["margin"]]:
+        shares = dict.fromkeys(f"{margin:.0%}" for margin in (min(margins), max(margins)))
+        caption += (
+            " * Unmeasured GPUs and kernels, pipelines, attention groups and separate workers are predicted less"
+            f" surely, so they rank as if {' to '.join(shares)} worse."
+        )
+    return Table(title, ["configuration", *map(_label, names)], cells, caption=caption.strip())
+
+
+def _best_table(plan: ServingPlan) -> Table:
+    if plan.best[0]["simulated"]:
+        title = f"Best of {counted(plan.searched, 'design')}, by {_label(plan.ranked_by)}"
+        return _options_table(plan, title, plan.best, "Each row is simulated.")
+    title = (
+        f"Best of {counted(plan.searched, 'configuration')}, by {_label(plan.ranked_by)} ({plan.qualified:,} qualify)"
+    )
+    return _options_table(plan, title, plan.best)
+
+
+def _load_curve(plan: ServingPlan) -> list[Block]:
+    winner = plan.best[0]
+    limits = [limit for limit in plan_limits(plan) if limit.metric in plan.load_curve[0]]
+    is_paced = "request_rate" in winner
+    label = "requests/s in all" if is_paced else "clients per replica"
+    load = winner.get("peak_request_rate") or winner["request_rate" if is_paced else "concurrency"]
+    planned = Guide("x", load, "planned", is_limit=False)
+    return [*load_charts(plan.load_curve, label, limits, [planned]), load_table(plan.load_curve, label, limits)]
+
+
+def _frontier(plan: ServingPlan) -> list[Block]:
+    winner = plan.best[0]
+    limits = plan_limits(plan)
+    economy = "cost_per_million_tokens" if "cost_per_hour" in winner else "tokens_per_s_per_gpu"
+    points = defaultdict(list)
+    for row in [*(each for each in plan.frontier if each != winner), winner]:
+        bounds = (row[f"{economy}_low"], row[f"{economy}_high"])
+        point = Point(row["tokens_per_s_per_user"], row[economy], bounds, describe_workers(row))
+        if row is winner or not row["meets_limits"]:
+            point = replace(point, mark="winner" if row is winner else "failing")
+        points[f"{row['gpu']}, {row['engine']}" + (", separate workers" if "prefill_tp" in row else "")].append(point)
+    series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
+    rows = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
+    load = "requests_per_s" if winner["simulated"] else "concurrency"
+    names = ["total_gpus", load, "tokens_per_s_per_user", economy]
+    cells = [[_configuration(row), status(row, limits), *(_cell(row[name]) for name in names)] for row in rows]
+    return [
+        Chart("Frontier, with 90% ranges", _label("tokens_per_s_per_user"), _label(economy), series, may_be_log=True),
+        Table(
+            f"Frontier: speed per user against {_label(economy)}",
+            ["configuration", "verdict", *map(_label, names)],
+            cells,
+            text_columns=2,
+            failing=[not row["meets_limits"] for row in rows],
+        ),
+    ]
+
+
+def _winner_table(plan: ServingPlan) -> Table:
+    winner = plan.best[0]
+    names = ["ttft_ms", "tpot_ms", *_latencies(winner, plan_limits(plan)), "request_latency_ms"]
+    names += ["requests_per_s", "output_tokens_per_s", "tokens_per_s_per_gpu", "cost_per_million_tokens"]
+    return figures_table(
+        "The winner, all replicas together", winner, [name for name in dict.fromkeys(names) if name in winner]
+    )
+
+
+def _memory_table(workers: Sequence[WorkerGroup]) -> Table:
+    header = ["role", *(f"{part_label(name)} (GB)" for name in workers[0].memory_gb), "cache (tokens)"]
+    rows = [
+        [_ROLES[each.role], *(f"{size:,.1f}" for size in each.memory_gb.values()), f"{each.kv_cache_tokens:,}"]
+        for each in workers
+    ]
+    return Table("Memory per GPU", header, rows)
+
+
+def _worker_comment(worker: WorkerGroup) -> str:
+    addresses = worker.addresses
+    if len(addresses) > _LISTED_ADDRESSES:
+        addresses = (*addresses[: _LISTED_ADDRESSES - 1], f"and so on to {addresses[-1]}")
+    comment = f"{counted(worker.count, _ROLES[worker.role])} on {counted(worker.gpus, 'GPU')}"
+    if worker.count == 1:
+        return f"{comment}, at {addresses[0]}"
+    comment += f" each, at {', '.join(addresses)}"
+    return f"{comment}. This starts the first; give each its own ports and GPUs"
+
+
+def _expected(expects: Row) -> str:
+    figures = []
+    for name in filter(expects.__contains__, LATENCY_METRICS):
+        bounds = span(expects[f"{name}_low"], expects[f"{name}_high"])
+        figures.append(f"a {metric_name(name)} of {number(expects[name])} ms ({bounds})")
+    return f"It should show {' and '.join(figures)}"
+
+
+def _scripts(plan: ServingPlan) -> list[Block]:
+    launch = [
+        Command(f"Write {name}", f"cat > {name} <<'EOF'\n{text}\nEOF") for name, text in plan.config_files.items()
+    ]
+    launch += [Command(_worker_comment(worker), worker.command) for worker in plan.workers]
+    if plan.router:
+        launch.append(Command("The router, which clients call", plan.router))
+    target = "the workers through their router" if len(plan.workers) > 1 else "one replica at its share of the load"
+    comments = (
+        f"Test {target}. {_expected(plan.check_expects)}",
+        "See how far off the prediction was, then plan again with --predictor calibrated",
+    )
+    return [
+        Script(f"Launch with {plan.release}, the release that was priced", launch),
+        Script("Check the prediction", [Command(*pair) for pair in zip(comments, plan.checks, strict=False)]),
+    ]
+
+
+def plan_page(plan: ServingPlan, winner_details: Sequence[Table] = ()) -> Page:
+    blocks: list[Block] = []
+    if len(plan.inputs["gpus"]) > 1:
+        blocks.append(_options_table(plan, "Best on each kind of GPU", plan.best_per_gpu))
+    blocks.append(_best_table(plan))
+    if plan.worth_a_trial:
+        caption = "It looks better than the winner, but by less than its uncertainty: measure it before you rely on it."
+        blocks.append(_options_table(plan, "Worth a trial", plan.worth_a_trial, caption))
+    blocks += [*_load_curve(plan), *_frontier(plan), _winner_table(plan), *winner_details]
+    blocks += [_memory_table(plan.workers), *_scripts(plan)]
+    hidden = ("gpus", "input_len", "output_len") if plan.inputs["trace"] or plan.inputs["lengths"] else ("gpus",)
+    settings = {name.replace("prices", "price"): value for name, value in plan.inputs.items() if name not in hidden}
+    title = f"{plan.inputs['model']} on {', '.join(plan.inputs['gpus'])}"
+    return Page(title, blocks, settings_text(settings), plan_answer(plan), plan.notes)

@@ -1,0 +1,125 @@
+"""A training plan as a page."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from opcost.cli.output import Destination, write_rows
+from opcost.engines.memory import GB
+from opcost.hardware.gpus import Gpu
+from opcost.plan.frontier import evenly_thinned
+from opcost.plan.result import Plan
+from opcost.report.estimate_pages import figures_table
+from opcost.report.labels import metric_label, settings_text
+from opcost.report.page import Block, Chart, Command, Page, Point, Script, Series, Table, number, span
+from opcost.report.terminal import print_json, print_page
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = Mapping[str, Any]
+_WAYS = ("tp", "pp", "cp", "ep", "virtual_stages")
+_BATCH = ("micro_batch", "grad_accum")
+_FRONTIER_ROWS = 8
+
+
+def show(to: Destination, page: Page, result: Row, rows: pd.DataFrame | Sequence[Row]) -> None:
+    """`result` is the JSON object, and `rows` go to the file of rows."""
+    to.write_report(page)
+    if to.out:
+        import pandas as pd
+
+        write_rows(pd.DataFrame(rows), to.out)
+    if to.as_json:
+        print_json(result)
+    else:
+        print_page(page)
+
+
+def _duration(days: float) -> str:
+    return f"{number(days)} days" if days >= 2 else f"{number(24 * days)} hours"
+
+
+def _answer(winner: Row, gpu: Gpu) -> str:
+    """One sentence: what to rent, what it achieves and how surely, what it costs, and the memory to spare."""
+    sentence = (
+        f"Train on {winner['gpus']:,} x {gpu.name} at {number(winner['tokens_per_s'])} tokens/s"
+        f" (90% range {span(winner['tokens_per_s_low'], winner['tokens_per_s_high'])})"
+    )
+    if "days" in winner:
+        sentence += f": {winner['tokens']:,.0f} tokens take {_duration(winner['days'])}"
+        if "cost" in winner:
+            sentence += f" and cost ${number(winner['cost'])}"
+    elif "cost_per_hour" in winner:
+        sentence += f" for ${winner['cost_per_hour']:,.2f} an hour"
+    return f"{sentence}, using {winner['device_memory_gb']:,.1f} of each GPU's {gpu.memory_bytes / GB:,.1f} GB."
+
+
+def _configuration(row: Row, several_gpus: bool) -> str:
+    ways = {name: row[name] for name in _WAYS if row[name] > 1}
+    text = settings_text({**ways, **{name: row[name] for name in ("sharding", "recompute", *_BATCH)}})
+    return f"{row['gpu']}: {text}" if several_gpus else text
+
+
+def _options_table(title: str, rows: Sequence[Row], several_gpus: bool, caption: str = "") -> Table:
+    money = "cost" if "cost" in rows[0] else "cost_per_million_tokens"
+    figures = [name for name in ("tokens_per_s", "mfu", "peak_memory_gb", "days", money) if name in rows[0]]
+    cells = []
+    for row in rows:
+        warning = " (memory is tight)" if row["memory_tight"] else ""
+        if not warning and row["margin"] > 1:
+            warning = f" (margin {row['margin']:.2f})"
+        cells.append([_configuration(row, several_gpus) + warning, *(number(row[name]) for name in figures)])
+    header = ["configuration", *map(metric_label, figures)]
+    return Table(title, header, cells, failing=[row["memory_tight"] for row in rows], caption=caption)
+
+
+def _chart(plan: Plan, several_gpus: bool) -> Chart:
+    winner = plan.best[0]
+    y = "cost_per_million_tokens" if several_gpus and "cost_per_hour" in winner else "tokens_per_s"
+    points = defaultdict(list)
+    for row in [*(each for each in plan.frontier if each != winner), winner]:
+        point = Point(
+            row["peak_memory_gb"],
+            row[y],
+            (row[f"{y}_low"], row[f"{y}_high"]),
+            _configuration(row, several_gpus),
+            "winner" if row is winner else "failing" if row["memory_tight"] else "plain",
+        )
+        points[row["gpu"] if several_gpus else f"recompute {row['recompute']}"].append(point)
+    series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
+    return Chart("Frontier, with 90% ranges", "peak memory per GPU (GB)", metric_label(y), series)
+
+
+def _script(commands: Sequence[str]) -> Script:
+    """The stack's settings, which start with a comment, and last the estimate's command."""
+    *settings, estimate = commands
+    steps = [Command("the winner's breakdown", estimate)]
+    if settings:
+        steps.insert(0, Command(settings[0].removeprefix("# "), "\n".join(settings[1:])))
+    return Script("The winner's settings", steps)
+
+
+def training_plan_page(plan: Plan, gpu: Gpu, winner_details: Sequence[Table] = ()) -> Page:
+    """`gpu` is the winner's."""
+    winner = plan.best[0]
+    several_gpus = isinstance(plan.inputs["gpu"], list)
+    measure = "cost" if "cost_per_hour" in winner else "speed"
+    title = f"Best of {plan.searched:,} configurations by {measure} ({plan.qualified:,} fit)"
+    frontier = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
+    caption = "Within 1%, the one that needs less memory comes first."
+    if any(row["margin"] > 1 for row in (*plan.best, *frontier)):
+        caption += " One that is untried on this stack, or tight in memory, must win by its margin."
+    blocks: list[Block] = [
+        _options_table(title, plan.best, several_gpus, caption),
+        figures_table("The winner", winner),
+        _script(plan.commands),
+        _chart(plan, several_gpus),
+        _options_table(f"Frontier: memory against {measure}", frontier, several_gpus),
+        *winner_details,
+    ]
+    gpus = ", ".join(plan.inputs["gpu"]) if several_gpus else gpu.name
+    heading = f"{plan.inputs['model']} on {gpus}"
+    return Page(heading, blocks, settings_text(plan.inputs), lead=_answer(winner, gpu), notes=plan.notes)

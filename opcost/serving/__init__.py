@@ -1,0 +1,1 @@
+"""How fast a model serves: from a forward pass to a step, and from steps to latencies."""

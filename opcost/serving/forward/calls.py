@@ -1,0 +1,164 @@
+"""Layers to the op calls that one GPU makes in a forward pass. Sizes are filled in later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from opcost.architectures.attention import Attention
+from opcost.architectures.layers import Experts, Layer, Mixer
+from opcost.architectures.matrices import Linear, share
+from opcost.engines.placement import Placement
+from opcost.features.ops.hyper_connection import HyperConnection
+from opcost.serving.forward.mixers import mixer_work
+
+# What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
+Axis = Literal["tokens", "sequences", "prefill", "decode"]
+# The part of the time that each call counts toward, and that part's axis.
+PARTS: dict[str, Axis] = {
+    "projections": "tokens",
+    "mlp": "tokens",
+    "experts": "tokens",
+    "communication": "tokens",
+    "output_head": "sequences",
+    "prefill_attention": "prefill",
+    "decode_attention": "decode",
+}
+_ROUTING = "power_law_1.01"
+_STATIC_SCALES = ("fp8", "nvfp4")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """`count` runs of an op with these labels and this geometry. Its first size is `scale` times the axis."""
+
+    name: str
+    part: str
+    op: str
+    fixed: tuple[tuple[str, str | float], ...]
+    count: float = 1
+    scale: float = 1
+    # Whether the checkpoint stores its activation scales.
+    static_scales: bool = False
+    # Whether the op only stands in for a like kernel that no table times.
+    stands_in: bool = False
+
+
+def call(name: str, part: str, op: str, /, count: float = 1, scale: float = 1, **fixed: str | float) -> Call:
+    return Call(name, part, op, tuple(fixed.items()), count, scale)
+
+
+def gemm_call(name: str, part: str, outputs: int, inputs: int, dtype: str = "bf16", count: float = 1) -> Call:
+    return call(name, part, "gemm", count, gemm_dtype=dtype, launch="graph", n=outputs, k=inputs)
+
+
+def nccl_call(name: str, collective: str, gpus: int, elements: float, count: float = 1) -> Call:
+    return call(name, "communication", "nccl", count, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
+
+
+def _linear_calls(placement: Placement, linear: Linear, part: str) -> Iterator[Call]:
+    """Where layers differ in format, each format runs for its share of them."""
+    for stored, layer_share in placement.formats.mix(linear.module):
+        dtype = placement.kernel_dtype(stored)
+        product = gemm_call(linear.role, part, linear.outputs, linear.inputs, dtype, layer_share)
+        yield replace(product, static_scales=dtype in _STATIC_SCALES)
+
+
+def mixer_calls(placement: Placement, mixer: Mixer) -> Iterator[Call]:
+    work = mixer_work(placement, mixer)
+    if not work.includes_projections:
+        for linear in mixer.linears(placement.architecture.hidden, placement.layout.tp):
+            # Decode works on the latent and never expands it.
+            part = "prefill_attention" if linear.role == "kv_up" else "projections"
+            yield from _linear_calls(placement, linear, part)
+    for kernel in work.kernels:
+        fixed = tuple(kernel.fixed.items())
+        yield Call(kernel.name, kernel.part, kernel.op, fixed, kernel.count, stands_in=kernel.stands_in)
+
+
+def _expert_calls(placement: Placement, experts: Experts) -> Iterator[Call]:
+    layout = placement.layout
+    for stored, layer_share in placement.formats.mix("experts"):
+        dtype = placement.kernel_dtype(stored)
+        if dtype == "mxfp4" and placement.gpu.supports("fp4"):
+            dtype = "w4a8_mxfp4"
+        yield call(
+            "experts",
+            "experts",
+            "moe",
+            count=layer_share,
+            scale=layout.attention_dp,
+            moe_dtype=dtype,
+            distribution=_ROUTING,
+            hidden_size=experts.routed_width(placement.architecture.hidden),
+            inter_size=experts.expert.width,
+            matrices=experts.expert.matrices,
+            topk=experts.topk,
+            num_experts=experts.count,
+            moe_tp_size=layout.expert_tp,
+            moe_ep_size=layout.ep,
+        )
+
+
+def _residual_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
+    for part in HyperConnection.parts:
+        yield call(
+            f"residual_mixing_{part}",
+            "projections",
+            "mhc_module",
+            part=part,
+            hidden_size=placement.architecture.hidden,
+            hc_mult=layer.residual_streams,
+            num_sites=len(layer.blocks),
+        )
+
+
+def compute_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
+    if layer.mixer:
+        yield from mixer_calls(placement, layer.mixer)
+    if layer.feed_forward:
+        for linear in layer.feed_forward.linears(placement.architecture.hidden, placement.layout.tp):
+            yield from _linear_calls(placement, linear, "mlp")
+    if isinstance(layer.feed_forward, Experts):
+        yield from _expert_calls(placement, layer.feed_forward)
+    if layer.residual_streams > 1:
+        yield from _residual_calls(placement, layer)
+
+
+def _communication_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
+    """Each block ends in an all-reduce, unless its experts exchange tokens among attention groups."""
+    layout = placement.layout
+    hidden = placement.architecture.hidden
+    reductions = len(layer.blocks)
+    if layout.attention_dp > 1 and isinstance(layer.feed_forward, Experts):
+        reductions -= 1
+        for collective in ("all_gather", "reduce_scatter"):
+            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+    if layout.tp > 1 and reductions:
+        group: dict[str, str | float] = {"allreduce_dtype": "bf16", "launch": "graph", "num_gpus": layout.tp}
+        yield call("all_reduce", "communication", "all_reduce", reductions, hidden, **group)
+        if isinstance(layer.mixer, Attention) and layer.mixer.qk_norm == "across_heads":
+            # The heads are spread over GPUs, so the norms' two fp32 sums per token must be reduced as well.
+            yield call("qk_norm_all_reduce", "communication", "all_reduce", 1, 4, **group)
+
+
+def head_call(placement: Placement) -> Call:
+    architecture = placement.architecture
+    outputs = share(architecture.vocabulary, placement.layout.tp)
+    head = Linear("output_head", outputs, architecture.hidden, "output_head")
+    return next(_linear_calls(placement, head, "output_head"))
+
+
+def forward_calls(placement: Placement) -> list[Call]:
+    """A pass through all pipeline stages is a sum of op calls: list each layer's, and merge those that are equal."""
+    counts: dict[Call, float] = {}
+    for layer, layers in placement.architecture.layers:
+        for each in (*compute_calls(placement, layer), *_communication_calls(placement, layer)):
+            key = replace(each, count=1)
+            counts[key] = counts.get(key, 0) + each.count * layers
+    calls = [*(replace(each, count=count) for each, count in counts.items()), head_call(placement)]
+    if placement.layout.tp > 1:
+        gather = nccl_call("gather_logits", "all_gather", placement.layout.tp, placement.architecture.vocabulary)
+        calls.append(replace(gather, part="output_head"))
+    return calls

@@ -1,0 +1,159 @@
+"""The event loop: clients, a router, and the workers behind it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from heapq import heappop, heappush
+from math import inf
+
+from opcost.progress import progress
+from opcost.serving.simulate.log import Log, Sample
+from opcost.serving.simulate.request import Request
+from opcost.serving.simulate.worker import WorkerSpec, by_load, start_worker
+from opcost.serving.workloads.traffic import Traffic
+
+_REQUESTS_BETWEEN_REPORTS = 10_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Delay:
+    fixed_ms: float = 0.0
+    ms_per_token: float = 0.0
+
+    def ms(self, prompt_len: int) -> float:
+        return self.fixed_ms + self.ms_per_token * prompt_len
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClusterSpec:
+    worker: WorkerSpec
+    replicas: int = 1
+    # With separate prefill workers, the replicas only decode, and a prompt's cache reaches them after `transfer`.
+    prefill_worker: WorkerSpec | None = None
+    prefill_workers: int = 0
+    transfer: Delay = Delay()
+
+    def with_time_scale(self, factor: float) -> ClusterSpec:
+        scale = factor * self.worker.time_scale
+        prefill_worker = self.prefill_worker and replace(self.prefill_worker, time_scale=scale)
+        return replace(self, worker=replace(self.worker, time_scale=scale), prefill_worker=prefill_worker)
+
+
+class _Cluster:
+    def __init__(self, spec: ClusterSpec, traffic: Traffic) -> None:
+        self.log = Log.for_requests(len(traffic))
+        self._spec = spec
+        self._due_ms: list[float] = traffic.arrival_ms.tolist()
+        self._input_lens: list[int] = traffic.input_len.tolist()
+        self._output_lens: list[int] = traffic.output_len.tolist()
+        self._front_end_ms = [0.0] * len(traffic) if traffic.front_end_ms is None else traffic.front_end_ms.tolist()
+        self._prefixes = traffic.prefixes
+        self._replicas = [start_worker(spec.worker, self.log) for _ in range(spec.replicas)]
+        self._prefillers = []
+        if spec.prefill_worker:
+            self._prefillers = [start_worker(spec.prefill_worker, self.log) for _ in range(spec.prefill_workers)]
+        self._workers = [*self._replicas, *self._prefillers]
+        self._numbers = {worker: number for number, worker in enumerate(self._workers)}
+        self._busy: list[tuple[float, int]] = []  # (end, worker); entries of steps that were cut short stay until due
+        self._in_transfer: list[tuple[float, int, Request]] = []
+        # When each client without a request is ready to send. None stands for any number of them.
+        self._clients_ms = [0.0] * min(traffic.clients, len(traffic)) if traffic.clients else None
+        self._sent = 0
+        self._finished = 0
+        self._next_sample_ms = 0.0
+
+    def run_until(self, finished: int) -> None:
+        """Take the earliest event, again and again. On a tie, arrivals come before a worker plans."""
+        busy = self._busy
+        in_transfer = self._in_transfer
+        send_ms = self._next_send_ms()
+        while self._finished < finished:
+            worker_ms = busy[0][0] if busy else inf
+            if in_transfer and in_transfer[0][0] <= min(worker_ms, send_ms):
+                self._route(heappop(in_transfer)[2], to_prefiller=False)
+            elif send_ms <= worker_ms:
+                self._send(send_ms)
+                send_ms = self._next_send_ms()
+            else:
+                number = heappop(busy)[1]
+                if self._workers[number].end_ms == worker_ms and self._advance(number, send_ms):
+                    send_ms = self._next_send_ms()
+
+    def _next_send_ms(self) -> float:
+        if self._sent == len(self._due_ms):
+            return inf
+        if self._clients_ms is None:
+            return self._due_ms[self._sent]
+        return max(self._due_ms[self._sent], self._clients_ms[0]) if self._clients_ms else inf
+
+    def _send(self, now_ms: float) -> None:
+        index = self._sent
+        self._sent += 1
+        if self._clients_ms is not None:
+            heappop(self._clients_ms)
+        self.log.sent_ms[index] = now_ms
+        output_len = 1 if self._prefillers else self._output_lens[index]
+        prefix = self._prefixes[index] if self._prefixes else ()
+        request = Request(index, self._input_lens[index], output_len, prefix, now_ms)
+        self._route(request, to_prefiller=bool(self._prefillers))
+
+    def _route(self, request: Request, *, to_prefiller: bool) -> None:
+        workers = self._prefillers if to_prefiller else self._replicas
+        worker = min(workers, key=by_load) if len(workers) > 1 else workers[0]
+        planned_end_ms = worker.end_ms
+        worker.submit(request)
+        if worker.end_ms != planned_end_ms:
+            heappush(self._busy, (worker.end_ms, self._numbers[worker]))
+
+    def _advance(self, number: int, send_ms: float) -> bool:
+        """Run a worker until a request leaves it or another event is due. Return whether any left."""
+        worker = self._workers[number]
+        is_alone = len(self._workers) == 1
+        while True:
+            now_ms = worker.end_ms
+            ended = worker.advance()
+            if now_ms >= self._next_sample_ms:
+                self._sample(now_ms)
+            if ended or worker.end_ms >= send_ms or not is_alone:
+                break
+        if worker.end_ms != inf:
+            heappush(self._busy, (worker.end_ms, number))
+        for request in ended:
+            if number < len(self._replicas):
+                self._finish(request, now_ms)
+            else:
+                self._hand_over(request, now_ms)
+        return bool(ended)
+
+    def _hand_over(self, done: Request, now_ms: float) -> None:
+        """The decode worker runs the prompt's last token again, and so the first token comes from there."""
+        arrival_ms = now_ms + self._spec.transfer.ms(done.prompt_len)
+        request = Request(done.index, done.prompt_len, self._output_lens[done.index], done.prefix, arrival_ms, True)
+        heappush(self._in_transfer, (arrival_ms, request.index, request))
+
+    def _finish(self, request: Request, now_ms: float) -> None:
+        """The front end delays all of a request's tokens alike, so its time is added here."""
+        delay_ms = self._front_end_ms[request.index]
+        self.log.first_token_ms[request.index] = request.first_token_ms + delay_ms
+        self.log.finished_ms[request.index] = now_ms + delay_ms
+        self._finished += 1
+        if self._clients_ms is not None:
+            heappush(self._clients_ms, now_ms + delay_ms)
+
+    def _sample(self, now_ms: float) -> None:
+        waiting = sum(len(scheduler.waiting) for worker in self._workers for scheduler in worker.schedulers)
+        running = sum(worker.load for worker in self._workers) - waiting
+        schedulers = [scheduler for worker in self._replicas for scheduler in worker.schedulers]
+        free_bytes = sum(max(each.cache.free_bytes(each.batch.clock), 0) for each in schedulers)
+        cache_use = 1 - free_bytes / (len(schedulers) * self._spec.worker.limits.cache.pool_bytes)
+        self.log.add_sample(Sample(now_ms / 1000, waiting, running, cache_use))
+        self._next_sample_ms = now_ms + self.log.sample_interval_ms
+
+
+def serve(spec: ClusterSpec, traffic: Traffic) -> Log:
+    """Run traffic to its last token. Each request must fit an empty worker."""
+    cluster = _Cluster(spec, traffic)
+    marks = range(_REQUESTS_BETWEEN_REPORTS, len(traffic) + _REQUESTS_BETWEEN_REPORTS, _REQUESTS_BETWEEN_REPORTS)
+    for mark in progress(marks, len(marks), f"Simulating, in {_REQUESTS_BETWEEN_REPORTS:,}s of requests"):
+        cluster.run_until(min(mark, len(traffic)))
+    return cluster.log

@@ -1,0 +1,177 @@
+"""How sure a simulation is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.models.ranges import Basis
+from opcost.results import Range
+from opcost.serving.forward.curves import CurveStack
+from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.metrics import request_times
+from opcost.serving.simulate.profile import LogRange, SimulatorProfile
+from opcost.serving.simulate.scenario import Scenario
+from opcost.serving.step.sureness import Steps, bound_ms, range_factors, sureness
+from opcost.serving.step.time import StepLoad, step_parts
+from opcost.serving.workloads.traffic import heaviest_rows
+from opcost.spec.limits import RATE_METRICS, latency_of
+
+# The runs with faster and slower steps replay only the start of long traffic, or the slowest stretch of a trace:
+# (at least, as a share of all).
+_SHORT_REPLAY = (400, 0.005)
+_LONG_REPLAY = (3000, 0.15)
+_REPLAYED_PER_RUNNING = 6
+# When a latency moves this many times as far as the step times, a queue is building, and that takes time to show.
+_QUEUEING_GAIN = 2.5
+# How far each statistic lies from the mean toward the 99th percentile, for the error that is left.
+_TAIL_WEIGHTS = {"_p90_": 0.4, "_p95_": 0.6, "_p99_": 1.0}
+
+
+@dataclass(frozen=True)
+class StepDoubt:
+    """The 90% range of the step times, as factors, and what they rest on."""
+
+    faster: float
+    slower: float
+    basis: Basis
+    # By latency, the least that the data sheet allows.
+    floors_ms: dict[str, float]
+
+
+def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
+    """The engine's out-of-fold error, with the ops' own ranges at a typical step of each kind."""
+    traffic = scenario.traffic
+    engine = scenario.engine
+    worker = scenario.cluster.worker
+    schedulers = scenario.cluster.replicas * worker.attention_groups * worker.micro_batches
+    decoding = np.array([max(log.mean_running / schedulers, 1.0)])
+    prompt_len = np.array([traffic.input_len.mean()])
+    context_len = prompt_len + traffic.output_len.mean() / 2
+    prompt_tokens = np.minimum(prompt_len, engine.rules.token_budget)
+    mixed = StepLoad(decoding=decoding, context_len=context_len, prompt_tokens=prompt_tokens, prompt_len=prompt_len)
+    decode = StepLoad(decoding=decoding, context_len=context_len)
+    stack = CurveStack([context.curve_cache.curves(engine.placement)], np.zeros(1, dtype=np.int64))
+    kinds = []
+    for load, spent_ms in ((mixed, log.prefill_ms), (decode, log.decode_ms)):
+        parts = step_parts(stack, load, scenario.profile.costs, engine.rules)
+        kinds.append(Steps(count=np.asarray(spent_ms / sum(parts.values())), load=load, parts=parts))
+    sure = sureness(stack, kinds)
+    width = float(sure.log_width[0])
+    if scenario.case.prefill_workers:
+        width = math.hypot(width, scenario.profile.disaggregated_width)
+    lowest, slower = range_factors(scenario.profile.tpot_range, width)
+    at_peak = max(float(bound_ms(stack, steps.load)[0] / steps.step_ms[0]) for steps in kinds)
+    faster = min(max(float(lowest), at_peak), 1.0)
+    return StepDoubt(faster, float(slower), Basis(int(sure.basis[0])), _floors_ms(stack, scenario, log))
+
+
+def _floors_ms(stack: CurveStack, scenario: Scenario, log: Log) -> dict[str, float]:
+    """A typical request, alone on an engine that runs at the GPU's peak."""
+    lengths = scenario.traffic.input_len
+    prompt_len = np.array([min(lengths.mean(), np.median(lengths))])
+    alone = StepLoad(decoding=np.ones(1), context_len=prompt_len)
+    step_ms = float(bound_ms(stack, alone)[0])
+    floors_ms = {"itl": step_ms, "tpot": step_ms / scenario.engine.limits.accepted_length}
+    if not scenario.case.prefill_tp:
+        new = np.maximum(prompt_len - log.hit_tokens / len(lengths), 1)
+        prefill = StepLoad(decoding=np.zeros(1), context_len=new, prompt_tokens=new, prompt_len=new)
+        floors_ms["ttft"] = float(bound_ms(stack, prefill)[0])
+    return floors_ms
+
+
+def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str, LogRange]:
+    """Run again with faster and with slower steps. Return how far each result falls and rises, in logs.
+
+    Near saturation a slightly slower step builds a queue, so this is what widens the ranges there.
+    """
+    count = len(scenario.traffic)
+    short, long = (
+        int(max(least, share * count, _REPLAYED_PER_RUNNING * log.mean_running))
+        for least, share in (_SHORT_REPLAY, _LONG_REPLAY)
+    )
+    shifts = _shifts(scenario, log, doubt, short)
+    gain = max(shifts["ttft_ms"][1], shifts["tpot_ms"][1]) / math.log(doubt.slower)
+    if short < min(long, count) and gain > _QUEUEING_GAIN:
+        return _shifts(scenario, log, doubt, long)
+    return shifts
+
+
+def _shifts(scenario: Scenario, log: Log, doubt: StepDoubt, replayed: int) -> dict[str, LogRange]:
+    if replayed < len(scenario.traffic):
+        traffic = scenario.traffic.take(np.arange(replayed))
+        if scenario.case.trace:
+            times = request_times(log, scenario.traffic)
+            traffic = scenario.traffic.stretch(heaviest_rows(times.request_latency_ms / times.output_len, replayed))
+        scenario = replace(scenario, traffic=traffic)
+        log = scenario.run()
+    centre = scenario.measure(log)
+    ends = []
+    for factor in (doubt.faster, doubt.slower):
+        scaled = replace(scenario, cluster=scenario.cluster.with_time_scale(factor))
+        ends.append(scaled.measure(scaled.run()))
+    shifts = {}
+    for metric, value in centre.items():
+        moves = [0.0, *(_log_ratio(end[metric], value) for end in ends)]
+        shifts[metric] = (min(moves), max(moves))
+    return shifts
+
+
+def _log_ratio(value: float, reference: float) -> float:
+    if value == reference:
+        return 0.0
+    if value == 0 or reference == 0:
+        return math.copysign(math.inf, value - reference)
+    return math.log(value / reference)
+
+
+def _tail_weight(metric: str) -> float:
+    return next((weight for mark, weight in _TAIL_WEIGHTS.items() if mark in metric), 0.0)
+
+
+def _unexplained(metric: str, profile: SimulatorProfile, saturated: bool) -> LogRange:
+    latency = latency_of(metric)
+    if saturated:
+        faster, slower = profile.saturated_range
+        return (faster, slower) if latency else (-slower, -faster)
+    if latency is None:
+        return 0.0, 0.0
+    centre, tail = profile.tpot_range, profile.tpot_p99_range
+    if latency == "ttft":
+        centre, tail = profile.ttft_range, profile.ttft_p99_range
+    elif latency == "itl":
+        tail = profile.ttft_p99_range  # both tails are steps with prompts in them
+    weight = _tail_weight(metric)
+    return centre[0] + weight * (tail[0] - centre[0]), centre[1] + weight * (tail[1] - centre[1])
+
+
+def result_ranges(
+    results: dict[str, float],
+    shifts: dict[str, LogRange],
+    doubt: StepDoubt,
+    profile: SimulatorProfile,
+    *,
+    saturated: bool,
+) -> dict[str, Range]:
+    """The step times' effect and the error that it leaves are independent, so they add in quadrature."""
+    ranges = {}
+    for metric, value in results.items():
+        below, above = np.hypot(shifts[metric], _unexplained(metric, profile, saturated))
+        floor = min(doubt.floors_ms.get(latency_of(metric) or "", 0.0), value)
+        high = value * math.exp(above) if above < math.inf else above
+        if latency_of(metric) == "ttft":
+            high += _tail_weight(metric) ** 2 * profile.stall_ms
+        ranges[metric] = Range(max(value * math.exp(-below), floor), high)
+    # With no good request, or nearly none, a ratio says nothing; but no more can be good than are served.
+    goodput = ranges["goodput_per_s"]
+    ranges["goodput_per_s"] = Range(goodput.low, min(goodput.high, ranges["requests_per_s"].high))
+    return ranges
+
+
+def within_offered(ranges: dict[str, Range], results: dict[str, float]) -> dict[str, Range]:
+    """Faster steps serve no more than arrives."""
+    most = results | {"goodput_per_s": results["requests_per_s"]}
+    return ranges | {name: Range(ranges[name].low, min(ranges[name].high, most[name])) for name in RATE_METRICS}

@@ -1,0 +1,178 @@
+"""Whether the load is more than the deployment can serve."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcost.serving.simulate.case import MAX_REQUESTS
+from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.metrics import duration_s
+from opcost.serving.simulate.request import Prefix
+from opcost.serving.simulate.scenario import Scenario
+from opcost.serving.workloads.traffic import Traffic
+from opcost.spec.limits import parse_slo
+
+# The capacity is measured on this many times the requests that run at once, so that the last few weigh little.
+_PROBE_ROUNDS = 12
+_LEAST_PROBE_REQUESTS = 1000
+_WAITING_SHARE = 0.1
+# A full engine preempts, and so serves less than a busy one. A load between the two holds only until the first burst,
+# which a run may lack. So the capacity is also measured whenever this share of the engine's room is in use.
+_BUSY_SHARE = 0.15
+# A queue for longer than this, and than two of the slowest prompts take, is no chance bunching of arrivals.
+_PATIENCE_MS = 5000.0
+_PATIENCE_PROMPTS = 2
+# Waits below this share of that are the steps in progress, and no queue.
+_IDLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Verdict:
+    saturated: bool
+    text: str
+    # Whether that fails the limits. It does not where a limit allows the wait, or where no pace is set.
+    falls_behind: bool = False
+    # If it was measured.
+    capacity_per_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backlog:
+    """A run's longest wait in a queue, and the requests that arrived while that queue built up."""
+
+    wait_ms: float
+    rows: range
+    patience_ms: float
+    # The same, or the longer wait that a limit on TTFT or latency allows.
+    allowed_ms: float
+
+
+def _most_running(scenario: Scenario) -> float:
+    traffic = scenario.traffic
+    worker = scenario.cluster.worker
+    cache = worker.limits.cache
+    mean_bytes = cache.sequence_bytes(int(np.mean(traffic.input_len + traffic.output_len / 2)))
+    schedulers = scenario.cluster.replicas * worker.attention_groups * worker.micro_batches
+    return min(schedulers * min(worker.limits.max_seqs, cache.pool_bytes / mean_bytes), traffic.clients or math.inf)
+
+
+def requests_to_fill(scenario: Scenario) -> int:
+    """So many keep the workers full for long enough that their start and end weigh little."""
+    return int(np.clip(_PROBE_ROUNDS * _most_running(scenario), _LEAST_PROBE_REQUESTS, MAX_REQUESTS))
+
+
+def smallest_like(scenario: Scenario) -> Scenario:
+    """A part speaks for the whole fleet, unless a trace's prompts share text: a router scatters those."""
+    if scenario.traffic.prefixes and not scenario.case.prefix_len:
+        return scenario
+    part = scenario.case.part(1)
+    cluster = replace(scenario.cluster, replicas=part.replicas, prefill_workers=part.prefill_workers)
+    return replace(scenario, cluster=cluster, traffic=replace(scenario.traffic, clients=part.concurrency))
+
+
+def capacity_per_s(scenario: Scenario) -> float:
+    """The rate at which the whole fleet serves these requests when there is always one waiting."""
+    part = smallest_like(scenario)
+    traffic = part.traffic
+    count = requests_to_fill(part)
+    if not traffic.prefixes or scenario.case.prefix_len:
+        probe = traffic.take(np.arange(count) * max(len(traffic) // count, 1) % len(traffic))
+    else:
+        count = max(count, min(len(traffic), _PROBE_ROUNDS * count))
+        probe = traffic.take(np.arange(count) % len(traffic))
+        probe = replace(probe, prefixes=[_in_round(probe, row, len(traffic)) for row in range(count)])
+    log = replace(part, traffic=replace(probe, arrival_ms=np.zeros(count))).run()
+    return scenario.cluster.replicas / part.cluster.replicas * count / duration_s(log)
+
+
+def _in_round(probe: Traffic, row: int, round_length: int) -> Prefix:
+    """A trace that is played again must not find its own earlier prompts in the cache."""
+    return tuple((key + (row // round_length << 40), tokens) for key, tokens in probe.prefixes[row])
+
+
+def _backlog_grows(scenario: Scenario, log: Log) -> bool:
+    """Whether more are unfinished at the last arrival than halfway, by more than chance."""
+    due_ms = scenario.traffic.arrival_ms
+    finished_ms = np.asarray(log.finished_ms)
+    halfway, last = (int(np.sum((due_ms <= ms) & (finished_ms > ms))) for ms in (due_ms[-1] / 2, due_ms[-1]))
+    return last - halfway > max(math.sqrt(halfway), 0.002 * len(due_ms))
+
+
+def longest_backlog(scenario: Scenario, log: Log) -> Backlog:
+    """A wait in the client, behind a cap on the requests in flight, counts too."""
+    due_ms = scenario.traffic.arrival_ms
+    wait_ms = np.asarray(log.queued_ms) + np.asarray(log.sent_ms) - due_ms
+    prompt_ms = np.asarray(log.first_token_ms) - due_ms - wait_ms
+    patience_ms = max(_PATIENCE_MS, _PATIENCE_PROMPTS * float(np.percentile(prompt_ms, 99)))
+    last = int(wait_ms.argmax())
+    queue_ends_ms = np.maximum.accumulate(due_ms + wait_ms - _IDLE_SHARE * patience_ms)
+    found_no_queue = np.flatnonzero(queue_ends_ms[:last] <= due_ms[1 : last + 1])
+    first = int(found_no_queue[-1]) + 1 if len(found_no_queue) else 0
+    limits_ms = [limit.value for limit in parse_slo(scenario.case.slo) if limit.counts_waiting]
+    return Backlog(
+        wait_ms=float(wait_ms[last]),
+        rows=range(first, last + 1),
+        patience_ms=patience_ms,
+        allowed_ms=max(patience_ms, min(limits_ms, default=0.0)),
+    )
+
+
+def rounded(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _judge_unpaced(scenario: Scenario, waiting_share: float) -> Verdict:
+    first_step_tokens = scenario.engine.rules.token_budget * scenario.case.replicas * scenario.case.attention_dp
+    if not scenario.traffic.clients and scenario.traffic.input_len[:-1].sum() > first_step_tokens:
+        return Verdict(True, "Saturated: all requests are sent at once, so TTFT is mostly the wait in the queue.")
+    if waiting_share > _WAITING_SHARE:
+        return Verdict(
+            True,
+            "Saturated: the engine cannot run all these requests at once, so they queue for cache or a slot"
+            f" {waiting_share:.0%} of the time, and TTFT is mostly that wait.",
+        )
+    return Verdict(False, "The engine has room for all the requests that are in flight.")
+
+
+def rate_verdict(rate: float, capacity: float | None, clients: int | None) -> Verdict:
+    """Without a `capacity`, the run showed that it is well above the rate."""
+    if capacity is None:
+        return Verdict(False, f"The deployment keeps up with {rounded(rate)} requests/s.")
+    if rate <= capacity:
+        text = f"The deployment keeps up with {rounded(rate)} requests/s; it can serve about {rounded(capacity)}."
+        return Verdict(False, text, capacity_per_s=capacity)
+    within = f" with {clients:,} in flight" if clients else ""
+    text = (
+        f"Saturated: {rounded(rate)} requests/s is more than this deployment can serve{within}, which is about"
+        f" {rounded(capacity)}. Once a queue has formed, the wait grows by {rounded(60 * (rate / capacity - 1))} s"
+        " for every minute that the load lasts."
+    )
+    return Verdict(True, text, falls_behind=True, capacity_per_s=capacity)
+
+
+def _overloaded(scenario: Scenario, backlog: Backlog, capacity: float) -> Verdict:
+    first_s, last_s = scenario.traffic.arrival_ms[[backlog.rows[0], backlog.rows[-1]]] / 1000
+    pace = f"{rounded(len(backlog.rows) / (last_s - first_s))} a second" if last_s > first_s else "all at once"
+    text = (
+        f"Saturated from {first_s:,.0f} s to {last_s:,.0f} s of the replay: {len(backlog.rows):,} requests arrive"
+        f" there, {pace}, and queue for up to {rounded(backlog.wait_ms / 1000)} s. The deployment can serve about"
+        f" {rounded(capacity)} of this trace's requests a second."
+    )
+    falls_behind = backlog.wait_ms > backlog.allowed_ms or scenario.traffic.rate_per_s > capacity
+    return Verdict(True, text, falls_behind, capacity)
+
+
+def judge(scenario: Scenario, log: Log) -> Verdict:
+    """Paced traffic saturates above the capacity, a trace in any one stretch too, and other traffic when it queues."""
+    rate = scenario.traffic.rate_per_s
+    waiting_share = log.full_ms / (log.prefill_ms + log.decode_ms)
+    if rate == math.inf:
+        return _judge_unpaced(scenario, waiting_share)
+    if scenario.case.trace and (backlog := longest_backlog(scenario, log)).wait_ms > backlog.patience_ms:
+        return _overloaded(scenario, backlog, capacity_per_s(scenario))
+    is_busy = log.mean_running > _BUSY_SHARE * _most_running(scenario)
+    is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(scenario, log)
+    return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, scenario.traffic.clients)

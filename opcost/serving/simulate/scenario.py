@@ -1,0 +1,155 @@
+"""A case made ready to run: its workers, and the requests that they can hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opcost.context import Context
+from opcost.engines.interface import Role
+from opcost.engines.obstacles import can_hand_over
+from opcost.engines.refusals import NONE_SERVED
+from opcost.engines.whole_prompts import over_budget, whole_tokens
+from opcost.errors import DoesNotFitError, InputError
+from opcost.features.ops.declaration import Ints
+from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
+from opcost.serving.simulate.case import SimulationCase
+from opcost.serving.simulate.cluster import ClusterSpec, Delay, serve
+from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_engine
+from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.metrics import duration_s, measure
+from opcost.serving.simulate.profile import simulator_profile
+from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
+from opcost.serving.workloads.traffic import Traffic, make_traffic
+from opcost.spec.limits import parse_slo
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """`traffic` lacks the requests that the engine would turn away. `refusals` counts them by cause."""
+
+    case: SimulationCase
+    profile: EngineProfile
+    engine: StartedEngine
+    prefiller: StartedEngine | None
+    cluster: ClusterSpec
+    traffic: Traffic
+    refusals: dict[str, int]
+    total_gpus: int
+
+    def run(self) -> Log:
+        return serve(self.cluster, self.traffic)
+
+    def measure(self, log: Log) -> dict[str, float]:
+        return measure(log, self.traffic, parse_slo(self.case.slo), self.total_gpus)
+
+    def count(self, log: Log) -> dict[str, Any]:
+        """The results that have no ranges."""
+        return {
+            "completed": len(self.traffic),
+            "refused": sum(self.refusals.values()),
+            "preemptions": log.preemptions,
+            "prefix_hit_rate": log.hit_tokens / float(self.traffic.input_len.sum()),
+            "duration_s": duration_s(log),
+        }
+
+
+def _beyond_cache(engine: StartedEngine, tokens: Ints) -> NDArray[np.bool_]:
+    cache = engine.limits.cache
+    lengths, positions = np.unique(tokens, return_inverse=True)
+    return np.array([cache.sequence_bytes(length) > cache.pool_bytes for length in lengths.tolist()])[positions]
+
+
+def _refused(traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine | None) -> dict[str, NDArray[np.bool_]]:
+    """Each cause, with the requests that it applies to."""
+    tokens = traffic.input_len + traffic.output_len
+    max_positions = engine.placement.architecture.max_positions
+    refused = {
+        f"longer than the model's limit of {max_positions:,} tokens": tokens > max_positions,
+        f"longer than the cache, which holds {engine.kv_cache_tokens:,} tokens": _beyond_cache(engine, tokens),
+    }
+    if prefiller:
+        cause = f"longer than a prefill worker's cache, which holds {prefiller.kv_cache_tokens:,} tokens"
+        refused[cause] = _beyond_cache(prefiller, traffic.input_len + 1)
+    rules = (prefiller or engine).rules
+    if not rules.chunks_prompts:
+        whole = whole_tokens(rules, traffic.input_len, traffic.output_len)
+        refused[over_budget(engine.placement, rules.token_budget)] = whole > rules.token_budget
+    return refused
+
+
+def _servable(
+    traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine | None
+) -> tuple[Traffic, dict[str, int]]:
+    kept = np.ones(len(traffic), dtype=bool)
+    refusals = {}
+    for cause, refused in _refused(traffic, engine, prefiller).items():
+        if count := int(np.sum(refused & kept)):
+            refusals[cause] = count
+        kept &= ~refused
+    if not kept.any():
+        raise DoesNotFitError(f"{NONE_SERVED} {', or '.join(refusals)}.")
+    return (traffic.take(np.flatnonzero(kept)) if refusals else traffic), refusals
+
+
+def _transfer(engine: StartedEngine, prefiller: StartedEngine, mean_prompt: float) -> Delay:
+    """Each GPU moves its own part of a prompt's cache, so the side with the larger parts sets the time."""
+    prompt_bytes = max(each.limits.cache.sequence_bytes(round(mean_prompt)) for each in (engine, prefiller))
+    ms_per_token = prompt_bytes / mean_prompt / transfer_bytes_per_ms(engine.placement.gpu)
+    return Delay(fixed_ms=HANDOVER_MS, ms_per_token=ms_per_token)
+
+
+def prepare(
+    context: Context, case: SimulationCase, costs: EngineCosts | None = None, traffic: Traffic | None = None
+) -> Scenario:
+    """Start the engines and draw the traffic. `costs` stand in for the predictor's, and `traffic` for the case's."""
+    placement = context.placement(case)
+    profile = engine_profile(context.export.sections, placement.runtime)
+    costs = costs or profile.costs
+    traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
+    shortest = int(np.min(traffic.input_len + traffic.output_len))
+    if shortest > placement.architecture.max_positions:
+        limit = placement.architecture.max_positions
+        raise InputError(f"the shortest request is {shortest:,} tokens; the model's limit is {limit:,}.")
+    role: Role = "decode" if case.prefill_workers else "replica"
+    engine = start_engine(context, case, costs, traffic.input_len + traffic.output_len, role)
+    prefiller = None
+    if case.prefill_workers:
+        prefiller = start_engine(context, prefill_case(case), costs, traffic.input_len + 1, "prefill")
+        if not can_hand_over(prefiller.placement.layout, placement.layout):
+            raise InputError(f"prefill_tp is {case.prefill_tp} and tp {case.tp}; one must divide the other.")
+    traffic, refusals = _servable(traffic, engine, prefiller)
+    if not prefiller:
+        engine = engine.with_room_beside(int(traffic.input_len.max()))
+    if engine.rules.prefix_cache:
+        traffic = traffic.in_blocks_of(engine.rules.block_tokens)
+    else:
+        traffic = replace(traffic, prefixes=())
+    front_end_ms = simulator_profile(context.export.sections).front_end_ms(costs, traffic.input_len, case.seed)
+    traffic = replace(traffic, front_end_ms=front_end_ms)
+    cluster = ClusterSpec(
+        worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
+        replicas=case.replicas,
+    )
+    total_gpus = case.replicas * placement.layout.gpus
+    if prefiller:
+        cluster = replace(
+            cluster,
+            prefill_worker=prefiller.worker_spec(int(traffic.input_len.max()) + 1),
+            prefill_workers=case.prefill_workers,
+            transfer=_transfer(engine, prefiller, float(traffic.input_len.mean())),
+        )
+        total_gpus += case.prefill_workers * prefiller.placement.layout.gpus
+    return Scenario(
+        case=case,
+        profile=profile,
+        engine=engine,
+        prefiller=prefiller,
+        cluster=cluster,
+        traffic=traffic,
+        refusals=refusals,
+        total_gpus=total_gpus,
+    )

@@ -1,0 +1,167 @@
+"""One engine process: its schedulers, and the steps that it is running now."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import ceil, inf
+from operator import attrgetter
+
+from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.request import Request, StepLimits
+from opcost.serving.simulate.schedulers import Scheduler
+from opcost.serving.simulate.step_prices import Line, StepPrices
+
+by_load = attrgetter("load")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class WorkerSpec:
+    """A worker has one scheduler for each attention group and each micro-batch of its pipeline."""
+
+    scheduler: type[Scheduler]
+    limits: StepLimits
+    prices: StepPrices
+    # Whether a step is planned while the one before it runs, so that a new request waits one step longer.
+    overlaps_host: bool
+    attention_groups: int = 1
+    micro_batches: int = 1
+    # A factor on every step's time, to see what an error in the step times would do.
+    time_scale: float = 1.0
+
+
+def _plan_step(scheduler: Scheduler, prices: StepPrices, seen_until_ms: float) -> Line | None:
+    scheduler.schedule(seen_until_ms)
+    if scheduler.chunks:
+        return prices.mixed_ms(scheduler.chunks, scheduler.decodes, scheduler.batch), 0.0, 1
+    if not scheduler.decodes:
+        return None
+    step_ms, slope_ms, straight_steps = prices.decode_line(scheduler.decodes, scheduler.batch)
+    steps = scheduler.repeatable_steps()
+    return step_ms, slope_ms, steps if steps < straight_steps else straight_steps
+
+
+class Worker:
+    """Between two events the batch is fixed and each step takes a little longer than the last: one sum prices all.
+
+    `end_ms` is when the steps now planned will be over. An arrival cuts them short.
+    """
+
+    def __init__(self, spec: WorkerSpec, log: Log) -> None:
+        self.schedulers = [spec.scheduler(spec.limits, log) for _ in range(spec.attention_groups * spec.micro_batches)]
+        self.load = 0
+        self.end_ms = inf
+        self._spec = spec
+        self._log = log
+        self._start_ms = 0.0
+        self._first_ms = 0.0
+        self._slope_ms = 0.0
+        self._steps = 0
+
+    def submit(self, request: Request) -> None:
+        scheduler = min(self.schedulers, key=by_load) if len(self.schedulers) > 1 else self.schedulers[0]
+        scheduler.waiting.append(request)
+        scheduler.load += 1
+        self.load += 1
+        if self.end_ms == inf:
+            self.end_ms = request.arrival_ms
+        elif self._steps > 1 and not scheduler.full:
+            self._stop_for(request.arrival_ms)
+
+    def advance(self) -> list[Request]:
+        """Finish the planned steps, and plan the next. Return the requests that ended."""
+        now_ms = self.end_ms
+        spec = self._spec
+        seen_until_ms = now_ms
+        if steps := self._steps:
+            ended = self._complete(now_ms)
+            if ended:
+                self.load -= len(ended)
+            if spec.overlaps_host:
+                seen_until_ms = self._start_ms if steps == 1 else self._start_ms + self._elapsed_ms(steps - 1)
+        else:
+            ended = []
+        if not self.load:
+            self._steps = 0
+            self.end_ms = inf
+            return ended
+        line = self._plan(seen_until_ms) or self._plan(now_ms)
+        assert line is not None, "every request that is let in fits an empty engine"
+        step_ms, slope_ms, straight_steps = line
+        self._start_ms = now_ms
+        self._first_ms = step_ms * spec.time_scale
+        self._slope_ms = slope_ms * spec.time_scale
+        self._steps = steps = int(straight_steps)
+        self.end_ms = now_ms + (self._first_ms if steps == 1 else self._elapsed_ms(steps))
+        return ended
+
+    def _complete(self, now_ms: float) -> list[Request]:
+        scheduler = self.schedulers[0]
+        if scheduler.chunks or scheduler.full:
+            self._log.add_time(now_ms - self._start_ms, bool(scheduler.chunks), scheduler.full)
+        else:
+            self._log.decode_ms += now_ms - self._start_ms
+        return scheduler.complete(self._steps, self._start_ms, now_ms)
+
+    def _plan(self, seen_until_ms: float) -> Line | None:
+        return _plan_step(self.schedulers[0], self._spec.prices, seen_until_ms)
+
+    def _elapsed_ms(self, steps: int) -> float:
+        return steps * (self._first_ms + self._slope_ms * (steps - 1) / 2)
+
+    def _stop_for(self, arrival_ms: float) -> None:
+        """Keep the steps that start before the arrival, and with overlap the one that is planned by then."""
+        wait_ms = arrival_ms - self._start_ms
+        steps = min(ceil(wait_ms / self._first_ms), self._steps)
+        while steps > 1 and self._elapsed_ms(steps - 1) >= wait_ms:
+            steps -= 1
+        while steps < self._steps and self._elapsed_ms(steps) < wait_ms:
+            steps += 1
+        steps = max(steps + self._spec.overlaps_host, 1)
+        if steps < self._steps:
+            self._steps = steps
+            self.end_ms = self._start_ms + self._elapsed_ms(steps)
+
+
+class LockstepWorker(Worker):
+    """Attention groups meet at every expert layer, and micro-batches at every stage: the slowest sets the pace."""
+
+    def _complete(self, now_ms: float) -> list[Request]:
+        has_prompts = any(scheduler.chunks for scheduler in self.schedulers)
+        self._log.add_time(now_ms - self._start_ms, has_prompts, any(scheduler.full for scheduler in self.schedulers))
+        ended = []
+        for scheduler in self.schedulers:
+            if scheduler.load:
+                ended += scheduler.complete(self._steps, self._start_ms, now_ms)
+        return ended
+
+    def _plan(self, seen_until_ms: float) -> Line | None:
+        groups = self._spec.attention_groups
+        lines = []
+        for first in range(0, len(self.schedulers), groups):
+            lines += self._plan_micro_batch(self.schedulers[first : first + groups], seen_until_ms)
+        if not lines:
+            return None
+        step_ms, slope_ms, steps = max(lines)
+        for other_ms, other_slope_ms, other_steps in lines:
+            steps = min(steps, other_steps)
+            if other_slope_ms > slope_ms:
+                steps = min(steps, (step_ms - other_ms) // (other_slope_ms - slope_ms) + 1)
+        if any(scheduler.waiting and not scheduler.full for scheduler in self.schedulers):
+            steps = 1
+        return step_ms, slope_ms, steps
+
+    def _plan_micro_batch(self, schedulers: list[Scheduler], seen_until_ms: float) -> list[Line]:
+        planned = []
+        for scheduler in schedulers:
+            if scheduler.load and (line := _plan_step(scheduler, self._spec.prices, seen_until_ms)):
+                tokens = scheduler.decodes * self._spec.limits.step_width + sum(new for new, _ in scheduler.chunks)
+                planned.append((tokens, line))
+        mean_tokens = -(-sum(tokens for tokens, _ in planned) // len(schedulers))
+        saves_ms = self._spec.prices.table.pooling_saves_ms
+        return [(ms - saves_ms(tokens, mean_tokens), slope_ms, steps) for tokens, (ms, slope_ms, steps) in planned]
+
+
+def start_worker(spec: WorkerSpec, log: Log) -> Worker:
+    if spec.attention_groups * spec.micro_batches > 1:
+        return LockstepWorker(spec, log)
+    return Worker(spec, log)

@@ -1,0 +1,106 @@
+"""Serving cases of many deployments, joined so that the closed form answers them all at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.engines.placement import Placement
+from opcost.engines.rules import default_scheduler
+from opcost.engines.whole_prompts import whole_tokens
+from opcost.errors import InputError
+from opcost.features.ops.declaration import Ints
+from opcost.serving.forward.curves import CurveStack
+from opcost.serving.steady.admission import Admission, Failure, Loads, admit, explain_failure
+from opcost.serving.steady.cycle import GroupLoad
+from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
+from opcost.spec.cases import ServingCase
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingBatch:
+    """Arrays cover the cases that have an answer."""
+
+    positions: Ints  # each case's place among those given
+    placements: list[Placement]
+    profiles: list[EngineProfile]  # one per deployment
+    index: Ints  # each case's deployment
+    stack: CurveStack
+    admission: Admission
+
+    @property
+    def work(self) -> GroupLoad:
+        return self.admission.work
+
+    @property
+    def costs(self) -> EngineCosts:
+        """Each cost as an array over the cases."""
+        columns = {}
+        for cost in fields(EngineCosts):
+            by_deployment = np.array([getattr(profile.costs, cost.name) for profile in self.profiles])
+            columns[cost.name] = by_deployment[self.index]
+        return EngineCosts(**columns)
+
+
+def assemble(context: Context, groups: Sequence[tuple[Placement, Admission]]) -> ServingBatch:
+    """Join the admitted cases of several deployments."""
+    placements = [placement for placement, _ in groups]
+    admissions = [admission for _, admission in groups]
+    index = np.repeat(np.arange(len(groups)), [len(admission.total_gpus) for admission in admissions])
+    return ServingBatch(
+        positions=np.arange(len(index)),
+        placements=placements,
+        profiles=[engine_profile(context.export.sections, placement.runtime) for placement in placements],
+        index=index,
+        stack=CurveStack([context.curve_cache.curves(placement) for placement in placements], index),
+        admission=Admission.join(admissions),
+    )
+
+
+def _explain_failures(placement: Placement, cases: Sequence[ServingCase]) -> list[Failure]:
+    """Concurrency has no part in the cause, so a sweep over it is explained once."""
+    explained: dict[ServingCase, Failure] = {}
+    alone = [replace(case, concurrency=1) for case in cases]
+    for case in alone:
+        if case not in explained:
+            explained[case] = explain_failure(placement, case)
+    return [explained[case] for case in alone]
+
+
+def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatch | None, dict[int, Failure]]:
+    """Return the cases that can be answered, and by position why each of the others cannot."""
+    positions_by_deployment: dict[object, list[int]] = defaultdict(list)
+    for position, case in enumerate(cases):
+        positions_by_deployment[case.deployment_key].append(position)
+
+    failures: dict[int, Failure] = {}
+    groups = []
+    answered_positions = []
+    for members in positions_by_deployment.values():
+        try:
+            placement = context.placement(cases[members[0]])
+        except InputError as error:
+            failures |= dict.fromkeys(members, error)
+            continue
+        loads = Loads.of(placement, [cases[position] for position in members])
+        admission = admit(placement, loads)
+        short_enough = loads.input_len + loads.output_len <= placement.architecture.max_positions
+        if not (rules := default_scheduler(placement)).chunks_prompts:
+            given_budgets = np.array([cases[position].token_budget or np.inf for position in members])
+            short_enough &= whole_tokens(rules, loads.input_len, loads.output_len) <= given_budgets
+        answered = short_enough & (admission.work.admitted >= 1)
+        positions = np.array(members)
+        refused = positions[~answered].tolist()
+        causes = _explain_failures(placement, [cases[position] for position in refused])
+        failures.update(zip(refused, causes, strict=True))
+        if answered.any():
+            groups.append((placement, admission.take(answered)))
+            answered_positions.append(positions[answered])
+
+    if not groups:
+        return None, failures
+    return replace(assemble(context, groups), positions=np.concatenate(answered_positions)), failures

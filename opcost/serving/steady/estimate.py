@@ -1,0 +1,172 @@
+"""Serving estimates: latency, throughput, their ranges, and where the time goes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opcost.context import Context
+from opcost.engines.memory import GB
+from opcost.engines.rules import default_scheduler, engine_of
+from opcost.engines.whole_prompts import raised_budget_note, roomy_budget, whole_tokens
+from opcost.features.ops.declaration import Floats
+from opcost.models.ranges import Basis
+from opcost.results import Part, Range, ServingEstimate
+from opcost.serving.description import deployment_inputs, deployment_notes
+from opcost.serving.forward.calls import PARTS, forward_calls
+from opcost.serving.forward.curves import BASIS
+from opcost.serving.steady.batch import ServingBatch
+from opcost.serving.steady.cycle import Cycle, Schedule
+from opcost.serving.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
+from opcost.serving.step.sureness import Sureness, bound_ms, sureness
+from opcost.serving.step.time import StepLoad, read_tables
+from opcost.spec.cases import ServingCase
+
+_NEGLIGIBLE_MS = 1e-4
+_NOTABLE_SHARE = 0.15
+
+
+def _cost_columns(cost_per_hour: Floats, metrics: dict[str, Floats]) -> dict[str, Floats]:
+    per_million_seconds = 1e6 * cost_per_hour / 3600
+    return {
+        "cost_per_hour": cost_per_hour,
+        "cost_per_million_tokens": per_million_seconds / metrics["output_tokens_per_s"],
+        "cost_per_million_tokens_low": per_million_seconds / metrics["output_tokens_per_s_high"],
+        "cost_per_million_tokens_high": per_million_seconds / metrics["output_tokens_per_s_low"],
+    }
+
+
+def _bounds(batch: ServingBatch, cycle: Cycle) -> Bounds:
+    """A first token takes at least its own prompt's pass, and any other at least a decode step."""
+    prompt = batch.work.input_len
+    alone = StepLoad(decoding=np.zeros_like(prompt), context_len=prompt, prompt_tokens=prompt, prompt_len=prompt)
+    return Bounds(ttft_ms=bound_ms(batch.stack, alone), tpot_ms=bound_ms(batch.stack, cycle.decode.load))
+
+
+def evaluate(batch: ServingBatch, result: Schedule, sure: Sureness | None = None) -> dict[str, Floats]:
+    """One array per result column. `basis` holds numbers of `Basis`."""
+    admission = batch.admission
+    loads = admission.loads
+    work = admission.work
+    memory = admission.memory
+    sure = sure or sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
+    in_system = loads.active_clients * result.busy_share
+    served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
+    metrics = ranged_metrics(
+        result.ttft_ms,
+        result.tpot_ms,
+        batch.profiles,
+        batch.index,
+        sure.log_width,
+        served,
+        _bounds(batch, result.cycle),
+    )
+    started = np.round(loads.active_clients * work.admitted / work.clients)
+    cache_bytes = np.ceil(work.admitted) * memory.per_sequence
+    columns = metrics | {
+        "queue_ms": result.queue_ms,
+        "total_gpus": admission.total_gpus,
+        "running_sequences": np.minimum(started, admission.max_sequences),
+        "max_sequences": admission.max_sequences,
+        "weights_gb": memory.weights / GB,
+        "kv_cache_gb": np.minimum(cache_bytes, memory.cache_pool) / GB,
+        "cache_pool_gb": memory.cache_pool / GB,
+        "kv_cache_tokens": admission.cache_tokens,
+        "basis": sure.basis,
+    }
+    if not np.isnan(loads.gpu_price).all():
+        columns |= _cost_columns(loads.gpu_price * admission.total_gpus, metrics)
+    return columns
+
+
+def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
+    calls = forward_calls(batch.placements[0])
+    ops = {part: "+".join(dict.fromkeys(call.op for call in calls if call.part == part)) for part in PARTS}
+    parts = []
+    for phase, steps in (("prefill", cycle.mixed), ("decode", cycle.decode)):
+        bases = read_tables(batch.stack, steps.load, BASIS)
+        for name, ms in steps.summed_parts.items():
+            if ms[0] <= _NEGLIGIBLE_MS:
+                continue
+            basis = Basis(int(bases[name][0])) if name in bases else Basis.ANALYTIC
+            parts.append(Part(phase=phase, name=name, op=ops.get(name, "analytic"), ms=float(ms[0]), basis=basis.label))
+    return tuple(parts)
+
+
+def _token_budget(batch: ServingBatch) -> int:
+    """The one that the estimate holds for."""
+    work = batch.work
+    if work.chunks_prompts[0]:
+        return int(work.token_budget[0])
+    whole = whole_tokens(default_scheduler(batch.placements[0]), work.input_len, work.output_len)
+    return roomy_budget(int(work.token_budget[0]), int(whole[0]), work.running[0] - 1)
+
+
+def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
+    admission = batch.admission
+    work = batch.work
+    clients = int(admission.loads.active_clients[0])
+    started = round(clients * work.admitted[0] / work.clients[0])
+    whole = int(admission.max_sequences[0])
+    notes = []
+    if admission.may_preempt[0]:
+        notes.append(
+            f"the KV cache holds {whole:,} of the {clients:,} requests at full length, so the engine preempts some."
+            " The closed form does not hold there, and the latencies are simulated."
+        )
+    elif started < clients:
+        cause = "the KV cache holds" if started == whole else "the engine's sequence cap allows"
+        notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
+    launching_share = cycle.mixed.summed_parts["host"][0] / cycle.ms[0]
+    if started > 1 and not admission.may_preempt[0] and launching_share > _NOTABLE_SHARE:
+        notes.append(
+            f"the GPU waits {launching_share:.0%} of the time while the host launches steps with prompts. Requests of"
+            " exactly equal length share those steps and run faster: `opcost simulate` takes the lengths' spread."
+        )
+    if (token_budget := _token_budget(batch)) > work.token_budget[0]:
+        notes.append(raised_budget_note(batch.placements[0], int(work.token_budget[0]), token_budget))
+    placement = batch.placements[0]
+    return notes + engine_of(placement).start_notes(
+        placement, int(admission.cache_tokens[0]), admission.memory.cache_pool[0], int(admission.loads.max_seqs[0])
+    )
+
+
+def describe(context: Context, case: ServingCase, batch: ServingBatch, result: Schedule) -> ServingEstimate:
+    """Of a batch that holds this one case."""
+    columns = evaluate(batch, result)
+    values = {name: float(column[0]) for name, column in columns.items()}
+    loads = batch.admission.loads
+    memory = batch.admission.memory
+    running = int(values["running_sequences"])
+    workload = {
+        "concurrency": int(case.concurrency),
+        "input_len": int(case.input_len),
+        "output_len": int(case.output_len),
+        "token_budget": _token_budget(batch),
+        "max_seqs": int(loads.max_seqs[0]),
+        "memory_fraction": float(loads.memory_fraction[0]),
+    }
+    optional = {"requests": case.requests, "gpu_price": case.gpu_price}
+    given = {name: value for name, value in optional.items() if value is not None}
+    ranged = [name for name in values if f"{name}_low" in values]
+    return ServingEstimate(
+        inputs=deployment_inputs(batch.placements[0]) | workload | given,
+        basis=Basis(int(values["basis"])).label,
+        ranges={name: Range(values[f"{name}_low"], values[f"{name}_high"]) for name in ranged},
+        breakdown=_breakdown(batch, result.cycle),
+        memory_gb={
+            "weights": values["weights_gb"],
+            "kv_cache": values["kv_cache_gb"],
+            "activations": float(memory.activations[0]) / GB,
+            "reserve": float(memory.reserve[0]) / GB,
+            "free": float(memory.cache_pool[0]) / GB - values["kv_cache_gb"],
+        },
+        notes=(*deployment_notes(context.bank, batch.placements[0]), *_load_notes(batch, result.cycle)),
+        **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
+        total_gpus=int(values["total_gpus"]),
+        running_sequences=running,
+        max_sequences=int(values["max_sequences"]),
+        cache_pool_gb=values["cache_pool_gb"],
+        kv_cache_tokens=int(values["kv_cache_tokens"]),
+        cost_per_hour=values.get("cost_per_hour"),
+        cost_per_million_tokens=values.get("cost_per_million_tokens"),
+    )

@@ -1,0 +1,80 @@
+"""How sure a serving estimate is, and the metrics that follow from its TTFT and TPOT, each with its range."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opcost.features.ops.declaration import Floats, Ints
+from opcost.serving.step.costs import EngineProfile
+from opcost.serving.step.sureness import range_factors
+
+RANGED_METRICS = (
+    "ttft_ms",
+    "tpot_ms",
+    "request_latency_ms",
+    "output_tokens_per_s",
+    "tokens_per_s_per_user",
+    "tokens_per_s_per_gpu",
+    "requests_per_s",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Served:
+    """Who is served by what. With TTFT and TPOT, this gives every rate."""
+
+    clients: Floats
+    output_len: Floats | int
+    gpus: Floats | Ints
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The least that the data sheet allows."""
+
+    ttft_ms: Floats
+    tpot_ms: Floats
+
+
+def _metrics(ttft_ms: Floats, tpot_ms: Floats, served: Served) -> dict[str, Floats]:
+    """Throughput follows from Little's law."""
+    latency_ms = ttft_ms + (served.output_len - 1) * tpot_ms
+    requests_per_s = 1000 * served.clients / latency_ms
+    return {
+        "ttft_ms": ttft_ms,
+        "tpot_ms": tpot_ms,
+        "request_latency_ms": latency_ms,
+        "output_tokens_per_s": requests_per_s * served.output_len,
+        "tokens_per_s_per_user": 1000 / tpot_ms,
+        "tokens_per_s_per_gpu": requests_per_s * served.output_len / served.gpus,
+        "requests_per_s": requests_per_s,
+    }
+
+
+def ranged_metrics(
+    ttft_ms: Floats,
+    tpot_ms: Floats,
+    profiles: Sequence[EngineProfile],
+    index: Ints,
+    op_width: Floats,
+    served: Served,
+    bounds: Bounds | None = None,
+) -> dict[str, Floats]:
+    """One result column per metric, and per `_low` and `_high` end. Case i has the profile `index[i]`."""
+    ttft_low, ttft_high = range_factors(np.array([profile.ttft_range for profile in profiles])[index].T, op_width)
+    tpot_low, tpot_high = range_factors(np.array([profile.tpot_range for profile in profiles])[index].T, op_width)
+    if bounds:
+        ttft_low = np.clip(bounds.ttft_ms / ttft_ms, ttft_low, 1)
+        tpot_low = np.clip(bounds.tpot_ms / tpot_ms, tpot_low, 1)
+    fast_ttft_ms = ttft_ms * np.maximum(tpot_low, ttft_low)
+    # Time moves between waiting and decoding without changing their sum, so totals are as sure as TPOT is.
+    fast = _metrics(fast_ttft_ms, tpot_ms * tpot_low, served) | {"ttft_ms": ttft_ms * ttft_low}
+    slow = _metrics(ttft_ms * tpot_high, tpot_ms * tpot_high, served) | {"ttft_ms": ttft_ms * ttft_high}
+    columns = _metrics(ttft_ms, tpot_ms, served)
+    for name in RANGED_METRICS:
+        columns[f"{name}_low"] = np.minimum(fast[name], slow[name])
+        columns[f"{name}_high"] = np.maximum(fast[name], slow[name])
+    return columns

@@ -1,0 +1,99 @@
+"""What op tables cannot see, as a few named numbers per engine. The pipeline fits them to measured runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opcost.features.ops.declaration import Floats
+from opcost.models.catalog import Runtime
+
+# One number, or an array over cases.
+Cost = float | Floats
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineCosts:
+    """Numbers, or arrays over cases. The defaults are round figures from which the fit starts."""
+
+    # Host time that the GPU waits for, per step and per running sequence.
+    step_host_ms: Cost = 0.3
+    sequence_host_ms: Cost = 0.005
+    # How many times larger both are in releases that schedule only after a step has ended.
+    unoverlapped_host_factor: Cost = 3.0
+    # One norm, rotary or activation kernel at its floor, and one kernel between those of a compound layer.
+    small_kernel_ms: Cost = 0.0025
+    glue_kernel_ms: Cost = 0.002
+    # What a collective of a model with experts waits for each other rank. Benchmarks run them in lockstep.
+    rank_wait_ms: Cost = 0.001
+    # Host time per kernel in a step that runs outside a CUDA graph.
+    eager_launch_ms: Cost = 0.025
+    # The same for the Python around a call of routed experts, latent attention or a delta net.
+    compound_call_ms: Cost = 0.5
+    # The same for one piece of a graph, with the mixer after it, in a step with prompts.
+    graph_piece_ms: Cost = 0.2
+    # The sampler's time over that of a greedy one. Top-p sorts the logits.
+    sampling_factor: Cost = 4.0
+    # Time in a model over time in the benchmark: sustained clocks in prefill, fusion, rank skew.
+    prefill_scale: Cost = 1.0
+    decode_scale: Cost = 1.0
+    experts_scale: Cost = 1.0
+    communication_scale: Cost = 1.0
+    # The same for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
+    attention_scale: Cost = 1.0
+    # Real tokens agree on their experts more than the benchmark's do.
+    # A batch reads as many as this share of it would there.
+    routing_share: Cost = 0.7
+    # The front end: HTTP and scheduling per request, and tokenizing.
+    request_ms: Cost = 8.0
+    tokenize_ms_per_token: Cost = 0.002
+    # Decode steps that pass before the scheduler sees a new request.
+    polling_steps: Cost = 1.0
+    # The share of requests that belong to the opening burst: one over the requests that each client sends.
+    wave_share: Cost = 0.1
+    # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
+    wave_persistence: Cost = 0.1
+    clumping: Cost = 0.1
+    # How far the wave re-forms where prefill pauses decode.
+    paused_wave_persistence: Cost = 0.8
+    # The share of the other requests that return as a convoy, in the groups that shared a step.
+    convoy_share: Cost = 0.3
+    # Real outputs differ in length, by more the longer they are. Around this length, groups stop ending together,
+    # and the higher the sharpness, the more suddenly.
+    dispersal_tokens: Cost = 800.0
+    dispersal_sharpness: Cost = 3.0
+    # A run of stated length is a benchmark. This is how far its requests are equally long, so that groups last.
+    equal_lengths_share: Cost = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineProfile:
+    """Costs, and the 5% and 95% points of log(measured / predicted) beyond what the ops' own ranges explain."""
+
+    costs: EngineCosts = field(default_factory=EngineCosts)
+    tpot_range: tuple[float, float] = (-0.35, 0.55)
+    ttft_range: tuple[float, float] = (-0.8, 1.2)
+    # The log half-width that separate prefill and decode workers add to both.
+    disaggregated_width: float = 0.35
+    calibrated: bool = False
+
+
+def calibration_key(runtime: Runtime) -> str:
+    return f"{runtime.gpu.name}/{runtime.engine}"
+
+
+def engine_profile(sections: Mapping[str, Any], runtime: Runtime) -> EngineProfile:
+    """A user's calibration for this GPU and engine, else the engine's fitted profile, else the defaults."""
+    calibration = sections.get("serving_calibrations", {}).get(calibration_key(runtime))
+    fitted = sections.get("engines", {}).get(runtime.engine, {})
+    stored = calibration or fitted
+    if not stored:
+        return EngineProfile()
+    return EngineProfile(
+        costs=EngineCosts(**stored["costs"]),
+        tpot_range=tuple(stored["tpot_range"]),
+        ttft_range=tuple(stored["ttft_range"]),
+        disaggregated_width=fitted.get("disaggregated_width", EngineProfile.disaggregated_width),
+        calibrated=calibration is not None,
+    )

@@ -1,0 +1,237 @@
+"""A deployment's step times folded into plain lists, so that one mixed step costs microseconds to price."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import exp, log
+
+import numpy as np
+
+from opcost.architectures.attention import Attention
+from opcost.engines.interface import SchedulerRules
+from opcost.engines.placement import Placement
+from opcost.features.ops.declaration import Floats
+from opcost.serving.forward.calls import Axis
+from opcost.serving.forward.curves import CurveCache, CurveStack, lattice
+from opcost.serving.forward.tiled_decode import tile_times
+from opcost.serving.step.costs import EngineCosts
+from opcost.serving.step.time import (
+    launching_ms,
+    part_scale,
+    piecewise_ms,
+    routed_tokens,
+    scheduling_ms,
+    total_ms,
+    untabled_by_sequences,
+    untabled_by_tokens,
+    with_launches,
+)
+
+# A part of a prompt in one step: (new tokens, tokens already in the cache).
+Chunk = tuple[int, int]
+
+_LISTED_TOKENS = 16384
+_LISTED_SEQUENCES = 4096
+# A batch large enough that its decode attention runs at the memory's speed.
+_STREAMING_BATCH = 32
+# Attention groups pool their tokens for these parts.
+_POOLED_PARTS = ("experts", "communication")
+
+
+@dataclass(frozen=True, slots=True)
+class Surface:
+    """Attention time by (sequences, length), interpolated on log scales. Past the last point, its segment goes on."""
+
+    log_sequences: list[float]
+    log_lengths: list[float]
+    log_ms: list[list[float]]
+
+    def ms(self, sequences: float, length: float) -> float:
+        rows = self.log_sequences
+        columns = self.log_lengths
+        log_sequences = log(sequences) if sequences > 1 else 0.0
+        log_length = log(length)
+        if log_length < columns[0]:
+            log_length = columns[0]
+        row = bisect_right(rows, log_sequences, 1, len(rows) - 1) - 1
+        column = bisect_right(columns, log_length, 1, len(columns) - 1) - 1
+        down = (log_sequences - rows[row]) / (rows[row + 1] - rows[row])
+        right = (log_length - columns[column]) / (columns[column + 1] - columns[column])
+        upper = self.log_ms[row]
+        lower = self.log_ms[row + 1]
+        shorter = upper[column] + down * (lower[column] - upper[column])
+        longer = upper[column + 1] + down * (lower[column + 1] - upper[column + 1])
+        return exp(shorter + right * (longer - shorter))
+
+
+class _ByLength(dict[int, float]):
+    """One row of a surface, each length worked out once. Most steps with prompts ask for the same few."""
+
+    def __init__(self, surface: Surface, sequences: int) -> None:
+        self._surface = surface
+        self._sequences = sequences
+
+    def __missing__(self, length: int) -> float:
+        ms = self[length] = self._surface.ms(self._sequences, length)
+        return ms
+
+
+def _listed(times_ms: list[float], size: int) -> float:
+    """Past the end of a list, time grows in proportion."""
+    if size < len(times_ms):
+        return times_ms[size]
+    return times_ms[-1] * size / (len(times_ms) - 1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepTable:
+    """The times of one attention group's step. Lists are indexed by tokens or sequences."""
+
+    token_ms: list[float]
+    pooled_ms: list[float]  # the part of `token_ms` that attention groups share
+    sequence_ms: list[float]
+    scheduling_ms: list[float]
+    launching_ms: float
+    piecewise_ms: float
+    # Beside prompts or drafts, decode attention takes at least this.
+    tiled_ms_per_cached_token: float
+    # A chunk takes at least this for the tokens before it, however few its own.
+    serial_ms_per_cached_token: float
+    # The size that a step is padded to, for those that run from a CUDA graph.
+    decode_graphs: dict[int, int]
+    mixed_graphs: dict[int, int]
+    prefill: Surface
+    decode: Surface
+    # The sliding window, or 0, and those layers' part of `decode`.
+    window: int
+    windowed_decode: Surface | None
+    _prompt_ms: _ByLength = field(init=False)
+    _streaming_ms: _ByLength = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_prompt_ms", _ByLength(self.prefill, 1))
+        object.__setattr__(self, "_streaming_ms", _ByLength(self.decode, _STREAMING_BATCH))
+
+    def step_ms(self, chunks: Sequence[Chunk], decoding: int, context_len: float, width: int = 1) -> float:
+        """One step. `context_len` is the mean over the decoding sequences, each of which brings `width` tokens."""
+        tokens = decoding * width
+        sampled = tokens + len(chunks)
+        device_ms = self.decode.ms(decoding, context_len) if decoding else 0.0
+        if self.tiled_ms_per_cached_token and (chunks or width > 1):
+            device_ms = max(device_ms, self.tiled_ms_per_cached_token * decoding * context_len)
+        graphs = self.decode_graphs
+        if chunks:
+            graphs = self.mixed_graphs
+            device_ms += self.prefill_attention_ms(chunks)
+            for new, _ in chunks:
+                tokens += new
+        padded = graphs.get(tokens)
+        device_ms += _listed(self.token_ms, padded or tokens) + _listed(self.sequence_ms, sampled)
+        if padded is None:
+            device_ms = with_launches(device_ms, self.launching_ms)
+        elif chunks:
+            device_ms = with_launches(device_ms, self.piecewise_ms)
+        return device_ms + _listed(self.scheduling_ms, decoding + len(chunks))
+
+    def prefill_attention_ms(self, chunks: Sequence[Chunk]) -> float:
+        """New tokens attend to each other in one kernel, and each chunk then pays for the tokens before it.
+
+        The first is priced as equal prompts with the same tokens and query-key pairs. The second is what the
+        whole prompt so far takes beyond its two halves, and never less than reading the cache.
+        """
+        prompt_ms = self._prompt_ms
+        if len(chunks) == 1 and not chunks[0][1]:
+            return prompt_ms[chunks[0][0]]
+        tokens = 0
+        squares = 0
+        cached_ms = 0.0
+        longest = 0
+        for new, cached in chunks:
+            tokens += new
+            squares += new * new
+            if cached:
+                longest = max(longest, cached)
+                across_ms = prompt_ms[cached + new] - prompt_ms[cached] - prompt_ms[new]
+                cached_ms += max(across_ms, self._streaming_ms[cached] / _STREAMING_BATCH)
+        length = squares / tokens
+        new_ms = prompt_ms[tokens] if len(chunks) == 1 else self.prefill.ms(tokens / length, length)
+        return new_ms + max(cached_ms, self.serial_ms_per_cached_token * longest)
+
+    def window_ms(self, decoding: int, length: float) -> float:
+        """Windowed layers see the mean of min(length, window), which is below min(mean length, window)."""
+        return self.windowed_decode.ms(decoding, min(length, self.window)) if self.windowed_decode else 0.0
+
+    def pooling_saves_ms(self, own_tokens: int, mean_tokens: int) -> float:
+        """`step_ms` takes all attention groups to be as busy as this one. Return what it saves that they are not."""
+        return max(_listed(self.pooled_ms, own_tokens) - _listed(self.pooled_ms, mean_tokens), 0.0)
+
+
+def _stack(curves: CurveCache, placement: Placement) -> CurveStack:
+    return CurveStack([curves.curves(placement)], np.zeros(1, dtype=np.int64))
+
+
+def _scaled_parts(stack: CurveStack, axis: Axis, sizes: Floats, costs: EngineCosts) -> dict[str, Floats]:
+    parts = stack.read(axis, sizes)
+    if "experts" in parts:
+        parts["experts"] = stack.read(axis, routed_tokens(sizes, costs))["experts"]
+    return {part: ms * part_scale(part, sizes, costs) for part, ms in parts.items()}
+
+
+def _surface(stack: CurveStack, axis: Axis, costs: EngineCosts) -> Surface:
+    sequences, lengths = lattice(axis)
+    each_sequences = np.repeat(sequences, len(lengths))
+    parts = stack.read(axis, each_sequences, np.tile(lengths, len(sequences)))
+    times_ms = total_ms({part: ms * part_scale(part, each_sequences, costs) for part, ms in parts.items()})
+    log_ms = np.log(times_ms).reshape(len(sequences), len(lengths))
+    return Surface(np.log(sequences).tolist(), np.log(lengths).tolist(), log_ms.tolist())
+
+
+def _windowed_layers(placement: Placement) -> tuple[int, Placement | None]:
+    """The widest window, and the model cut down to the layers that have it."""
+    layers = placement.architecture.layers
+    windows = [(layer.mixer.window or 0) if isinstance(layer.mixer, Attention) else 0 for layer, _ in layers]
+    window = max(windows)
+    if not window:
+        return 0, None
+    kept = tuple(entry for entry, its_window in zip(layers, windows, strict=True) if its_window == window)
+    return window, replace(placement, architecture=replace(placement.architecture, layers=kept))
+
+
+def _padding(graph_sizes: Sequence[int], largest: int) -> dict[int, int]:
+    """Past the decode graphs, those for prompts lie too close together for padding to matter."""
+    padded = {tokens: tokens for tokens in range(1, largest + 1)}
+    smaller = 0
+    for size in graph_sizes:
+        padded |= dict.fromkeys(range(smaller + 1, min(size, largest) + 1), size)
+        smaller = size
+    return padded
+
+
+def build_step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rules: SchedulerRules) -> StepTable:
+    """Evaluate each term of `step_time` once along its own axis."""
+    stack = _stack(curves, placement)
+    tokens = np.arange(_LISTED_TOKENS + 1.0)
+    by_tokens = _scaled_parts(stack, "tokens", tokens, costs) | untabled_by_tokens(tokens, stack.uncovered, costs)
+    sequences = np.arange(_LISTED_SEQUENCES + 1.0)
+    by_sequences = _scaled_parts(stack, "sequences", sequences, costs)
+    by_sequences |= untabled_by_sequences(sequences, stack.uncovered, costs)
+    pooled = placement.layout.attention_dp > 1 and placement.architecture.experts is not None
+    window, windowed = _windowed_layers(placement)
+    return StepTable(
+        token_ms=total_ms(by_tokens).tolist(),
+        pooled_ms=total_ms({part: by_tokens[part] for part in _POOLED_PARTS}).tolist() if pooled else [0.0, 0.0],
+        sequence_ms=total_ms(by_sequences).tolist(),
+        scheduling_ms=scheduling_ms(sequences, costs, rules).tolist(),
+        launching_ms=float(np.ravel(launching_ms(stack.uncovered, costs))[0]),
+        piecewise_ms=float(np.ravel(piecewise_ms(stack.uncovered, costs))[0]),
+        tiled_ms_per_cached_token=float(np.ravel(stack.uncovered.tiled_ms_per_cached_token)[0]),
+        serial_ms_per_cached_token=tile_times(placement).serial_ms,
+        decode_graphs=_padding(rules.graph_sizes, max(rules.graph_sizes, default=0)),
+        mixed_graphs=_padding(rules.graph_sizes, rules.graph_prefill_tokens),
+        prefill=_surface(stack, "prefill", costs),
+        decode=_surface(stack, "decode", costs),
+        window=window,
+        windowed_decode=_surface(_stack(curves, windowed), "decode", costs) if windowed else None,
+    )

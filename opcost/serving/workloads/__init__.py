@@ -1,0 +1,1 @@
+"""The requests that a deployment gets, and when."""

@@ -1,0 +1,1 @@
+"""The questions that can be asked. Each field is declared once."""

@@ -1,0 +1,26 @@
+"""What a training estimate returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opcost.results import Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingEstimate(Estimate):
+    """`days` and `gpu_hours` need the run's tokens, the costs need a GPU price, and `cost` needs both."""
+
+    step_ms: float
+    tokens_per_s: float
+    mfu: float
+    # What PyTorch allocates, and what the device needs with fragmentation and the CUDA context.
+    peak_memory_gb: float
+    device_memory_gb: float | None = None
+    tokens_per_step: int
+    trainable_parameters: int | None = None
+    days: float | None
+    gpu_hours: float | None
+    cost_per_hour: float | None = None
+    cost_per_million_tokens: float | None = None
+    cost: float | None = None
