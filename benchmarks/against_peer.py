@@ -20,7 +20,7 @@ MODEL, GPU, ENGINE, VERSION = "Qwen/Qwen3-32B-FP8", "h200_sxm", "trtllm", "1.3.0
 # Each case as (our arguments, the peer's).
 SEARCH = (
     f"plan serving {MODEL} --gpu {GPU} --max-gpus 8 --input-len 4000 --output-len 1000"
-    " --max-ttft-ms 2000 --max-tpot-ms 30",
+    " --max-ttft-ms 2000 --max-tpot-ms 30 --search closed-form",
     f"default --model-path {MODEL} --system {GPU} --total-gpus 8 --isl 4000 --osl 1000 --ttft 2000 --tpot 30",
 )
 TRAFFIC_SEARCH = (

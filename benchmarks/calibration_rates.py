@@ -16,13 +16,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from opcost.context import Context
+from opcost.context import Context, open_context
 from opcost.pipeline.runs.calibrate import calibrate
 from opcost.pipeline.runs.calibration_runs import read_measured_runs
 from opcost.pipeline.runs.kept_runs import MeasuredRun
-from opcost.predictor import open_context
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.scenario import prepare
+from opcost.spec.cases import SimulationCase
 
 TRAFFIC = Path(__file__).parents[1] / "data" / "runs" / "traffic.csv"
 CHOSEN_RATES = 3

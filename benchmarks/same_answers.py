@@ -28,6 +28,7 @@ SMALL = "Qwen/Qwen3-8B --gpu h100"
 MOE = "Qwen/Qwen3-30B-A3B --gpu h200"
 CHAT = "--input-len 2000 --input-len-std 500 --prefix-len 1200 --output-len 200 --output-len-std 80"
 TRACE = "data/runs/requests/llmservingsim_rtx4090_llama-3.1-8b.csv"
+CLOSED = "--search closed-form"
 STORED = "--gpu h100 --predictor tests/fixtures/export_format"
 QUESTIONS = {
     "serving runs": "estimate serving --runs data/runs/serving.csv",
@@ -55,8 +56,8 @@ QUESTIONS = {
     "format 2": f"estimate step Qwen3-8B {STORED}_2 --gpu h200",
     "format 3": f"estimate training Llama-3.2-1B {STORED}_3 --lora-rank 0,8",
     "plan for the most": f"plan serving {MOE} --max-gpus 4",
-    "plan in closed form": f"plan serving {SMALL},h200 --gpu-price 2,3 --max-tpot-ms 18",
-    "plan in two pools": f"plan serving {SMALL} --mode disaggregated --max-gpus 16 --max-ttft-ms 400",
+    "plan in closed form": f"plan serving {SMALL},h200 --gpu-price 2,3 --max-tpot-ms 18 {CLOSED}",
+    "plan in two pools": f"plan serving {SMALL} --mode disaggregated --max-gpus 16 --max-ttft-ms 400 {CLOSED}",
     "plan for a rate": f"plan serving {SMALL},l40s --gpu-price 2.5,1 {CHAT} --request-rate 30 --slo tpot_p95_ms=40",
     "plan for a limit": f"plan serving {SMALL} --max-gpus 2 --slo tpot_ms=18",
     "plan for clients": f"plan serving {SMALL} --max-gpus 2 --concurrency 8,32 --slo tpot_p99_ms=30",

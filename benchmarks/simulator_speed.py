@@ -14,12 +14,12 @@ import numpy as np
 from against_peer import in_turns, time_process
 
 import opcost
-from opcost.engines.rules import default_scheduler
-from opcost.predictor import open_context
+from opcost.context import open_context
+from opcost.engines.deployment import Deployment
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.step.costs import engine_profile
 from opcost.serving.step.time import StepLoad, step_parts
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import PlacementSpec
 
 MODEL = "meta-llama/Llama-3.1-8B"
 OURS = f"simulate {MODEL} --gpu h100 --input-len 1000 --output-len 250 --request-rate 10 --requests"
@@ -63,10 +63,10 @@ def compare_commands(peer_python: Path) -> None:
 def compare_step_prices() -> None:
     """One chunk of 512 tokens beside 32 decoding sequences."""
     context = open_context()
-    placement = context.placement(DeploymentCase(model=MODEL, gpu="h100"))
+    placement = context.placement(PlacementSpec(model=MODEL, gpu="h100"))
     stack = CurveStack([context.curve_cache.curves(placement)], np.zeros(1, dtype=np.int64))
     costs = engine_profile(context.export.sections, placement.runtime).costs
-    rules = default_scheduler(placement)
+    rules = Deployment(placement).rules
     prompt = np.array([512.0])
     load = StepLoad(decoding=np.array([32.0]), context_len=np.array([1100.0]), prompt_tokens=prompt, prompt_len=prompt)
     timer = opcost.load().step_timer(MODEL, gpu="h100")

@@ -11,13 +11,12 @@ import pytest
 
 import opcost
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
-from opcost.engines.interface import Given
-from opcost.engines.rules import default_scheduler
+from opcost.engines.deployment import Deployment
+from opcost.engines.placing import place_model
 from opcost.engines.sglang.rules import fraction_scale
 from opcost.files.gpu_specs import find_gpu
 from opcost.progress import progress
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import EngineSpec, PlacementSpec
 
 PLANS_PER_RELEASE = 32
 # Each pinned release, with the flags that ask for it. Blank is the release that plans assume.
@@ -172,7 +171,7 @@ def test_the_engine_resolves_the_settings_that_were_priced(workers):
             "role": worker.role,
             "port": int(worker.addresses[0].rpartition(":")[2]),
             "context_len": worker.context_len,
-            "chunks_prompts": planned.request["chunked_prefill"] is not False,
+            "chunked_prefill": planned.request["chunked_prefill"] is not False,
             "draft_tokens": planned.request.get("draft_tokens"),
             "kv_cache": planned.row["kv_cache"],
         }
@@ -230,9 +229,9 @@ def test_an_engine_started_without_flags_has_the_defaults_that_estimates_assume(
     faults = []
     for (gpu, flags), answer in zip(cases, resolve(commands), strict=True):
         assert "refused" not in answer, answer["refused"]
-        case = DeploymentCase(model="Qwen3-8B", gpu=gpu, **RELEASES[release])
-        placement = deploy(load_architecture(case.model), find_gpu(gpu), case)
-        rules = default_scheduler(placement, Given(draft_method=flags.get("draft_method")))
+        case = PlacementSpec(model="Qwen3-8B", gpu=gpu, **RELEASES[release])
+        placement = place_model(load_architecture(case.model), find_gpu(gpu), case)
+        rules = Deployment(placement, EngineSpec(**flags)).rules
         scale = fraction_scale(placement, answer["context_len"]) if engine == "sglang" else 1
         assumed = {name: getattr(rules, name) for name in ("token_budget", "max_seqs", "overlaps_host", "prefix_cache")}
         assumed |= {"memory_fraction": pytest.approx(scale * rules.memory_fraction, abs=0.005)}

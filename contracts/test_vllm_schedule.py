@@ -32,13 +32,13 @@ def draw(seed):
     rng = random.Random(seed)
     block_tokens = rng.choice([16, 64])
     shares_prefixes = seed % 3 > 0
-    chunks_prompts = seed % 8 > 0
+    chunked_prefill = seed % 8 > 0
     limits = StepLimits(
         cache=CacheShape(pool_bytes=rng.choice([2560, 4096, 8192, 65536]), block_tokens=block_tokens, token_bytes=1),
-        token_budget=rng.choice([128, 300, 1024]) if chunks_prompts else CONTEXT_LEN,
+        token_budget=rng.choice([128, 300, 1024]) if chunked_prefill else CONTEXT_LEN,
         max_seqs=rng.choice([6, 24, 64]),
         prefix_cache=shares_prefixes or rng.random() < 0.5,
-        chunks_prompts=chunks_prompts,
+        chunked_prefill=chunked_prefill,
     )
     prefixes = []
     for family in (rng.randrange(4) for _ in range(80)):
@@ -76,7 +76,7 @@ def vllm_question(limits, traffic):
         f" --block-size {cache.block_tokens} --num-gpu-blocks-override {cache.pool_bytes // cache.block_tokens + 1}"
         f" --max-num-batched-tokens {limits.token_budget} --max-num-seqs {limits.max_seqs}"
         f" --{'' if limits.prefix_cache else 'no-'}enable-prefix-caching"
-        f" --{'' if limits.chunks_prompts else 'no-'}enable-chunked-prefill"
+        f" --{'' if limits.chunked_prefill else 'no-'}enable-chunked-prefill"
     )
     requests = []
     for index, prefix in enumerate(traffic.prefixes):

@@ -70,9 +70,18 @@ class ServingEstimate(Estimate):
     cost_per_million_tokens: float | None = None
 
 
+def range_ends(ranges: Mapping[str, Range]) -> dict[str, float]:
+    return {f"{name}_{end}": value for name, bounds in ranges.items() for end, value in asdict(bounds).items()}
+
+
+def ranges_in(results: Mapping[str, float]) -> dict[str, Range]:
+    """The reverse of `range_ends`."""
+    return {
+        name: Range(results[f"{name}_low"], results[f"{name}_high"]) for name in results if f"{name}_low" in results
+    }
+
+
 def flat_result(estimate: Estimate) -> dict[str, Any]:
     """An estimate's numbers, each range's ends, and its basis."""
-    row: dict[str, Any] = {name: value for name, value in vars(estimate).items() if isinstance(value, int | float)}
-    for name, bounds in estimate.ranges.items():
-        row |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
-    return row | {"basis": estimate.basis}
+    numbers = {name: value for name, value in vars(estimate).items() if isinstance(value, int | float)}
+    return {**numbers, **range_ends(estimate.ranges), "basis": estimate.basis}

@@ -16,7 +16,7 @@ def worker(words):
     resolved = resolved_view(arguments)
     groups = resolved.dp_size if getattr(resolved, "enable_dp_attention", False) else 1
     groups = max(groups, getattr(resolved, "attn_dp_size", 1))
-    chunks_prompts = resolved.chunked_prefill_size > 0
+    chunked_prefill = resolved.chunked_prefill_size > 0
     token_budget = resolved.max_prefill_tokens
     model = model_config_of(arguments)
     return {
@@ -26,9 +26,9 @@ def worker(words):
         "pp": resolved.pp_size,
         "attention_dp": groups,
         "ep": resolved.ep_size,
-        "token_budget": min(token_budget, resolved.chunked_prefill_size) if chunks_prompts else token_budget,
+        "token_budget": min(token_budget, resolved.chunked_prefill_size) if chunked_prefill else token_budget,
         "max_seqs": resolved.max_running_requests and resolved.max_running_requests // groups,
-        "chunks_prompts": chunks_prompts,
+        "chunked_prefill": chunked_prefill,
         "overlaps_host": not resolved.disable_overlap_schedule,
         "prefix_cache": not resolved.disable_radix_cache,
         "context_len": model.context_len,

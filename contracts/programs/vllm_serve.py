@@ -71,7 +71,7 @@ def worker(words):
         "ep": stage_gpus if layout.enable_expert_parallel else 1,
         "token_budget": scheduler.max_num_batched_tokens,
         "max_seqs": scheduler.max_num_seqs,
-        "chunks_prompts": scheduler.enable_chunked_prefill,
+        "chunked_prefill": scheduler.enable_chunked_prefill,
         "overlaps_host": scheduler.async_scheduling,
         "prefix_cache": cache.enable_prefix_caching,
         "context_len": config.model_config.max_model_len,

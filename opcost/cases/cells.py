@@ -1,54 +1,25 @@
-"""A table's rows as cases. A case class's fields name the columns, and their types say how cells are read."""
+"""A table's rows as cases. A case's flags name the columns, and say how cells are read."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any
 
 import numpy as np
 
 from opcost.errors import InputError
-from opcost.files.option_names import cache_dtype, weights_format
+from opcost.files.engine_formats import cache_dtype, weights_format
+from opcost.files.reads import locate
 from opcost.files.sheet import Sheet, header_key
+from opcost.spec.fields import Flag
 
-_MAY_BE_INFINITE = ("request_rate", "burstiness")
 _ENGINE_VALUES = {"quantization": weights_format, "kv_cache_dtype": cache_dtype}
 # SGLang's options that count all attention groups together, where opcost's count one.
 _SGLANG_TOTALS = {"tp": "tp_size", "token_budget": "chunked_prefill_size", "max_seqs": "max_running_requests"}
 _TRUE_WORDS = ("true", "yes", "y", "1", "1.0", "on")
 _FALSE_WORDS = ("false", "no", "n", "0", "0.0", "off")
-
-
-@dataclass(frozen=True)
-class Setting:
-    """One field of a case. `types` are those that it accepts, such as {int, NoneType}."""
-
-    name: str
-    types: frozenset[object]
-    none_is_a_choice: bool
-
-
-def _members(annotation: object) -> list[object]:
-    """The types in a union, and the values in a `Literal`."""
-    if get_origin(annotation) in (Union, UnionType, Literal):
-        return [member for part in get_args(annotation) for member in _members(part)]
-    return [get_origin(annotation) or annotation]
-
-
-@cache
-def settings_of(case: type) -> Mapping[str, Setting]:
-    annotations = get_type_hints(case)
-    settings = {}
-    for field in fields(case):
-        members = _members(annotations[field.name])
-        settings[field.name] = Setting(field.name, frozenset(members), "none" in (field.default, *members))
-    return settings
 
 
 def _truth(label: str) -> str:
@@ -59,31 +30,22 @@ def _truth(label: str) -> str:
     raise InputError(f"'{label}' is neither true nor false")
 
 
-def _locate(label: str, folder: Path | None) -> str:
-    # Unlike `Path.exists`, this does not raise for a name that is too long.
-    if folder is not None and os.path.exists(folder / label):  # noqa: PTH110
-        return str(folder / label)
-    return label
-
-
-def _parse_cells(sheet: Sheet, header: str, setting: Setting, folder: Path | None) -> Sequence[Any]:
+def _parse_cells(sheet: Sheet, header: str, setting: Flag, folder: Path | None) -> Sequence[Any]:
     """One value per row, and None for a blank cell."""
-    if float in setting.types:
-        numbers = sheet.numbers(header, infinite=setting.name in _MAY_BE_INFINITE).tolist()
+    if setting.values.kind is float:
+        numbers = sheet.numbers(header, infinite=setting.values.most == math.inf).tolist()
         return [None if math.isnan(number) else number for number in numbers]
-    if int in setting.types:
+    if setting.values.kind is int:
         numbers = sheet.numbers(header, whole=True).tolist()
         return [None if math.isnan(number) else int(number) for number in numbers]
-    if bool in setting.types:
+    if setting.values.kind is bool:
         return [label == "true" if label else None for label in sheet.labels(header, _truth)]
-    if Path in setting.types:
-        paths = sheet.labels(header, lambda label: _locate(label, folder)).tolist()
-        as_given = str if str in setting.types else Path
-        return [as_given(path) if path else None for path in paths]
-    if setting.none_is_a_choice:
+    if setting.values.kind is Path:
+        return [path or None for path in sheet.labels(header, lambda label: locate(label, folder))]
+    if "none" in setting.values.choices:
         return [str(cell).strip().lower() or None for cell in sheet.cells[header].fillna("")]
     labels = sheet.labels(header, _ENGINE_VALUES.get(header_key(header), str.lower)).tolist()
-    if tuple in setting.types:
+    if setting.values.kind is tuple:
         return [tuple(label.replace(";", " ").split()) or None for label in labels]
     return [label or None for label in labels]
 
@@ -101,7 +63,7 @@ def _isolating_errors(sheet: Sheet, header: str, parse: Callable[[Sheet], Sequen
     return [value for half in halves for value in _isolating_errors(half, header, parse)]
 
 
-def _read_column(sheet: Sheet, header: str, setting: Setting, folder: Path | None) -> list[Any]:
+def _read_column(sheet: Sheet, header: str, setting: Flag, folder: Path | None) -> list[Any]:
     return _isolating_errors(sheet, header, lambda part: _parse_cells(part, header, setting, folder))
 
 
@@ -114,7 +76,7 @@ def _per_group(totals: list[Any], groups: list[Any]) -> list[Any]:
 
 
 def read_columns(
-    sheet: Sheet, headers: Mapping[str, str], settings: Mapping[str, Setting], folder: Path | None
+    sheet: Sheet, headers: Mapping[str, str], settings: Mapping[str, Flag], folder: Path | None
 ) -> dict[str, list[Any]]:
     """By setting, one value per row: None for a blank cell, or an InputError. Paths start at `folder`."""
     columns = {name: _read_column(sheet, header, settings[name], folder) for name, header in headers.items()}

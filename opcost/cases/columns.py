@@ -11,13 +11,10 @@ import numpy as np
 
 from opcost.errors import InputError, plausible_names
 from opcost.features.ops.declaration import Floats
-from opcost.files.option_names import FLAG_BY_OPTION
 from opcost.files.sheet import BLANK_WORDS, Sheet, header_key
+from opcost.spec.cases import FLAG_BY_OPTION, SimulationCase
 
 _WORKLOAD = ("batch", "concurrency", "input_len", "output_len", "seq_len", "micro_batch")
-_SIMULATOR_SETTINGS = re.compile(
-    r"request_rate|burstiness|trace|lengths|speed_up|replicas|accepted_length|slo|.*_len_std|(prefix|draft|prefill)_.*"
-)
 _SETTING_WORDS = re.compile(
     r"(^|_)(parallel\w*|size|len|length|batch|dtype|precision|quant\w*|cache|caching|rank|lora|enabled?|disabled?|max"
     r"|num|eager|spec\w*|draft|rate|rps|qps|conc|clients|users|[tpedc]p|gpus|nodes|offload\w*|checkpointing|zero"
@@ -56,7 +53,7 @@ def _remark(key: str, settings: Collection[str], absent: Collection[str], header
         return f"Did you mean '{similar[0]}'?"
     if _NOT_SETTINGS.fullmatch(key):
         return None
-    if "output_len" in settings and "request_rate" not in settings and _SIMULATOR_SETTINGS.fullmatch(flag):
+    if "output_len" in settings and "request_rate" not in settings and flag in SimulationCase.FLAGS:
         return "`opcost simulate` reads it."
     if key in FLAG_BY_OPTION or _SETTING_WORDS.search(key):
         return "It looks like a setting, but changes no estimate."

@@ -53,8 +53,6 @@ def _reason_to_skip(test: LoadTest, flags: Mapping[str, Any], simulated: bool, f
         return None
     if test.speculates:
         return "the server used speculative decoding, which only `opcost simulate` can match"
-    if "replicas" in test.server.flags:
-        return f"the run covers {test.server.flags['replicas']} replicas, which only `opcost simulate` can match"
     return None
 
 

@@ -16,15 +16,13 @@ from opcost.models.ranges import Basis
 from opcost.progress import progress
 from opcost.results import Estimate, flat_result
 from opcost.serving.closed_loop import schedule_of
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.run import simulate
 from opcost.serving.static_batch import estimate_step
 from opcost.serving.steady.batch import prepare
 from opcost.serving.steady.estimate import evaluate
 from opcost.serving.steady.ranges import RANGED_METRICS
-from opcost.spec.cases import ServingCase, StepCase
+from opcost.spec.cases import ServingCase, SimulationCase, StepCase, TrainingCase
 from opcost.spec.limits import LATENCY_METRICS, RATE_METRICS
-from opcost.training.case import TrainingCase
 from opcost.training.estimate import estimate_training
 
 _SERVING_CHUNK = 20_000

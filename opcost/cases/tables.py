@@ -10,21 +10,20 @@ from typing import Any
 
 import pandas as pd
 
-from opcost.cases.cells import build_cases, read_columns, settings_of
+from opcost.cases.cells import build_cases, read_columns
 from opcost.cases.columns import measurement_names, point_out_columns, read_measurements, setting_headers
 from opcost.cases.from_results import results_sheet
 from opcost.context import Context
 from opcost.errors import InputError, unknown_name
 from opcost.features.ops.declaration import Floats
-from opcost.files.option_names import FLAG_BY_OPTION
 from opcost.files.results.detect import read_results
 from opcost.files.results.record import UnusableFileError
 from opcost.files.sheet import Sheet, header_key
 from opcost.files.tabular import parse_sheet
 from opcost.files.text import read_bytes
 from opcost.serving.steady.ranges import RANGED_METRICS
-from opcost.spec.cases import ServingCase, StepCase
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import ALL_FLAGS, FLAG_BY_OPTION
+from opcost.spec.fields import Spec
 
 STEP_METRICS = ("prefill_ms", "decode_ms")
 TRAINING_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb")
@@ -38,21 +37,20 @@ class RunKind:
     """What a table of runs needs to know about one estimator."""
 
     # A dataclass whose fields are the flags, and so the columns.
-    case: type
+    case: type[Spec]
     # The results that have ranges. They lead the output, and the terminal lists the first four.
     metrics: tuple[str, ...]
     # One row of results for each case, in order. A case with no answer has only an `error`.
     answer: Answerer
 
 
-_ALL_SETTINGS = {name for case in (StepCase, ServingCase, TrainingCase) for name in settings_of(case)}
 _ALL_METRICS = (*STEP_METRICS, *RANGED_METRICS, *TRAINING_METRICS)
 
 
 def _known_headers(kind: RunKind) -> set[str]:
     measurements = {name for metric in kind.metrics for name in measurement_names(metric, bare=True)}
     measurements |= {f"measured_{metric}" for metric in _ALL_METRICS}
-    return _ALL_SETTINGS | settings_of(kind.case).keys() | FLAG_BY_OPTION.keys() | measurements
+    return ALL_FLAGS.keys() | FLAG_BY_OPTION.keys() | measurements
 
 
 def read_case_table(content: bytes, path: Path, kind: RunKind) -> Sheet:
@@ -77,7 +75,7 @@ def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind) -> Sheet:
     if results is None:
         sheet = read_case_table(content, path, kind)
     else:
-        sheet = results_sheet(results, path, flags, settings_of(kind.case))
+        sheet = results_sheet(results, path, flags, kind.case.FLAGS)
     report_skipped(sheet)
     return sheet
 
@@ -85,9 +83,9 @@ def read_runs(path: Path, flags: Mapping[str, Any], kind: RunKind) -> Sheet:
 def parse_cases(kind: RunKind, sheet: Sheet, defaults: Mapping[str, Any], folder: Path | None = None) -> list[Any]:
     """One case or InputError per row. `defaults` fill absent columns and blank cells; paths start at `folder`."""
     case = kind.case
-    settings = settings_of(case)
+    settings = case.FLAGS
     headers = setting_headers(sheet, settings)
-    if unknown := sorted(defaults.keys() - _ALL_SETTINGS - settings.keys()):
+    if unknown := sorted(defaults.keys() - ALL_FLAGS.keys()):
         raise unknown_name("argument", unknown[0], settings)
     defaults = {name: value for name, value in defaults.items() if value is not None and name in settings}
     for name in ("model", "gpu"):

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.cli import traffic_options as traffic
-from opcost.cli import training_options as t
+from opcost.cli.flags import GivenFlags, with_flags
+from opcost.context import open_context
 from opcost.errors import InputError
 from opcost.models.export import MANIFEST, is_export
 from opcost.models.export_writing import check_destination, save_export
-from opcost.predictor import open_context
 from opcost.report.page import Page, Table
 from opcost.report.terminal import print_json, print_page
+from opcost.spec.cases import SimulationCase, TrainingCase
+from opcost.spec.workload import RECORDED_FLAGS
 
 if TYPE_CHECKING:
     from opcost.pipeline.runs.calibrate import Calibration
@@ -23,59 +24,24 @@ if TYPE_CHECKING:
 _logger = logging.getLogger(__name__)
 
 
+def _of_the_tested_server(from_file: GivenFlags, typed: GivenFlags) -> GivenFlags:
+    """Each run has its own load, and a plan's check tests one replica unless the fleet is disaggregated."""
+    flags = {name: value for name, value in from_file.items() if name not in RECORDED_FLAGS}
+    if flags.get("replicas", 1) > 1 and not flags.get("prefill_workers") and "replicas" not in typed:
+        _logger.info(
+            "The runs are taken to be of one replica. If they cover all, give --replicas %d.", flags.pop("replicas")
+        )
+    return flags
+
+
+@with_flags(SimulationCase, TrainingCase, lists=(), model_is_argument=False, adapt_config=_of_the_tested_server)
 def calibrate(
+    flags: GivenFlags,
     files: Annotated[
         list[Path],
         typer.Argument(help="Results, start-up logs, tables of runs, exports, or folders."),
     ],
     out: o.OutFolder,
-    model: Annotated[str | None, o.option("The model that ran.")] = None,
-    gpu: o.Gpu = None,
-    engine: Annotated[str | None, o.option("vllm, sglang or trtllm.")] = None,
-    engine_version: o.EngineVersion = None,
-    weights: o.Weights = None,
-    kv_cache: o.KvCache = None,
-    tp: o.Tp = None,
-    pp: o.Pp = None,
-    ep: o.Ep = None,
-    attention_dp: o.AttentionDp = None,
-    concurrency: o.Concurrency = None,
-    request_rate: Annotated[float | None, o.option("Requests sent per second, or inf for all at once.")] = None,
-    burstiness: traffic.Burstiness = None,
-    requests: Annotated[int | None, o.option("Requests in each run.")] = None,
-    input_len: o.InputLen = None,
-    output_len: o.OutputLen = None,
-    token_budget: o.TokenBudget = None,
-    chunked_prefill: o.ChunkedPrefill = None,
-    max_seqs: o.MaxSeqs = None,
-    memory_fraction: o.MemoryFraction = None,
-    kv_cache_tokens: traffic.KvCacheTokens = None,
-    prefix_len: traffic.PrefixLen = None,
-    prefix_count: traffic.PrefixCount = None,
-    prefix_cache: traffic.PrefixCache = None,
-    replicas: traffic.Replicas = None,
-    prefill_workers: traffic.PrefillWorkers = None,
-    prefill_tp: traffic.PrefillTp = None,
-    prefill_token_budget: traffic.PrefillTokenBudget = None,
-    prefill_max_seqs: traffic.PrefillMaxSeqs = None,
-    gpus: t.Gpus = None,
-    precision: t.Precision = None,
-    seq_len: t.SeqLen = None,
-    micro_batch: t.MicroBatch = None,
-    grad_accum: t.GradAccum = None,
-    sharding: t.Sharding = None,
-    recompute: t.Recompute = None,
-    compile: t.Compile = None,
-    stack: t.Stack = None,
-    cp: t.Cp = None,
-    virtual_stages: t.VirtualStages = None,
-    lora_rank: t.LoraRank = None,
-    lora_targets: t.LoraTargets = None,
-    base_weights: t.BaseWeights = None,
-    loss: t.Loss = None,
-    fused_kernels: t.FusedKernels = None,
-    optimizer: t.Optimizer = None,
-    grad_dtype: t.GradDtype = None,
     predictor: Annotated[
         str | None,
         o.option("The export to start from.", "--out's, else the shipped one", "--predictor", "--base"),
@@ -88,7 +54,6 @@ def calibrate(
     as_json: o.Json = False,
 ) -> None:
     """Adjust a predictor to measured runs and start-up logs. Flags supply what the files omit."""
-    flags = o.given(locals())
     from opcost.pipeline.runs.calibrate import calibrate
     from opcost.pipeline.runs.calibration_runs import read_measured_runs
     from opcost.pipeline.runs.kept_runs import runs_of_exports

@@ -12,16 +12,17 @@ from opcost.architectures.builtin import builtin_configs
 from opcost.architectures.layers import Architecture, Layer
 from opcost.architectures.loading import load_architecture
 from opcost.cli import options as o
+from opcost.context import open_context
 from opcost.errors import unknown_name
 from opcost.features.dtypes import DTYPES
 from opcost.features.engine_names import engine_key
 from opcost.features.ops import OPS
 from opcost.hardware.catalogue import builtin_gpus, current_spec
 from opcost.models.catalog import Entry, labels_of
-from opcost.predictor import open_context
 from opcost.report.page import Page, Table, number
 from opcost.report.terminal import print_json, print_page
-from opcost.spec.cases import CACHE_DTYPES, check_count, checked_dtype
+from opcost.spec.deployment import CACHE_FORMATS
+from opcost.spec.fields import count
 
 app = typer.Typer(no_args_is_help=True, help="List the known GPUs and models, and each table's accuracy.")
 _DEFAULT_SEQ_LEN = 4096
@@ -144,16 +145,16 @@ def inspect_model(
     """A model's parameters, layers and cache size per sequence."""
     architecture = load_architecture(model)
     tokens = min(_DEFAULT_SEQ_LEN, architecture.max_positions) if seq_len is None else seq_len
-    check_count("seq_len", tokens)
-    dtype = checked_dtype("kv_cache", kv_cache or architecture.quantization.kv_cache or "bf16", CACHE_DTYPES)
+    count().parse("seq_len", tokens)
+    dtype = CACHE_FORMATS.parse("kv_cache", kv_cache or architecture.quantization.kv_cache or "bf16")
     cache_bytes = int(architecture.cache_bytes(tokens, DTYPES[dtype].weight_bytes))
     notes = list(architecture.assumptions)
     if tokens > architecture.max_positions:
         notes.append(f"seq_len {tokens:,} is beyond the model's limit of {architecture.max_positions:,}.")
     summary = _summary(architecture)
-    layers = [[*_describe(layer), str(count)] for layer, count in architecture.layers]
+    layers = [[*_describe(layer), str(times)] for layer, times in architecture.layers]
     if as_json:
-        described = [{"attention": mixer, "feed_forward": block, "count": int(count)} for mixer, block, count in layers]
+        described = [{"attention": mixer, "feed_forward": block, "count": int(times)} for mixer, block, times in layers]
         sized = {"seq_len": tokens, "kv_cache": dtype, "kv_cache_bytes": cache_bytes}
         print_json(summary | sized | {"layers": described, "notes": notes})
         return

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
+from opcost.context import open_context
 from opcost.errors import InputError
 from opcost.files.op_tables.collected import PLAIN_PYTORCH, SPEC_FILE
 from opcost.hardware.platforms import CPU
-from opcost.predictor import open_context
 from opcost.report.page import Page, Table
 from opcost.report.terminal import print_json, print_page
 

@@ -7,7 +7,7 @@ import typer
 
 from opcost.cli import options as o
 from opcost.cli.output import Destination
-from opcost.predictor import open_context
+from opcost.context import open_context
 
 
 def ops(

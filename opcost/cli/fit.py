@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.context import Context
+from opcost.context import Context, open_context
 from opcost.models.export import Export
 from opcost.models.export_writing import check_destination, save_export
-from opcost.predictor import open_context
 from opcost.report.page import Page
 from opcost.report.terminal import print_json, print_page
 
@@ -20,7 +19,7 @@ def fit(
     base: Annotated[str | None, o.option("An export to extend, or `default`.", metavar="DIR|default")] = None,
     gpu: o.Gpu = None,
     engine: o.TableEngine = None,
-    engine_version: Annotated[str | None, o.option("The engine's version, if the table names none.")] = None,
+    engine_version: o.EngineVersion = None,
     dtype: o.Dtype = None,
     op: o.Op = None,
     column: o.Column = None,

@@ -31,9 +31,9 @@ _COMMANDS: dict[tuple[str, ...], tuple[str, str]] = {
     ("estimate", "ops"): ("estimate_ops", "ops"),
     ("estimate", "step"): ("estimate", "step"),
     ("estimate", "serving"): ("estimate", "serving"),
-    ("estimate", "training"): ("estimate_training", "training"),
-    ("plan", "serving"): ("plan_serving", "serving"),
-    ("plan", "training"): ("plan_training", "training"),
+    ("estimate", "training"): ("estimate", "training"),
+    ("plan", "serving"): ("plan", "serving"),
+    ("plan", "training"): ("plan", "training"),
     ("explain",): ("explain", "app"),
     ("list",): ("catalog", "app"),
 }

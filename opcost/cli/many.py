@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,100 +22,24 @@ from opcost.cases.tables import (
     read_runs,
     report_skipped,
 )
-from opcost.cli.output import Destination, for_json, write_rows
+from opcost.cli.output import Destination
 from opcost.context import Context
-from opcost.features.ops.declaration import Floats
+from opcost.errors import InputError
 from opcost.files.op_tables.rows import TableDefaults, read_op_table
 from opcost.files.op_tables.tables import check_units
+from opcost.files.row_writing import for_json, write_rows
 from opcost.files.sheet import Sheet
 from opcost.models.grid import chunks_of
-from opcost.report.page import Page, Table, number
+from opcost.report.comparison import Comparison, compare_rows, row_listing, telling_columns
+from opcost.report.page import Page
 from opcost.report.terminal import print_page
+from opcost.spec.fields import option_of
 
-_SHOWN_ROWS = 50
-_WORST_ROWS = 5
-_WORST_METRICS = 4
-_SHOWN_COLUMNS = 8
 _JSON_CHUNK_ROWS = 20_000
 _COST_COLUMNS = ["cost_per_hour", "cost_per_million_tokens"]
 # Further off than this, a typical measurement is in seconds where milliseconds were meant, or the like.
 _UNIT_MISTAKE = 100
 _logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """One metric over all rows. NaN stands for no measurement, no answer or no range."""
-
-    measured: Floats
-    predicted: Floats
-    low: Floats
-    high: Floats
-
-    @property
-    def error_pct(self) -> Floats:
-        return 100 * (self.predicted / self.measured - 1)
-
-    def summary(self) -> dict[str, float | None]:
-        known = np.isfinite(self.error_pct)
-        error_pct = self.error_pct[known]
-        in_range = (self.low <= self.measured) & (self.measured <= self.high)
-        return {
-            "rows": len(error_pct),
-            "mean_error_pct": float(np.abs(error_pct).mean()),
-            "median_error_pct": float(np.median(np.abs(error_pct))),
-            "bias_pct": float(np.median(error_pct)),
-            "in_range_pct": None if np.isnan(self.low).all() else float(100 * in_range[known].mean()),
-        }
-
-
-def _cell(value: object) -> str:
-    if value is None or (isinstance(value, float) and np.isnan(value)):
-        return ""
-    if isinstance(value, float) and np.isfinite(value):
-        return str(int(value)) if value.is_integer() else number(value)
-    return str(value)
-
-
-def _telling_columns(cells: pd.DataFrame) -> list[Any]:
-    """The inputs that tell rows apart."""
-    inputs = [name for name in cells if not str(name).lower().startswith(("measured", "latency"))]
-    return ([name for name in inputs if cells[name].astype("str").nunique() > 1] or inputs)[:_SHOWN_COLUMNS]
-
-
-def _worst_rows(cells: pd.DataFrame, metric: str, comparison: Comparison) -> Table:
-    error_pct = comparison.error_pct
-    known = np.flatnonzero(np.isfinite(error_pct))
-    with np.errstate(divide="ignore"):  # a count may be predicted as 0
-        distance = np.abs(np.log1p(error_pct[known] / 100))
-    columns = _telling_columns(cells)
-    rows = [
-        [
-            str(cells.index[row]),
-            *map(_cell, cells[columns].iloc[row]),
-            number(comparison.measured[row]),
-            number(comparison.predicted[row]),
-            f"{error_pct[row]:+.1f}%",
-        ]
-        for row in known[np.argsort(-distance)[:_WORST_ROWS]]
-    ]
-    header = ["row", *map(str, columns), "measured", "predicted", "error"]
-    return Table(f"Worst rows: {metric}", header, rows, text_columns=len(columns) + 1)
-
-
-def _compare(cells: pd.DataFrame, comparisons: Mapping[str, Comparison]) -> tuple[dict[str, Any], list[Table]]:
-    """The errors by metric, and the tables that show them."""
-    scored = {metric: each for metric, each in comparisons.items() if np.isfinite(each.error_pct).any()}
-    if not scored:
-        return {}, []
-    summaries = {metric: each.summary() for metric, each in scored.items()}
-    rows = []
-    for metric, summary in summaries.items():
-        count, *shares = summary.values()
-        rows.append([metric, f"{count:,}", *("-" if share is None else f"{share:.1f}%" for share in shares)])
-    header = ["metric", "rows", "mean error", "median error", "median bias", "in 90% range"]
-    worst = [_worst_rows(cells, metric, each) for metric, each in scored.items()]
-    return summaries, [Table("Against the measurements", header, rows), *worst[:_WORST_METRICS]]
 
 
 def _warn_of_failures(sheet: Sheet, answers: pd.DataFrame) -> None:
@@ -136,12 +59,6 @@ def _warn_of_units(sheet: Sheet, errors: Mapping[str, Any]) -> None:
             _logger.warning("%s: the measured %s looks about %s. Check its unit.", sheet.origin, metric, gap)
 
 
-def _listing(rows: pd.DataFrame, columns: list[Any]) -> Table:
-    title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
-    cells = [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()]
-    return Table(title, list(map(str, columns)), cells, 0)
-
-
 def _print_rows_as_json(errors: Mapping[str, Any], rows: pd.DataFrame) -> None:
     """A row a line, and a chunk at a time: as Python objects, a million rows would take gigabytes."""
     print(f'{{"errors": {json.dumps(errors)},\n"rows": [')
@@ -155,11 +72,11 @@ def _deliver(
     sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Mapping[str, Comparison], to: Destination
 ) -> None:
     rows = join_answers(sheet.cells, answers)
-    errors, comparison_tables = _compare(sheet.cells, comparisons)
+    errors, comparison_tables = compare_rows(sheet.cells, comparisons)
     _warn_of_failures(sheet, answers)
     _warn_of_units(sheet, errors)
-    inputs = [name for name in _telling_columns(sheet.cells) if name in rows and name not in shown]
-    listing = _listing(rows, [*inputs, *shown])
+    inputs = [name for name in telling_columns(sheet.cells) if name in rows and name not in shown]
+    listing = row_listing(rows, [*inputs, *shown])
     to.write_report(Page(sheet.origin, [*comparison_tables, listing]))
     if to.out:
         write_rows(rows, to.out)
@@ -185,12 +102,16 @@ def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: 
 
 def estimate_runs(context: Context, kind: str, path: Path, flags: dict[str, Any], to: Destination) -> None:
     """Answer the rows of a runs file. Flags fill what it lacks."""
+    if name := next((name for name, value in flags.items() if isinstance(value, list)), None):
+        raise InputError(f"{option_of(name)} lists several values, but with --runs a flag gives one for every row.")
     _answer_sheet(context, KINDS[kind], read_runs(path, flags, KINDS[kind]), flags, path.parent, to)
 
 
-def estimate_table(context: Context, kind: str, cases: pd.DataFrame, flags: dict[str, Any], to: Destination) -> None:
+def estimate_table(
+    context: Context, kind: str, cases: Sequence[Mapping[str, Any]], flags: dict[str, Any], to: Destination
+) -> None:
     """The same for cases that a command made, such as every pairing of its comma lists."""
-    sheet = Sheet("cases", cases.set_axis(pd.RangeIndex(1, len(cases) + 1)))
+    sheet = Sheet("cases", pd.DataFrame(cases, index=pd.RangeIndex(1, len(cases) + 1)))
     _answer_sheet(context, KINDS[kind], sheet, flags, None, to)
 
 

@@ -2,72 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from opcost.errors import InputError
-from opcost.files.reads import was_read
-from opcost.files.writing import replace_file
-from opcost.report.estimate_pages import estimate_page
+from opcost.files.row_writing import check_not_an_input, write_output, write_rows
 from opcost.report.page import Page
 from opcost.report.terminal import print_json, print_page
-from opcost.results import Estimate, flat_result
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-# A spreadsheet runs a cell that starts like this, unless it is a plain number.
-_FORMULA_START = r"\s*[=+\-@]|[\t\r]"
-_PLAIN_NUMBER = r"[+-]?[\d.,]*(?:[eE][+-]?\d+)?|-inf"
-_CHUNK_ROWS = 20_000
-
-
-def check_not_an_input(path: Path) -> None:
-    if was_read(path):
-        raise InputError(f"{path}: it is an input of this command, which is not overwritten. Choose another name.")
-
-
-def write_output(path: Path, write: Callable[[Path], object]) -> None:
-    """Write a file that the user named. A link is followed, as a shell's `>` would."""
-    check_not_an_input(path)
-    replace_file(path.resolve() if path.is_symlink() and path.is_file() else path, write)
-
-
-def _defused(cells: pd.Series) -> pd.Series:
-    text = cells.astype("str")
-    is_formula = text.str.match(_FORMULA_START) & ~text.str.fullmatch(_PLAIN_NUMBER)
-    return cells.mask(is_formula, "'" + text) if is_formula.any() else cells
-
-
-def _write_delimited(rows: pd.DataFrame, path: Path, separator: str) -> None:
-    import pandas as pd
-
-    names = _defused(pd.Series(rows.columns, dtype=object)).tolist()
-    with path.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
-            chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
-            for name in chunk.select_dtypes(exclude=["number", "bool"]):
-                chunk[name] = _defused(chunk[name]).astype(object)
-            chunk.to_csv(file, index=False, sep=separator, header=names if start == 0 else False)
-
-
-def for_json(rows: pd.DataFrame) -> pd.DataFrame:
-    """JSON has no infinity, and `null` would turn an unpaced request rate into a blank."""
-    return rows.replace(math.inf, "inf")
-
-
-def write_rows(rows: pd.DataFrame, path: Path) -> None:
-    writers: dict[str, Callable[[Path], object]] = {
-        ".json": lambda file: for_json(rows).to_json(file, orient="records", indent=1),
-        ".jsonl": lambda file: for_json(rows).to_json(file, orient="records", lines=True),
-        ".parquet": lambda file: rows.to_parquet(file, index=False),
-        ".tsv": lambda file: _write_delimited(rows, file, "\t"),
-    }
-    write_output(path, writers.get(path.suffix.lower(), lambda file: _write_delimited(rows, file, ",")))
+    from opcost.plan.result import Plan
 
 
 @dataclass(frozen=True)
@@ -76,36 +24,57 @@ class Destination:
     out: Path | None
     report: Path | None
     input_file: Path | None = None
+    # That of --requests-out or --save.
+    extra_file: Path | None = None
+
+    @property
+    def _files(self) -> list[Path]:
+        return [path for path in (self.out, self.report, self.extra_file) if path]
+
+    def check_not_inputs(self) -> None:
+        """Before the first is written, so that a refused command writes nothing."""
+        for path in self._files:
+            check_not_an_input(path)
 
     def __post_init__(self) -> None:
-        for path in filter(None, (self.out, self.report)):
+        for path in self._files:
             if path.is_dir():
                 raise InputError(f"{path}: it is a folder; give a file name.")
             if self.input_file and path.resolve() == self.input_file.resolve():
                 raise InputError(f"{path}: it is the input file, which is not overwritten. Choose another name.")
-        if self.out and self.report and self.out.resolve() == self.report.resolve():
-            raise InputError(f"{self.out}: --out and --report name the same file; one would replace the other.")
-        if self.out and self.out.suffix.lower() in (".xlsx", ".xls"):
-            raise InputError(f"{self.out}: rows are written as .csv, .tsv, .json, .jsonl or .parquet.")
+            if sum(path.resolve() == other.resolve() for other in self._files) > 1:
+                raise InputError(f"{path}: two outputs name the same file; one would replace the other.")
+            if path.suffix.lower() in (".xlsx", ".xls"):
+                raise InputError(f"{path}: no workbook is written. Rows go to .csv, .tsv, .json, .jsonl or .parquet.")
 
     def write_report(self, page: Page) -> None:
+        self.check_not_inputs()
         if self.report:
-            if self.out:
-                check_not_an_input(self.out)  # a refused command writes nothing
             from opcost.report.html import render_html
 
             write_output(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 
-    def _show(self, page: Page, result: Estimate) -> None:
-        if self.as_json:
-            print_json(result.to_dict())
-        else:
-            print_page(page)
-
-    def show_estimate(self, estimate: Estimate) -> None:
-        self.write_report(estimate_page(estimate))
+    def show(self, page: Page, result: Mapping[str, Any], rows: pd.DataFrame | Sequence[Mapping[str, Any]]) -> None:
+        """`result` is the JSON object, and `rows` go to the file of rows."""
+        self.write_report(page)
         if self.out:
             import pandas as pd
 
-            write_rows(pd.DataFrame([{**estimate.inputs, **flat_result(estimate)}]), self.out)
-        self._show(estimate_page(estimate), estimate)
+            write_rows(pd.DataFrame(rows), self.out)
+        if self.as_json:
+            print_json(result)
+        else:
+            print_page(page)
+
+    def show_plan(self, page: Page, plan: Plan, predictor: str | None) -> None:
+        if path := self.extra_file:
+            from opcost.files.config_file import PREDICTOR, config_text
+
+            if not plan.config:
+                raise InputError(
+                    "no flags describe the winner's prefill workers, so it cannot be saved. Give --search simulate."
+                )
+            text = config_text({**plan.config, PREDICTOR: predictor}, path)
+            self.check_not_inputs()
+            write_output(path, lambda file: file.write_text(text, encoding="utf-8"))
+        self.show(page, plan.to_dict(), plan.to_frame() if self.out else [])

@@ -17,9 +17,11 @@ from opcost.collect.shapes import GENERAL_MODELS, PlannedJob, plan_jobs
 from opcost.collect.store import RowStore, stored_spec, write_shapes, write_spec
 from opcost.context import Context
 from opcost.errors import InputError
+from opcost.features.dtypes import dtype_name
 from opcost.files.op_tables.collected import SPEC_FILE
 from opcost.hardware.gpus import Gpu
-from opcost.spec.cases import WEIGHT_DTYPES, check_positive, checked_dtype
+from opcost.spec.deployment import WEIGHT_DTYPES
+from opcost.spec.fields import amount, one_of
 
 if TYPE_CHECKING:
     from opcost.collect.device import Device
@@ -42,14 +44,14 @@ class CollectRequest:
     dtypes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_positive("minutes", self.minutes, _MAX_MINUTES)
+        amount(_MAX_MINUTES).parse("minutes", self.minutes)
 
     @property
     def budget_s(self) -> float:
         return 60 * self.minutes
 
     def checked_dtypes(self) -> list[str]:
-        return [checked_dtype("dtype", dtype, WEIGHT_DTYPES) for dtype in self.dtypes]
+        return [one_of(WEIGHT_DTYPES, dtype_name).parse("dtype", dtype) for dtype in self.dtypes]
 
 
 def _open_device(request: CollectRequest) -> Device:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opcost.architectures.layers import Architecture
-from opcost.engines.deploy import deploy
+from opcost.engines.placing import place_model
 from opcost.errors import InputError
 from opcost.features.dtypes import DTYPES
 from opcost.features.ops import OPS
@@ -21,7 +21,7 @@ from opcost.models.bank import OpBank
 from opcost.models.catalog import Runtime
 from opcost.serving.forward.calls import PARTS, Call, forward_calls
 from opcost.serving.forward.pricing import call_shape
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import PlacementSpec
 
 TIMED_OPS = ("gemm", "context_attention", "generation_attention", "moe")
 GENERAL_MODELS = ("Qwen/Qwen3-0.6B", "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-32B")
@@ -99,7 +99,7 @@ def plan_jobs(
     predicted_ms: dict[Job, float] = {}
     weighted = [(model, 1.0) for model in models] + [(model, _GENERAL_WEIGHT if models else 1.0) for model in general]
     for model, model_weight in weighted:
-        for calls, weight in _deployments(model, gpu, dtypes, warn=model in models):
+        for calls, weight in _placed_calls(model, gpu, dtypes, warn=model in models):
             priced = [_price(bank, gpu, call) for call in calls]
             for each in priced:
                 worth = model_weight * weight * _step_share(each, priced) * each.log_width
@@ -109,7 +109,7 @@ def plan_jobs(
     return _by_gain([PlannedJob(job, predicted_ms[job]) for job in values], values)
 
 
-def _deployments(
+def _placed_calls(
     model: Architecture, gpu: Gpu, dtypes: Sequence[str], *, warn: bool
 ) -> Iterator[tuple[list[Call], float]]:
     """The calls of the narrowest split that holds the weights, and at a lower weight those of the next."""
@@ -120,10 +120,10 @@ def _deployments(
         splits = [1] if gpu.platform is CPU else fitting[:2]
         for tp, weight in zip(splits, (1, _WIDER_SPLIT_WEIGHT), strict=False):
             try:
-                deployment = deploy(model, gpu, DeploymentCase(model=model.name, gpu=gpu.name, weights=dtype, tp=tp))
+                placement = place_model(model, gpu, PlacementSpec(model=model.name, gpu=gpu.name, weights=dtype, tp=tp))
             except InputError:
-                deployment = deploy(model, gpu, DeploymentCase(model=model.name, gpu=gpu.name, weights=dtype))
-            calls = [call for call in forward_calls(deployment) if not OPS[call.op].is_collective]
+                placement = place_model(model, gpu, PlacementSpec(model=model.name, gpu=gpu.name, weights=dtype))
+            calls = [call for call in forward_calls(placement) if not OPS[call.op].is_collective]
             untimed |= {call.op for call in calls if call.op not in TIMED_OPS}
             yield [call for call in calls if call.op in TIMED_OPS], weight
     if warn and untimed:

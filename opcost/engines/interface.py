@@ -19,22 +19,13 @@ from opcost.engines.working_memory import CONTEXT_BYTES, activation_bytes, commu
 from opcost.features.engine_names import NEWEST, release
 from opcost.features.ops.declaration import Floats
 from opcost.hardware.gpus import Gpu
+from opcost.spec.deployment import EngineSpec
 
 NO_SEQUENCE_LIMIT = 2**31
 # A replica does both prefill and decode.
 Role = Literal["replica", "prefill", "decode"]
 # The tensor cores need a scale to cover at least this many inputs.
 FINEST_GROUP = 32
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Given:
-    """What an engine is started with that its other defaults follow. None leaves a limit to the engine."""
-
-    token_budget: int | None = None
-    max_seqs: int | None = None
-    role: Role = "replica"
-    draft_method: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,7 +42,7 @@ class SchedulerRules:
     # Decode batches are padded up to one of these sorted sizes. Larger ones run without a CUDA graph.
     graph_sizes: tuple[int, ...]
     prefix_cache: bool = True
-    chunks_prompts: bool = True
+    chunked_prefill: bool = True
     # Whether running sequences decode in the steps that process prompts.
     mixes_steps: bool = True
     # Steps with prompts run from a CUDA graph up to this many tokens.
@@ -62,16 +53,7 @@ class SchedulerRules:
     @property
     def budget_bounds_context(self) -> bool:
         """A request that is recomputed without chunks must fit one step with all its output."""
-        return not self.chunks_prompts and self.policy == "recompute"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class MemoryLimits:
-    """What an engine is started with, as arrays over cases."""
-
-    step_tokens: Floats
-    max_seqs: Floats
-    memory_fraction: Floats
+        return not self.chunked_prefill and self.policy == "recompute"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,7 +83,7 @@ class Engine(ABC):
     def is_before(self, placement: Placement, first_with_change: str) -> bool:
         return release(self.version(placement)) < release(first_with_change)
 
-    def model_obstacle(self, placement: Placement) -> str | None:
+    def model_obstacle(self, placement: Placement, given: EngineSpec) -> str | None:
         """Why it cannot run this model on this GPU, whatever the weights' format."""
         return None
 
@@ -118,7 +100,7 @@ class Engine(ABC):
         return stored.group
 
     @abstractmethod
-    def scheduler(self, placement: Placement, given: Given) -> SchedulerRules:
+    def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         """The given limits, and the defaults that go with them."""
 
     def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
@@ -131,17 +113,17 @@ class Engine(ABC):
     def weight_bytes(self, placement: Placement) -> float:
         return loaded_bytes(placement, self.expert_tiles(placement))
 
-    def activation_bytes(self, placement: Placement, limits: MemoryLimits) -> Floats:
-        return activation_bytes(placement, limits.step_tokens, limits.max_seqs)
+    def activation_bytes(self, placement: Placement, rules: SchedulerRules, step_tokens: Floats) -> Floats:
+        return activation_bytes(placement, step_tokens, rules.max_seqs)
 
     @abstractmethod
     def cache_pool_bytes(
-        self, placement: Placement, limits: MemoryLimits, weights: float, activations: Floats
+        self, placement: Placement, rules: SchedulerRules, weights: float, activations: Floats
     ) -> Floats:
         """The memory that the engine gives to the cache. Each applies its memory fraction to something else."""
 
     @abstractmethod
-    def pools(self, placement: Placement, limits: MemoryLimits, pool_bytes: Floats, lengths: Floats) -> Pools:
+    def pools(self, placement: Placement, step_tokens: Floats, pool_bytes: Floats, lengths: Floats) -> Pools:
         """How the engine lays that memory out, for sequences of `lengths` tokens."""
 
     def cache_notes(self, placement: Placement) -> list[str]:
@@ -152,7 +134,9 @@ class Engine(ABC):
         """The highest `max_seqs` that it starts with."""
         return NO_SEQUENCE_LIMIT
 
-    def start_notes(self, placement: Placement, cache_tokens: int, pool_bytes: float, max_seqs: int) -> list[str]:
+    def start_notes(
+        self, placement: Placement, rules: SchedulerRules, cache_tokens: int, pool_bytes: float
+    ) -> list[str]:
         """The flags without which the engine does not start with a cache of this size."""
         return []
 

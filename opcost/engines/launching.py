@@ -5,42 +5,19 @@ from __future__ import annotations
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-from opcost.engines.interface import Given, Role, SchedulerRules
+from opcost.engines.deployment import Deployment
 from opcost.engines.placement import Placement
-from opcost.engines.rules import default_scheduler, engine_of
+from opcost.engines.rules import engine_of
 
 # A flag with the value None or False is left out; one with True stands alone.
-Flags = Mapping[str, object]
+CommandFlags = Mapping[str, object]
 
 FRONT_PORT = 8000
 # An EAGLE drafter is a checkpoint of its own, which only the user can name.
 DRAFTER_PLACEHOLDER = "YOUR_EAGLE3_CHECKPOINT"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How a worker is run. The budget and the cap are one attention group's; None leaves a default alone."""
-
-    placement: Placement
-    role: Role = "replica"
-    token_budget: int
-    max_seqs: int
-    memory_fraction: float | None = None
-    prefix_cache: bool | None = None
-    draft_method: str | None = None
-    draft_tokens: int | None = None
-
-    @property
-    def rules(self) -> SchedulerRules:
-        """As they were priced."""
-        given = Given(
-            token_budget=self.token_budget, max_seqs=self.max_seqs, role=self.role, draft_method=self.draft_method
-        )
-        rules = default_scheduler(self.placement, given)
-        return replace(rules, memory_fraction=self.memory_fraction or rules.memory_fraction)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +45,7 @@ class Launcher(ABC):
     quantizes_to: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch: ...
+    def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch: ...
 
     @abstractmethod
     def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
@@ -78,9 +55,9 @@ class Launcher(ABC):
         """The smallest that the engine surely starts with."""
         return 1
 
-    def notes(self, settings: Settings) -> list[str]:
+    def notes(self, deployment: Deployment) -> list[str]:
         """What the user must still do for the worker to be the one that was planned."""
-        if nodes_of(settings.placement) > 1:
+        if nodes_of(deployment.placement) > 1:
             return ["a worker spans nodes: run its command on each of them, with NODE_RANK counting from 0."]
         return []
 
@@ -95,7 +72,7 @@ class Launcher(ABC):
         return differs and not self.quantization(placement)
 
 
-def flag_words(flags: Flags) -> str:
+def flag_words(flags: CommandFlags) -> str:
     words = []
     for flag, value in flags.items():
         if value is True:
@@ -109,7 +86,7 @@ def checkpoint(placement: Placement) -> str:
     return shlex.quote(placement.architecture.repository)
 
 
-def cache_dtype(placement: Placement, names: Mapping[str, str]) -> str | None:
+def cache_dtype_option(placement: Placement, names: Mapping[str, str]) -> str | None:
     """The cache's dtype under the engine's name for it, unless it is 16 bits and would be so anyway."""
     architecture = placement.architecture
     default = engine_of(placement).default_cache_dtype(architecture, placement.gpu)

@@ -8,9 +8,10 @@ from functools import lru_cache
 import numpy as np
 
 from opcost.architectures.cache_use import CacheFormat, CacheUse
-from opcost.engines.interface import Given, MemoryLimits, free_bytes, stage_use
+from opcost.engines.deployment import Deployment
+from opcost.engines.interface import NO_SEQUENCE_LIMIT, Pools, free_bytes, stage_use
 from opcost.engines.placement import Placement
-from opcost.engines.rules import default_scheduler, engine_of
+from opcost.engines.rules import engine_of
 from opcost.engines.working_memory import activation_bytes
 from opcost.features.ops.declaration import Floats
 
@@ -37,18 +38,50 @@ def sequence_bytes(placement: Placement, tokens: Floats) -> Floats:
     return stage_use(placement, CacheFormat(placement.formats.cache_element_bytes)).bytes_at(tokens)
 
 
-def footprint(placement: Placement, step_tokens: Floats, sequences: Floats, fraction: Floats | None) -> Footprint:
-    """Divide the fullest GPU's memory as the engine does. With no `fraction`, the cache gets all that is left."""
+def _footprint(placement: Placement, activations: Floats, pool_bytes: Floats) -> Footprint:
     weights = weight_bytes(placement)
-    if fraction is None:
-        activations = activation_bytes(placement, step_tokens, sequences)
-        pool = free_bytes(placement, weights, activations)
-    else:
-        engine = engine_of(placement)
-        limits = MemoryLimits(step_tokens=step_tokens, max_seqs=sequences, memory_fraction=fraction)
-        activations = engine.activation_bytes(placement, limits)
-        pool = engine.cache_pool_bytes(placement, limits, weights, activations) + placement.pool_correction_bytes
-    return Footprint(weights, activations, placement.gpu.memory_bytes - weights - activations - pool, pool)
+    return Footprint(weights, activations, placement.gpu.memory_bytes - weights - activations - pool_bytes, pool_bytes)
+
+
+def static_footprint(placement: Placement, step_tokens: Floats, sequences: Floats) -> Footprint:
+    """With no engine to divide the memory, the KV cache gets all that is left."""
+    activations = activation_bytes(placement, step_tokens, sequences)
+    return _footprint(placement, activations, free_bytes(placement, weight_bytes(placement), activations))
+
+
+def logged_token_bytes(use: CacheUse, shared_bytes: Floats | float, tokens: Floats | float) -> Floats:
+    """The memory behind each token in an engine's log. With several pools, not all bytes count as tokens."""
+    is_counted_apart = np.logical_and(bool(use.windows or use.state_bytes), tokens > 0)
+    every_layer_bytes = round(use.full_bytes_per_token) + round(use.window_bytes_per_token)
+    return np.where(is_counted_apart, shared_bytes / np.maximum(tokens, 1), max(every_layer_bytes, 1))
+
+
+def _as_logged(own: Pools, tokens: int) -> Pools:
+    """An engine's other pools are larger or smaller in proportion."""
+    slots = np.maximum(own.max_sequences * tokens // np.maximum(own.tokens, 1), 1)
+    return Pools(
+        use=own.use,
+        shared_bytes=tokens * logged_token_bytes(own.use, own.shared_bytes, own.tokens),
+        max_sequences=np.where(own.tokens > 0, slots, NO_SEQUENCE_LIMIT),
+        tokens=np.full_like(own.tokens, tokens),
+    )
+
+
+def _divide(deployment: Deployment, lengths: Floats, step_tokens: Floats | None) -> tuple[Footprint, Pools]:
+    """The fullest GPU's memory as the engine divides it, or as its log says."""
+    placement = deployment.placement
+    engine = deployment.engine
+    rules = deployment.rules
+    step_tokens = np.full_like(lengths, rules.token_budget) if step_tokens is None else step_tokens
+    activations = engine.activation_bytes(placement, rules, step_tokens)
+    pool_bytes = engine.cache_pool_bytes(placement, rules, weight_bytes(placement), activations)
+    pool_bytes = pool_bytes + placement.pool_correction_bytes
+    pools = engine.pools(placement, step_tokens, np.maximum(pool_bytes, 0), lengths)
+    if logged_tokens := deployment.given.kv_cache_tokens:
+        every_pool = np.maximum(pool_bytes / np.maximum(pools.shared_bytes, 1), 1)
+        pools = _as_logged(pools, logged_tokens)
+        pool_bytes = every_pool * pools.shared_bytes
+    return _footprint(placement, activations, pool_bytes), pools
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -63,10 +96,9 @@ class CacheRoom:
     tokens: Floats
 
 
-def cache_room(placement: Placement, limits: MemoryLimits, lengths: Floats) -> CacheRoom:
-    """Divide memory as the engine does, then count the sequences of `lengths` tokens that its cache holds."""
-    memory = footprint(placement, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
-    pools = engine_of(placement).pools(placement, limits, np.maximum(memory.cache_pool, 0), lengths)
+def cache_room(deployment: Deployment, lengths: Floats, step_tokens: Floats | None = None) -> CacheRoom:
+    """How many sequences of `lengths` tokens the KV cache holds. `step_tokens` stands in for the token budget."""
+    memory, pools = _divide(deployment, lengths, step_tokens)
     each_bytes = np.maximum(pools.use.bytes_at(lengths), 1)
     sequences = np.minimum(np.floor(pools.shared_bytes / each_bytes), pools.max_sequences)
     return CacheRoom(footprint=memory, sequence_bytes=each_bytes, sequences=sequences, tokens=pools.tokens)
@@ -74,53 +106,24 @@ def cache_room(placement: Placement, limits: MemoryLimits, lengths: Floats) -> C
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheLayout:
-    """One started engine's cache: it holds `pool_bytes / sequence_bytes(tokens)` sequences, at most `max_sequences`."""
+    """One started engine's KV cache. Its sequences draw on `pool_bytes`, and are at most `max_sequences`."""
 
+    footprint: Footprint
     pool_bytes: float
-    # Layers that keep every token in this engine.
-    full_bytes_per_token: float
-    # (window, bytes per token)
-    windows: tuple[tuple[int, float], ...]
-    # Per running sequence.
-    state_bytes: float
+    use: CacheUse
     max_sequences: int
     # As the engine logs it.
     tokens: int
 
-    def sequence_bytes(self, tokens: float) -> float:
-        return CacheUse(self.full_bytes_per_token, self.windows, self.state_bytes).sequence_bytes(tokens)
 
-
-def limits_of(placement: Placement, given: Given, memory_fraction: float | None) -> MemoryLimits:
-    """Of one case. None takes the engine's default."""
-    defaults = default_scheduler(placement, given)
-    return MemoryLimits(
-        step_tokens=np.array([defaults.token_budget], dtype=float),
-        max_seqs=np.array([defaults.max_seqs], dtype=float),
-        memory_fraction=np.array([memory_fraction or defaults.memory_fraction]),
-    )
-
-
-def cache_layout(
-    placement: Placement,
-    token_budget: int | None = None,
-    max_seqs: int | None = None,
-    memory_fraction: float | None = None,
-    mean_tokens: float | None = None,
-) -> CacheLayout:
-    """The cache on one attention group's fullest GPU. None takes the engine's default.
-
-    A separate pool for windows holds more sequences if their `mean_tokens` do not fill the window.
-    """
-    lengths = np.array([mean_tokens or placement.architecture.max_positions], dtype=float)
-    limits = limits_of(placement, Given(token_budget=token_budget, max_seqs=max_seqs), memory_fraction)
-    memory = footprint(placement, limits.step_tokens, limits.max_seqs, limits.memory_fraction)
-    pools = engine_of(placement).pools(placement, limits, np.maximum(memory.cache_pool, 0), lengths)
+def cache_layout(deployment: Deployment, mean_tokens: float | None = None) -> CacheLayout:
+    """On the fullest GPU. A separate pool for windows holds more sequences if their `mean_tokens` do not fill it."""
+    lengths = np.array([mean_tokens or deployment.placement.architecture.max_positions], dtype=float)
+    memory, pools = _divide(deployment, lengths, None)
     return CacheLayout(
+        footprint=memory,
         pool_bytes=float(pools.shared_bytes[0]),
-        full_bytes_per_token=pools.use.full_bytes_per_token,
-        windows=pools.use.windows,
-        state_bytes=pools.use.state_bytes,
+        use=pools.use,
         max_sequences=int(pools.max_sequences[0]),
         tokens=int(pools.tokens[0]),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from opcost.architectures.matrices import Module, share
 from opcost.architectures.weight_formats import WeightFormat
-from opcost.engines.interface import Role
+from opcost.engines.deployment import Deployment
 from opcost.engines.placement import Layout, Placement
 from opcost.engines.rules import engine_of
 
@@ -59,17 +59,19 @@ def _refused_cut(placement: Placement) -> str | None:
     return None
 
 
-def obstacle(placement: Placement, role: Role = "replica", draft_method: str | None = None) -> str | None:
+def obstacle(deployment: Deployment) -> str | None:
     """Why the engine would not start this worker, as the rest of a sentence that begins with the engine's name."""
+    placement = deployment.placement
+    draft_method = deployment.given.draft_method
     if draft_method == "mtp" and not placement.architecture.has_mtp:
         return f"finds no MTP layers in {placement.architecture.name}, which can speculate with eagle or ngram"
     if draft_method and placement.layout.pp > 1:
         return "does not speculate in a pipeline"
     engine = engine_of(placement)
     return (
-        engine.model_obstacle(placement)
+        engine.model_obstacle(placement, deployment.given)
         or _missing_kernels(placement)
-        or engine.layout_obstacle(placement.layout, role, draft_method)
+        or engine.layout_obstacle(placement.layout, deployment.role, draft_method)
         or _refused_cut(placement)
     )
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
 
 from opcost.architectures.attention import Attention, CompressedAttention
 from opcost.architectures.layers import Architecture, Mixer
@@ -14,9 +16,8 @@ from opcost.errors import InputError
 from opcost.features.dtypes import DTYPES
 from opcost.hardware.gpus import Gpu
 from opcost.models.catalog import Runtime
-from opcost.spec.cases import check_count
+from opcost.spec.deployment import PlacementSpec
 
-MAX_WAYS = 4096
 FOUR_BIT = ("nvfp4", "mxfp4", "int4")
 
 
@@ -38,6 +39,9 @@ class Layout:
     @property
     def expert_tp(self) -> int:
         return self.stage_gpus // self.ep
+
+
+LAYOUT_NAMES = tuple(each.name for each in fields(Layout))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,15 +69,23 @@ class Formats:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """A model on GPUs under an engine: all that a forward pass depends on. `spec` has its formats filled in."""
+
+    spec: PlacementSpec
     architecture: Architecture
     runtime: Runtime
-    layout: Layout
     formats: Formats
     notes: tuple[str, ...] = ()
-    # None leaves it to the engine.
-    chunked_prefill: bool | None = None
-    # What an engine's start-up log showed beyond our own figure for the cache pool.
+    # What an engine's start-up log showed beyond our own figure for the KV cache.
     pool_correction_bytes: float = 0
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(*(getattr(self.spec, name) for name in LAYOUT_NAMES))
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return vars(self.spec) | {"model": self.architecture.name, "gpu": self.gpu.name}
 
     @property
     def gpu(self) -> Gpu:
@@ -114,8 +126,6 @@ def check_pipeline(architecture: Architecture, pp: int) -> None:
 
 
 def check_layout(architecture: Architecture, layout: Layout) -> None:
-    for name in ("tp", "pp", "ep", "attention_dp"):
-        check_count(name, getattr(layout, name), MAX_WAYS)
     check_tensor_parallel(architecture, layout.tp)
     check_pipeline(architecture, layout.pp)
     experts = architecture.experts

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from opcost.engines.interface import Given, Role
-from opcost.engines.memory import GB, cache_room, limits_of, weight_bytes
+from opcost.engines.deployment import Deployment
+from opcost.engines.memory import GB, cache_layout, cache_room, weight_bytes
 from opcost.engines.obstacles import obstacle
 from opcost.engines.placement import Layout, Placement, check_layout
-from opcost.engines.rules import ENGINE_RULES, default_scheduler, engine_of
+from opcost.engines.rules import ENGINE_RULES, engine_of
 from opcost.errors import DoesNotFitError, InputError
 
 NONE_SERVED = "no request can be served: all are"
@@ -20,28 +20,23 @@ _MAX_SUGGESTED_GPUS = 256
 _LEAST_SUGGESTED_BUDGET = 256
 
 
-@dataclass(frozen=True, kw_only=True)
-class Need(Given):
-    """One request of `tokens`, on an engine with these limits. None takes its default."""
+@dataclass(frozen=True)
+class Need:
+    """Room for one request."""
 
     tokens: int = 1
-    memory_fraction: float | None = None
     # A drafter's weights, on all of a replica's GPUs together.
     drafter_bytes: float = 0.0
 
-    def starts(self, placement: Placement) -> bool:
-        return not obstacle(placement, self.role, self.draft_method)
-
-    def spare_bytes(self, placement: Placement) -> float:
+    def spare_bytes(self, deployment: Deployment) -> float:
         """What the fullest GPU has left. A pool with bytes to spare may still lack a slot for the recurrent state."""
-        limits = limits_of(placement, self, self.memory_fraction)
-        room = cache_room(placement, limits, np.array([float(self.tokens)]))
-        spare_bytes = float(np.ravel(room.footprint.cache_pool)[0] - room.sequence_bytes[0])
-        spare_bytes -= self.drafter_bytes / placement.layout.tp
+        room = cache_room(deployment.started_with(kv_cache_tokens=None), np.array([float(self.tokens)]))
+        spare_bytes = float(room.footprint.cache_pool[0] - room.sequence_bytes[0])
+        spare_bytes -= self.drafter_bytes / deployment.placement.layout.tp
         return spare_bytes if room.sequences[0] >= 1 else min(spare_bytes, -1.0)
 
-    def is_met_by(self, placement: Placement) -> bool:
-        return self.starts(placement) and self.spare_bytes(placement) >= 0
+    def is_met_by(self, deployment: Deployment) -> bool:
+        return not obstacle(deployment) and self.spare_bytes(deployment) >= 0
 
 
 def _layouts(placement: Placement, gpus: int) -> Iterator[Layout]:
@@ -54,13 +49,15 @@ def _layouts(placement: Placement, gpus: int) -> Iterator[Layout]:
             yield from (Layout(tp=tp, pp=gpus // tp, ep=ep) for ep in ((tp, 1) if own.ep > 1 else (1, tp)))
 
 
-def _rearranged(placement: Placement, fewest_gpus: int) -> Iterator[Placement]:
+def _rearranged(deployment: Deployment, fewest_gpus: int) -> Iterator[Deployment]:
+    placement = deployment.placement
     gpus = fewest_gpus
     while gpus <= _MAX_SUGGESTED_GPUS:
         for layout in _layouts(placement, gpus):
             with suppress(InputError):
                 check_layout(placement.architecture, layout)
-                yield replace(placement, layout=layout, pool_correction_bytes=0)
+                moved = replace(placement, spec=replace(placement.spec, **asdict(layout)), pool_correction_bytes=0)
+                yield replace(deployment, placement=moved)
         gpus *= 2
 
 
@@ -77,33 +74,53 @@ def _engine_name(placement: Placement, given_engine: str) -> str:
     return f"{engine} {engine_of(placement).version(placement)}" if engine == given_engine else engine
 
 
-def check_starts(placement: Placement, role: Role = "replica", draft_method: str | None = None) -> None:
-    cause = obstacle(placement, role, draft_method)
-    if cause is None:
-        return
-    need = Need(role=role, draft_method=draft_method)
+def _logged_bytes(deployment: Deployment) -> float:
+    return weight_bytes(deployment.placement) + cache_layout(deployment).pool_bytes
+
+
+def holds_logged_cache(deployment: Deployment) -> bool:
+    """A log may differ from our figures by some percent, but not exceed the GPU."""
+    return (
+        not deployment.given.kv_cache_tokens or _logged_bytes(deployment) <= 1.1 * deployment.placement.gpu.memory_bytes
+    )
+
+
+def _remedy(deployment: Deployment) -> str:
+    placement = deployment.placement
     runtime = placement.runtime
-    name = f"{ENGINE_RULES[runtime.engine].title} {runtime.version}".strip()
+    rearranged = next(filter(Need().is_met_by, _rearranged(deployment, placement.layout.gpus)), None)
+    if rearranged and deployment.role != "prefill":
+        return f" It starts with {_flags(rearranged.placement.layout, placement.layout)}."
     assumed = (replace(placement, runtime=replace(runtime, engine=engine, version="")) for engine in ENGINE_RULES)
-    engines = [_engine_name(each, runtime.engine) for each in assumed if need.is_met_by(each)]
-    rearranged = next(filter(need.is_met_by, _rearranged(placement, placement.layout.gpus)), None)
-    remedy = ""
-    if rearranged and role != "prefill":
-        remedy = f" It starts with {_flags(rearranged.layout, placement.layout)}."
-    elif engines:
-        remedy = f" Use {' or '.join(engines)}."
-    raise InputError(f"{name} {cause}.{remedy}")
+    engines = [
+        _engine_name(each, runtime.engine) for each in assumed if Need().is_met_by(replace(deployment, placement=each))
+    ]
+    return f" Use {' or '.join(engines)}." if engines else ""
+
+
+def check_starts(deployment: Deployment) -> None:
+    if cause := obstacle(deployment):
+        name = f"{deployment.engine.title} {deployment.placement.runtime.version}".strip()
+        raise InputError(f"{name} {cause}.{_remedy(deployment)}")
+    if not holds_logged_cache(deployment):
+        gpu = deployment.placement.gpu
+        raise DoesNotFitError(
+            f"kv_cache_tokens is {deployment.given.kv_cache_tokens:,}, which with the weights needs"
+            f" {_logged_bytes(deployment) / GB:,.1f} GB on each {gpu.name}; it has {gpu.memory_bytes / GB:,.1f} GB."
+            " Is the log from another layout or KV cache format?"
+        )
 
 
 def does_not_fit(
-    placement: Placement, spare_bytes: float, what: str, fits: Callable[[Placement], bool], remedy_here: str = ""
+    deployment: Deployment, spare_bytes: float, what: str, fits: Callable[[Deployment], bool], remedy_here: str = ""
 ) -> DoesNotFitError:
     """`spare_bytes` is what the deployment has left with `what` in memory. `fits` judges another layout."""
+    placement = deployment.placement
     gpu = placement.gpu
-    fitting = next(filter(fits, _rearranged(placement, 1)), None)
+    fitting = next(filter(fits, _rearranged(deployment, 1)), None)
     remedy = f"No layout of up to {_MAX_SUGGESTED_GPUS} GPUs fits."
     if fitting:
-        remedy = f"The smallest layout that fits is {_flags(fitting.layout, placement.layout)}."
+        remedy = f"The smallest layout that fits is {_flags(fitting.placement.layout, placement.layout)}."
     return DoesNotFitError(
         f"{placement.architecture.name} does not fit in memory on {placement.layout.gpus} x {gpu.name}: each GPU"
         f" needs {(gpu.memory_bytes - spare_bytes) / GB:,.1f} GB ({weight_bytes(placement) / GB:,.1f} GB of"
@@ -112,22 +129,22 @@ def does_not_fit(
     )
 
 
-def _setting_at_fault(placement: Placement, need: Need) -> str:
+def _setting_at_fault(deployment: Deployment, need: Need) -> str:
     """A limit of the engine that leaves the cache no room, and the nearest value that does."""
-    rules = default_scheduler(placement, need)
-    if need.memory_fraction and replace(need, memory_fraction=None).is_met_by(placement):
-        return f"The memory fraction is the cause: it fits with --memory-fraction {rules.memory_fraction:g}. "
+    rules = deployment.rules
+    if need.is_met_by(usual := deployment.started_with(memory_fraction=None)) and deployment.given.memory_fraction:
+        return f"The memory fraction is the cause: it fits with --memory-fraction {usual.rules.memory_fraction:g}. "
     budget = rules.token_budget
-    usual_budget = default_scheduler(placement).token_budget
-    needs_chunks = not rules.chunks_prompts and need.tokens > usual_budget
-    if needs_chunks and replace(need, token_budget=usual_budget).is_met_by(placement):
+    usual_budget = deployment.default_rules.token_budget
+    needs_chunks = not rules.chunked_prefill and need.tokens > usual_budget
+    if needs_chunks and need.is_met_by(deployment.started_with(token_budget=usual_budget)):
         flags = f"--token-budget {usual_budget} --chunked-prefill"
         return f"The activations of a whole prompt are the cause: it fits with {flags}. "
     smaller = budget // 2
-    while smaller >= (_LEAST_SUGGESTED_BUDGET if rules.chunks_prompts else need.tokens):
+    while smaller >= (_LEAST_SUGGESTED_BUDGET if rules.chunked_prefill else need.tokens):
         max_seqs = min(rules.max_seqs, smaller)  # vLLM refuses a cap above the budget
-        if replace(need, token_budget=smaller, max_seqs=max_seqs).is_met_by(placement):
-            groups = placement.layout.attention_dp
+        if need.is_met_by(deployment.started_with(token_budget=smaller, max_seqs=max_seqs)):
+            groups = deployment.placement.layout.attention_dp
             return (
                 f"The activations of a token budget of {budget:,}"
                 f"{f' in each of {groups} attention groups' if groups > 1 else ''} are the cause: it fits with"
@@ -137,8 +154,10 @@ def _setting_at_fault(placement: Placement, need: Need) -> str:
     return ""
 
 
-def no_room(placement: Placement, need: Need) -> DoesNotFitError:
+def no_room(deployment: Deployment, need: Need) -> DoesNotFitError:
     """Why an engine holds not even one request, and what would."""
-    what = f"the cache of one {need.tokens:,}-token sequence"
-    at_fault = _setting_at_fault(placement, need)
-    return does_not_fit(placement, need.spare_bytes(placement), what, need.is_met_by, at_fault)
+    if logged := deployment.given.kv_cache_tokens:
+        return DoesNotFitError(f"kv_cache_tokens is {logged:,}; the shortest request needs {need.tokens:,}.")
+    what = f"the KV cache of one {need.tokens:,}-token sequence"
+    at_fault = _setting_at_fault(deployment, need)
+    return does_not_fit(deployment, need.spare_bytes(deployment), what, need.is_met_by, at_fault)

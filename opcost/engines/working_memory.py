@@ -46,7 +46,7 @@ def dense_bytes_per_token(placement: Placement, layer: Layer) -> float:
     return 2 * (4 * hidden * layer.residual_streams + 1.5 * widest)
 
 
-def activation_bytes(placement: Placement, step_tokens: Floats, sequences: Floats) -> Floats:
+def activation_bytes(placement: Placement, step_tokens: Floats, sequences: Floats | int) -> Floats:
     """One layer's tensors are alive at a time, and the sampler holds two fp32 copies of the logits."""
     architecture = placement.architecture
     token_bytes = max(dense_bytes_per_token(placement, layer) for layer, _ in architecture.layers)

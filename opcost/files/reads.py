@@ -33,3 +33,20 @@ def was_read(path: Path) -> bool:
         return False
     status = path.stat()
     return (status.st_dev, status.st_ino) in (_read_files.get() or ())
+
+
+def file_stamp(label: str | Path) -> tuple[int, int, int] | None:
+    """Part of a cache key, so that an edited file is read again."""
+    try:
+        status = (Path(label) / "config.json" if Path(label).is_dir() else Path(label)).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def locate(label: str, folder: Path | None) -> str:
+    """A path in a file starts at that file's folder. Any other label is a name."""
+    # Unlike `Path.exists`, this does not raise for a name that is too long.
+    if folder is not None and os.path.exists(folder / label):  # noqa: PTH110
+        return str(folder / label)
+    return label

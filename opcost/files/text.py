@@ -127,11 +127,12 @@ def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", start, position)
 
 
-def parse_yaml(text: str, path: Path) -> list[Any]:
+def parse_yaml(text: str, path: Path, loader: Any = None) -> list[Any]:
     import yaml  # 20 ms that JSON readers need not pay
 
     try:
-        documents = [document for document in yaml.safe_load_all(text.expandtabs(2)) if document is not None]
+        loaded = yaml.load_all(text.expandtabs(2), loader or yaml.SafeLoader)
+        documents = [document for document in loaded if document not in (None, "")]
     except RecursionError as error:
         raise _too_deep(path) from error
     except (yaml.YAMLError, ValueError) as error:

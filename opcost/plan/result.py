@@ -23,6 +23,8 @@ class Plan:
     qualified: int
     commands: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    # The winner and its workload, as the arguments of `simulate` or `training`. Empty if those cannot describe it.
+    config: Mapping[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

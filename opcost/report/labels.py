@@ -63,8 +63,10 @@ def _setting(name: str, value: object) -> str:
     return f"{flag} {','.join(f'{each:g}' if isinstance(each, float) else str(each) for each in values)}"
 
 
-def settings_text(inputs: Mapping[str, Any]) -> str:
-    """The inputs under their flags' names."""
+def settings_text(inputs: Mapping[str, Any], *, in_full: bool = False) -> str:
+    """The inputs under their flags' names. Unless `in_full`, those that say nothing are left out."""
+    if in_full:
+        return ", ".join(_setting(name, value) for name, value in inputs.items())
     return ", ".join(
         _setting(name, value)
         for name, value in inputs.items()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -103,3 +104,28 @@ def number(value: float | None) -> str:
 
 def span(low: float, high: float) -> str:
     return f"{number(low)} to {number(high)}"
+
+
+def figure(metric: str, value: float | None) -> str:
+    """A cost is shown in dollars, which stand for the currency of the price that was given."""
+    if value is None or not metric.startswith("cost"):
+        return f"{value:,}" if isinstance(value, int) else number(value)
+    return f"${value:,.2f}" if metric == "cost_per_hour" else f"${number(value)}"
+
+
+def figure_range(metric: str, results: Mapping[str, Any]) -> str:
+    """Blank for a result without one."""
+    return " to ".join(figure(metric, results[metric + end]) for end in ("_low", "_high") if metric + end in results)
+
+
+def merged_notes(notes_by_place: Sequence[tuple[str, Sequence[str]]]) -> list[str]:
+    """Of several results: what holds for all, then each other note with where it holds."""
+    places: dict[str, list[str]] = defaultdict(list)
+    for place, notes in notes_by_place:
+        for note in notes:
+            places[note].append(place)
+    merged = [note for note, where in places.items() if len(where) >= len(notes_by_place)]
+    for note, (first, *others) in places.items():
+        if note not in merged:
+            merged.append(f"at {first}{f' and {len(others):,} more' if others else ''}, {note}")
+    return merged

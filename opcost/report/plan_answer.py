@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.plan.result import Row, ServingPlan
-from opcost.plan.serving.options import counted, describe_workers
+from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.labels import metric_name
 from opcost.report.page import number, span
 from opcost.spec.limits import Limit, parse_slo
 
 
-def plan_limits(plan: ServingPlan) -> list[Limit]:
-    means = [Limit(f"{name}_ms", value) for name in ("ttft", "tpot") if (value := plan.inputs[f"max_{name}_ms"])]
-    return [*means, *parse_slo(plan.inputs["slo"])]
+def plan_limits(plan: ServingPlan) -> tuple[Limit, ...]:
+    return parse_slo(plan.inputs["slo"])
 
 
 def _money(winner: Row) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from opcost.plan.frontier import evenly_thinned
 from opcost.plan.result import Row, ServingPlan, WorkerGroup
-from opcost.plan.serving.options import counted, describe_workers
+from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.estimate_pages import figures_table
 from opcost.report.labels import metric_label, metric_name, part_label, settings_text
 from opcost.report.load_curve import load_charts, load_table, status

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opcost.cli.output import Destination, write_rows
 from opcost.engines.memory import GB
 from opcost.hardware.gpus import Gpu
 from opcost.plan.frontier import evenly_thinned
-from opcost.plan.result import Plan
+from opcost.plan.result import Plan, Row
 from opcost.report.estimate_pages import figures_table
 from opcost.report.labels import metric_label, settings_text
-from opcost.report.page import Block, Chart, Command, Page, Point, Script, Series, Table, number, span
-from opcost.report.terminal import print_json, print_page
+from opcost.report.page import Block, Chart, Command, Page, Point, Script, Series, Table, figure, number, span
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Row = Mapping[str, Any]
 _WAYS = ("tp", "pp", "cp", "ep", "virtual_stages")
 _BATCH = ("micro_batch", "grad_accum")
 _FRONTIER_ROWS = 8
-
-
-def show(to: Destination, page: Page, result: Row, rows: pd.DataFrame | Sequence[Row]) -> None:
-    """`result` is the JSON object, and `rows` go to the file of rows."""
-    to.write_report(page)
-    if to.out:
-        import pandas as pd
-
-        write_rows(pd.DataFrame(rows), to.out)
-    if to.as_json:
-        print_json(result)
-    else:
-        print_page(page)
+_SWEEP_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb", "device_memory_gb", "days", "gpu_hours", "cost")
 
 
 def _duration(days: float) -> str:
@@ -123,3 +106,21 @@ def training_plan_page(plan: Plan, gpu: Gpu, winner_details: Sequence[Table] = (
     gpus = ", ".join(plan.inputs["gpu"]) if several_gpus else gpu.name
     heading = f"{plan.inputs['model']} on {gpus}"
     return Page(heading, blocks, settings_text(plan.inputs), lead=_answer(winner, gpu), notes=plan.notes)
+
+
+def _remark(row: Mapping[str, Any]) -> str:
+    if "error" not in row:
+        return f"{number(row['tokens_per_s_low'])} to {number(row['tokens_per_s_high'])}"
+    too_large = re.search(r"does not fit in memory: [^(]*GB", row["error"])
+    return too_large[0] if too_large else str(row["error"])
+
+
+def sweep_page(shared: Row, swept: Sequence[str], rows: Sequence[Row], notes: Sequence[str]) -> Page:
+    metrics = [name for name in _SWEEP_METRICS if any(name in row for row in rows)]
+    cells = [
+        [*(str(row[name]) for name in swept), *(figure(name, row.get(name)) for name in metrics), _remark(row)]
+        for row in rows
+    ]
+    table = Table("", [*swept, *metrics, "90% range of tokens/s"], cells, 0)
+    title = f"{shared['model']} on {shared['gpu']}" if "gpu" in shared else str(shared["model"])
+    return Page(title, [table], settings_text(shared), notes=notes)

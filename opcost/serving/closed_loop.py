@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 
 from opcost.context import Context
 from opcost.progress import progress
 from opcost.results import ServingEstimate
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.steady.batch import ServingBatch, prepare
 from opcost.serving.steady.case_arrays import Flags
 from opcost.serving.steady.cycle import Schedule, schedule
 from opcost.serving.steady.estimate import describe
 from opcost.serving.step.costs import EngineCosts
-from opcost.spec.cases import ServingCase
+from opcost.spec.cases import ServingCase, SimulationCase
 
 # Clients beyond this multiple of those that run only lengthen the queue, and later requests only repeat the first.
 _MOST_CLIENTS_PER_RUNNING = 4
@@ -27,9 +26,9 @@ def _simulated(context: Context, case: ServingCase, running: float, costs: Engin
     """The arrays of a `Schedule`, for one case."""
     from opcost.serving.simulate import scenario
 
-    whole = SimulationCase(**asdict(replace(case, requests=None)))
+    whole = SimulationCase.of(case, concurrency=case.clients, requests=None)
     requests = case.requests or whole.request_count
-    clients = min(case.concurrency, requests)
+    clients = min(case.clients, requests)
     played_clients = min(clients, round(_MOST_CLIENTS_PER_RUNNING * running))
     played_requests = min(requests * played_clients // clients, max(_MOST_REQUESTS_PER_CLIENT * played_clients, 100))
     played = scenario.prepare(context, replace(whole, concurrency=played_clients, requests=played_requests), costs)
@@ -60,7 +59,7 @@ def schedule_of(
     for row in progress(rows, len(rows), "Simulating the cases that preempt"):
         case = case_at(row)
         own = {name: float(np.broadcast_to(cost, len(batch.index))[row]) for name, cost in vars(costs).items()}
-        running = batch.work.admitted[row] * case.attention_dp
+        running = batch.work.admitted[row] * case.attention_dp * case.replicas
         for name, value in _simulated(context, case, running, EngineCosts(**own)).items():
             getattr(result, name)[row] = value
     return result

@@ -15,24 +15,6 @@ from opcost.serving.forward.substitutions import Lookup, lookup
 from opcost.serving.step.costs import engine_profile
 
 
-def deployment_inputs(placement: Placement) -> dict[str, str | int]:
-    layout = placement.layout
-    override = {} if placement.chunked_prefill is None else {"chunked_prefill": placement.chunked_prefill}
-    return {
-        "model": placement.architecture.name,
-        "gpu": placement.gpu.name,
-        "engine": placement.runtime.engine,
-        "engine_version": placement.runtime.version,
-        "weights": placement.formats.weights,
-        "kv_cache": placement.formats.kv_cache,
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "ep": layout.ep,
-        "attention_dp": layout.attention_dp,
-        **override,
-    }
-
-
 def _version_notes(bank: OpBank, runtime: Runtime, lookups: list[Lookup]) -> list[str]:
     used = set()
     for each in lookups:

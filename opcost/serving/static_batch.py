@@ -5,22 +5,21 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from typing import assert_never
 
 import numpy as np
 
 from opcost.context import Context
-from opcost.engines.memory import GB, footprint, sequence_bytes
+from opcost.engines.deployment import Deployment
+from opcost.engines.memory import GB, sequence_bytes, static_footprint
 from opcost.engines.obstacles import obstacle
 from opcost.engines.placement import Placement, check_length
 from opcost.engines.refusals import does_not_fit
-from opcost.engines.rules import default_scheduler
 from opcost.errors import DoesNotFitError
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis, Latency
 from opcost.results import Part, Range, StepEstimate
-from opcost.serving.description import deployment_inputs, deployment_notes
-from opcost.serving.forward.calls import PARTS, Call, forward_calls
+from opcost.serving.description import deployment_notes
+from opcost.serving.forward.calls import PARTS, forward_calls
 from opcost.serving.forward.pricing import bound_ms, price, total
 from opcost.serving.forward.small_kernels import uncovered_work
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
@@ -29,15 +28,6 @@ from opcost.serving.step.time import StepLoad, part_scale, routed_tokens, untabl
 from opcost.spec.cases import StepCase
 
 _MAX_PASS_TOKENS = 16384
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    """A call's two sizes in a step, and the share of it that runs: a chunk is part of one prompt's attention."""
-
-    first: Floats
-    second: Floats | None = None
-    share: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,21 +48,6 @@ class Phase:
         return Range(min(max(float(self.ms * low), self.bound_ms), self.ms), float(self.ms * high))
 
 
-def _sizes(call: Call, load: StepLoad) -> _Sizes:
-    axis = PARTS[call.part]
-    match axis:
-        case "decode":
-            return _Sizes(load.decoding, load.context_len)
-        case "prefill":
-            return _Sizes(np.maximum(load.prompts, 1), load.prompt_len, min(load.prompts[0], 1))
-        case "tokens":
-            return _Sizes(load.tokens)
-        case "sequences":
-            return _Sizes(np.maximum(load.decoding + load.prompts, 1))
-        case _:
-            assert_never(axis)
-
-
 def price_phase(context: Context, placement: Placement, load: StepLoad, costs: EngineCosts, passes: int = 1) -> Phase:
     """Price each call of a step with this load, and add what no table covers."""
     phase = "decode" if load.prompt_tokens is None else "prefill"
@@ -84,10 +59,10 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
     for call in every_call:
         if PARTS[call.part] not in ("tokens", "sequences", phase):
             continue
-        sizes = _sizes(call, load)
+        sizes = load.sizes(PARTS[call.part])
         first = routed_tokens(sizes.first, costs) if call.part == "experts" else sizes.first
         latency = price(context.bank, placement.runtime, call, first, sizes.second)
-        runs = call.count * sizes.share
+        runs = call.count * float(sizes.share[0])
         count = runs * float(np.ravel(part_scale(call.part, load.tokens, costs))[0])
         latencies.append(latency)
         counts.append(count)
@@ -96,7 +71,7 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
         parts.append(Part(phase=phase, name=call.name, op=call.op, ms=ms, basis=Basis(latency.basis[0]).label))
 
     ops = total(latencies, counts)
-    rest = untabled_ms(ops.ms, load, uncovered_work(placement, every_call), costs, default_scheduler(placement))
+    rest = untabled_ms(ops.ms, load, uncovered_work(placement, every_call), costs, Deployment(placement).rules)
     for name, times_ms in rest.items():
         if times_ms[0] > 0:
             ms = float(passes * times_ms[0])
@@ -113,24 +88,25 @@ def _prefill_passes(placement: Placement, case: StepCase) -> tuple[Floats, int, 
 
 def _spare_bytes(placement: Placement, case: StepCase) -> float:
     batch, _, pass_tokens = _prefill_passes(placement, case)
-    pool = footprint(placement, pass_tokens, batch, None).cache_pool
+    pool = static_footprint(placement, pass_tokens, batch).cache_pool
     return float((pool - batch * sequence_bytes(placement, np.array([case.input_len + 1.0])))[0])
 
 
 def _too_large(placement: Placement, case: StepCase) -> DoesNotFitError:
-    def fits(candidate: Placement) -> bool:
-        return not obstacle(candidate) and _spare_bytes(candidate, case) >= 0
+    def fits(candidate: Deployment) -> bool:
+        return not obstacle(candidate) and _spare_bytes(candidate.placement, case) >= 0
 
     batches = range(1, case.batch)
     largest = bisect_left(batches, True, key=lambda batch: _spare_bytes(placement, replace(case, batch=batch)) < 0)
-    what = f"the cache of {math.ceil(case.batch / case.attention_dp):,} x {case.input_len:,} tokens"
+    what = f"the KV cache of {math.ceil(case.batch / case.attention_dp):,} x {case.input_len:,} tokens"
     here = f"The batch is the cause: it fits with --batch {largest}. " if largest else ""
-    return does_not_fit(placement, _spare_bytes(placement, case), what, fits, here)
+    return does_not_fit(Deployment(placement), _spare_bytes(placement, case), what, fits, here)
 
 
 def estimate_step(context: Context, case: StepCase) -> StepEstimate:
     """All prompts are prefilled in as few passes as an engine would make, and then each decodes one token."""
-    placement = context.placement(case)
+    deployment = context.resolve(case)
+    placement = deployment.placement
     check_length(placement.architecture, "input_len", case.input_len)
     batch, passes, pass_tokens = _prefill_passes(placement, case)
     length = np.array([case.input_len], dtype=float)
@@ -139,14 +115,14 @@ def estimate_step(context: Context, case: StepCase) -> StepEstimate:
         raise _too_large(placement, case)
 
     profile = engine_profile(context.export.sections, placement.runtime)
-    graph_batch = max(default_scheduler(placement).graph_sizes, default=0)
+    graph_batch = max(deployment.rules.graph_sizes, default=0)
     prefill_load = StepLoad(decoding=np.zeros(1), context_len=length, prompt_tokens=pass_tokens, prompt_len=length)
     decode_load = StepLoad(decoding=batch, context_len=length + 1, graph_batch=graph_batch)
     prefill = price_phase(context, placement, prefill_load, profile.costs, passes)
     decode = price_phase(context, placement, decode_load, profile.costs)
-    memory = footprint(placement, pass_tokens, batch, None)
+    memory = static_footprint(placement, pass_tokens, batch)
     return StepEstimate(
-        inputs=deployment_inputs(placement) | {"batch": case.batch, "input_len": case.input_len},
+        inputs=placement.inputs | {"batch": case.batch, "input_len": case.input_len},
         basis=Basis(max(prefill.ops.basis[0], decode.ops.basis[0])).label,
         ranges={"prefill_ms": prefill.range_ms(profile), "decode_ms": decode.range_ms(profile)},
         breakdown=(*prefill.parts, *decode.parts),

@@ -1,13 +1,14 @@
-"""Limits on a simulation's results, such as `ttft_p99_ms=1500`."""
-
-from __future__ import annotations
+"""Limits on results, such as `ttft_p99_ms=1500`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import core_schema
+
 from opcost.errors import InputError, unknown_name
+from opcost.spec.fields import Spec, Values, amount, flag, listed, spec
 
 LATENCIES = ("ttft", "tpot", "itl", "request_latency")
 # These include the wait in a queue.
@@ -71,8 +72,32 @@ def parse_slo(texts: Iterable[str]) -> tuple[Limit, ...]:
     return tuple(limits.values())
 
 
-def slo_texts(slo: Mapping[str, float] | Iterable[str] | str | None) -> tuple[str, ...]:
-    """The forms that Python callers may use, as the flags' texts."""
-    if isinstance(slo, Mapping):
-        return tuple(f"{metric}={value}" for metric, value in slo.items())
-    return (slo,) if isinstance(slo, str) else tuple(slo or ())
+def _slo_texts(slo: object) -> tuple[str, ...]:
+    texts = [f"{metric}={value}" for metric, value in slo.items()] if isinstance(slo, Mapping) else listed(slo)
+    return tuple(map(str, parse_slo(map(str, texts))))
+
+
+_SLO = Values(tuple, core_schema.no_info_plain_validator_function(_slo_texts), "METRIC=VALUE")
+
+
+@spec
+class LimitsSpec(Spec):
+    """Once it is made, `slo` holds every limit as a text, the shorthands' too."""
+
+    TOPIC = "Limits"
+
+    slo: Mapping[str, float] | Sequence[str] = flag(
+        _SLO, "A limit on a result, such as ttft_p99_ms=1500. Give one for each.", default=()
+    )
+    max_ttft_ms: float | None = flag(amount(), "Short for --slo ttft_ms=VALUE.", default=None)
+    max_tpot_ms: float | None = flag(amount(), "Short for --slo tpot_ms=VALUE.", default=None)
+
+    def _check(self) -> None:
+        super()._check()
+        for metric in ("ttft_ms", "tpot_ms"):
+            if value := getattr(self, f"max_{metric}"):
+                vars(self).update({"slo": _slo_texts([*self.slo, f"{metric}={value}"]), f"max_{metric}": None})
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        return parse_slo(self.slo)

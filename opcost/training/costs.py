@@ -11,8 +11,8 @@ from typing import Any
 
 from opcost.errors import InputError
 from opcost.hardware.gpus import Gpu
-from opcost.spec.cases import MAX_COUNT
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
+from opcost.spec.fields import MAX_COUNT
 from opcost.training.setup import Setup
 from opcost.training.stacks import FRAMEWORK_GPUS
 

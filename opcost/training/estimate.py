@@ -15,10 +15,11 @@ from opcost.context import Context
 from opcost.engines.memory import GB
 from opcost.errors import DoesNotFitError
 from opcost.models.ranges import Basis
+from opcost.money import token_costs
 from opcost.results import Part, Range
 from opcost.serving.forward.pricing import overall_basis
+from opcost.spec.cases import TrainingCase
 from opcost.training.adapters import trainable_parameters
-from opcost.training.case import TrainingCase
 from opcost.training.costs import TrainingCosts, calibration_key, calibration_keys, training_costs
 from opcost.training.fit import Placed, Remedies, advice, place
 from opcost.training.kernels import Kernels, training_pricer
@@ -46,7 +47,7 @@ def _on_its_base(context: Context, case: TrainingCase) -> TrainingCase:
     return case
 
 
-def resolve(context: Context, case: TrainingCase) -> tuple[Setup, TrainingCosts]:
+def resolve_training(context: Context, case: TrainingCase) -> tuple[Setup, TrainingCosts]:
     """Adapters that name no stack are those of the `transformers` runs that the user calibrated on, if any."""
     case = _on_its_base(context, case)
     gpu = context.gpu(case.gpu)
@@ -73,7 +74,7 @@ def training_uses(context: Context, case: TrainingCase) -> list[Use]:
     """The table-priced calls of one micro-batch, for `--explain`."""
     from opcost.serving.forward.explanation import Use
 
-    setup, _ = resolve(context, case)
+    setup, _ = resolve_training(context, case)
     pricer = training_pricer(context.bank)
     runtime = pricer.runtime(setup.gpu)
     return [
@@ -134,7 +135,7 @@ def _timed_figures(setup: Setup, step_ms: float) -> dict[str, float]:
         figures["days"] = case.tokens * gpu_hours_per_token / case.gpus / 24
         figures["gpu_hours"] = case.tokens * gpu_hours_per_token
     if case.gpu_price:
-        figures["cost_per_million_tokens"] = 1e6 * gpu_hours_per_token * case.gpu_price
+        figures |= token_costs(case.gpu_price, case.gpus, figures, "tokens_per_s")
     if case.tokens and case.gpu_price:
         figures["cost"] = figures["gpu_hours"] * case.gpu_price
     return figures
@@ -142,7 +143,7 @@ def _timed_figures(setup: Setup, step_ms: float) -> dict[str, float]:
 
 def estimate_training(context: Context, case: TrainingCase) -> TrainingEstimate:
     """Fill in the stack's defaults, check the memory, and add up the step's parts."""
-    return estimate_with(context, case, *resolve(context, case))
+    return estimate_with(context, case, *resolve_training(context, case))
 
 
 def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: TrainingCosts) -> TrainingEstimate:
@@ -162,7 +163,7 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
     )
     allocated = _around(placed.peak.total, costs.memory_log_width(setup))
     on_device = Range(placed.device_bytes(allocated.low), placed.device_bytes(allocated.high))
-    ranges = {name: _around(value, log_width) for name, value in timed.items()}
+    ranges = {name: _around(value, log_width) for name, value in timed.items() if name != "cost_per_hour"}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)
     ranges["device_memory_gb"] = Range(on_device.low / GB, on_device.high / GB)
     return TrainingEstimate(
@@ -181,7 +182,7 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
         trainable_parameters=trainable_parameters(setup.architecture, case.lora_rank, setup.case.lora_targets),
         days=timed.get("days"),
         gpu_hours=timed.get("gpu_hours"),
-        cost_per_hour=case.gpus * case.gpu_price if case.gpu_price else None,
+        cost_per_hour=timed.get("cost_per_hour"),
         cost_per_million_tokens=timed.get("cost_per_million_tokens"),
         cost=timed.get("cost"),
     )

@@ -8,7 +8,9 @@ from itertools import combinations
 from typing import Any
 
 from opcost.errors import InputError
-from opcost.training.case import CHOICES, TrainingCase
+from opcost.spec.cases import TrainingCase
+from opcost.spec.fields import as_options
+from opcost.spec.recipe import CHOICES
 from opcost.training.costs import TrainingCosts
 from opcost.training.memory import (
     CONTEXT_BYTES,
@@ -160,20 +162,7 @@ class Remedies:
         return [self._keeping_the_batch(change) for change in found if change]
 
 
-def as_flags(change: Change) -> str:
-    words = []
-    for name, value in change.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif isinstance(value, float):
-            words.append(f"--{flag} {value:.12g}")
-        else:
-            words.append(f"--{flag} {value}")
-    return " ".join(words)
-
-
 def advice(changes: list[Change]) -> str:
     if not changes:
         return "No change that was tried makes it fit; shorten --seq-len or choose a larger GPU."
-    return f"It fits with {', or with '.join(map(as_flags, changes))}."
+    return f"It fits with {', or with '.join(map(as_options, changes))}."

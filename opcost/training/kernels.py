@@ -14,7 +14,7 @@ from opcost.architectures.attention import Attention, CompressedAttention, Laten
 from opcost.architectures.layers import Architecture, Experts, Mixer
 from opcost.architectures.matrices import Linear, share
 from opcost.architectures.recurrent import Recurrent
-from opcost.engines.placement import Formats, Layout, Placement
+from opcost.engines.placement import Formats, Placement
 from opcost.hardware.gpus import Gpu
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Runtime
@@ -22,6 +22,7 @@ from opcost.models.ranges import Basis, Latency
 from opcost.serving.forward.calls import Call, gemm_call, mixer_calls, nccl_call
 from opcost.serving.forward.network import NETWORK_EFFICIENCY, members_per_node
 from opcost.serving.forward.pricing import price, price_collective, total
+from opcost.spec.deployment import PlacementSpec
 from opcost.training import traffic
 from opcost.training.layout import TrainingLayout
 from opcost.training.setup import Setup
@@ -135,7 +136,8 @@ def _stand_in(mixer: Mixer, seq_len: int) -> tuple[Mixer, float]:
 def _mixing(shape: _Pass, mixer: Mixer, count: int) -> Iterator[SizedCall]:
     """The kernels between a mixer's projections. Context parallelism shares the whole sequences' work evenly."""
     stand_in, length = _stand_in(mixer, shape.seq_len)
-    placement = Placement(shape.architecture, shape.runtime, Layout(tp=shape.layout.tp), Formats())
+    split = PlacementSpec(shape.architecture.name, gpu=shape.runtime.gpu.name, tp=shape.layout.tp)
+    placement = Placement(split, shape.architecture, shape.runtime, Formats())
     sequences = shape.sequences * shape.seq_len / length
     for call in mixer_calls(placement, stand_in):
         if call.part == "prefill_attention" and call.op != "gemm":

@@ -8,7 +8,7 @@ from functools import lru_cache
 from opcost.architectures.layers import Architecture, Experts, Layer, Mlp
 from opcost.engines.placement import check_pipeline, check_tensor_parallel
 from opcost.errors import InputError
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 
 # Each kind of layer with its count, which is a fraction where kinds alternate.
 LayerCounts = tuple[tuple[Layer, float], ...]

@@ -7,7 +7,7 @@ from typing import Any
 
 from opcost.architectures.attention import Attention, LatentAttention
 from opcost.engines.memory import GB
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.costs import calibration_key, calibration_keys
 from opcost.training.fit import Placed
 from opcost.training.setup import Setup, unoffered

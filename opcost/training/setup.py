@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from opcost.architectures.layers import Architecture
 from opcost.errors import InputError
 from opcost.hardware.gpus import Gpu
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.layout import TrainingLayout, training_layout
 from opcost.training.stacks import FRAMEWORK_GPUS, STACKS, UNNAMED_FRAMEWORK, UNNAMED_SCRIPT, Stack
 
@@ -131,7 +131,6 @@ def _with_defaults(case: TrainingCase, stack: Stack) -> TrainingCase:
     fp32_gradients = _fp32_weights(case, stack) or (stack.fp32_gradients and case.precision != "pure")
     return replace(
         case,
-        lora_rank=case.lora_rank or 0,
         lora_targets=case.lora_targets or ("all" if case.lora_rank else None),
         loss=case.loss or stack.loss,
         fused_kernels=stack.fused_kernels if case.fused_kernels is None else case.fused_kernels,

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opcost.context import Context
+from opcost.engines.deployment import Deployment
 from opcost.engines.logged_cache import cache_key
 from opcost.engines.memory import GB, CacheLayout, cache_layout, weight_bytes
 from opcost.engines.placement import Placement
 from opcost.errors import InputError
 from opcost.pipeline.runs.kept_runs import MeasuredRun
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import EngineSpec, PlacementSpec
 
 # Drivers and graphs move the pool by a few GB. Beyond this share of the GPU, a flag is likelier to be wrong.
 _PLAUSIBLE_CORRECTION = 0.15
@@ -31,19 +33,7 @@ class CacheOutcome:
 
 def _layout(placement: Placement, run: MeasuredRun, correction_bytes: float) -> CacheLayout:
     corrected = replace(placement, pool_correction_bytes=correction_bytes)
-    return cache_layout(corrected, run.case.token_budget, run.case.max_seqs, run.case.memory_fraction)
-
-
-def _least_bytes(is_enough: Callable[[int], bool], limit: int) -> int:
-    low = -limit
-    high = limit
-    while high - low > 1:
-        middle = (low + high) // 2
-        if is_enough(middle):
-            high = middle
-        else:
-            low = middle
-    return high
+    return cache_layout(Deployment(corrected, EngineSpec.of(run.case, kv_cache_tokens=None)))
 
 
 def _correction_bytes(placement: Placement, run: MeasuredRun) -> int | None:
@@ -52,21 +42,21 @@ def _correction_bytes(placement: Placement, run: MeasuredRun) -> int | None:
     memory_bytes = round(placement.gpu.memory_bytes)
     own = _layout(placement, run, 0)
     # With windows or state, releases count tokens in different ways, and bytes in one.
-    by_tokens = tokens > 0 and not (pool_gb > 0 and (own.windows or own.state_bytes))
+    by_tokens = tokens > 0 and not (pool_gb > 0 and (own.use.windows or own.use.state_bytes))
 
     def is_enough(correction_bytes: int) -> bool:
         layout = _layout(placement, run, correction_bytes)
         return layout.tokens >= tokens if by_tokens else layout.pool_bytes >= pool_gb * GB
 
-    correction = _least_bytes(is_enough, memory_bytes)
+    correction = bisect_left(range(-memory_bytes, memory_bytes), True, key=is_enough) - memory_bytes
     pool_bytes = _layout(placement, run, correction).pool_bytes
     if not is_enough(correction) or pool_bytes + weight_bytes(placement) > memory_bytes:
         return None
     return correction
 
 
-def cache_scope(context: Context, case: DeploymentCase) -> str:
-    return cache_key(context.placement(case))
+def cache_scope(context: Context, case: PlacementSpec) -> str:
+    return cache_key(context.resolve(PlacementSpec.of(case)).placement)
 
 
 def calibrate_cache(context: Context, runs: Sequence[MeasuredRun]) -> tuple[dict[str, int], CacheOutcome, list[str]]:

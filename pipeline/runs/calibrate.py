@@ -68,7 +68,7 @@ class _Subject:
 _SUBJECTS = (
     _Subject(
         "serving",
-        lambda context, case: calibration_key(context.placement(case).runtime),
+        lambda context, case: calibration_key(context.resolve(case).placement.runtime),
         serving_problem,
         "the model, GPU, tp and weights, and that the server had no replicas, separate workers or speculation",
     ),

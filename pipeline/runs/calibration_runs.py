@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from opcost.cases.cells import settings_of
 from opcost.cases.columns import read_measurements
 from opcost.cases.from_results import results_sheet
 from opcost.cases.kinds import KINDS
@@ -24,8 +23,7 @@ from opcost.files.sheet import Sheet
 from opcost.files.tabular import find_files
 from opcost.files.text import read_bytes
 from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, MeasuredRun
-from opcost.serving.simulate.case import SimulationCase
-from opcost.spec.cases import ServingCase
+from opcost.spec.cases import ServingCase, SimulationCase
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
@@ -46,12 +44,11 @@ def _for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
     is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len
     if is_paced or is_varied or case.replicas > 1 or case.prefill_workers:
         return case
-    settings = {name: getattr(case, name, None) for name in settings_of(ServingCase)}
-    return ServingCase(**{name: value for name, value in settings.items() if value is not None})
+    return ServingCase.of(case)
 
 
 def _cases(kind: RunKind, sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
-    own_flags = {name: value for name, value in flags.items() if name in settings_of(kind.case)}
+    own_flags = {name: value for name, value in flags.items() if name in kind.case.FLAGS}
     for row, case in zip(sheet.cells.index, parse_cases(kind, sheet, own_flags, path.parent), strict=True):
         if isinstance(case, InputError):
             raise InputError(str(case) if str(path) in str(case) else f"{path}, row {row}: {case}")
@@ -108,7 +105,7 @@ def _sheet(file: _File, flags: Mapping[str, Any]) -> Sheet:
     if file.results is None:
         return read_case_table(file.content, file.path, KINDS["simulate"])
     kind = KINDS["simulate"] if file.results.sweep is None else KINDS["training"]
-    return results_sheet(file.results, file.path, flags, settings_of(kind.case), for_calibration=True)
+    return results_sheet(file.results, file.path, flags, kind.case.FLAGS, for_calibration=True)
 
 
 def _runs_in(file: _File, flags: Mapping[str, Any]) -> list[tuple[str, MeasuredRun]]:

@@ -8,7 +8,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,9 @@ from opcost.engines import logged_cache
 from opcost.errors import InputError
 from opcost.models.export import KEPT_CONFIGS, KEPT_RUNS, Export, read_manifest
 from opcost.models.export_writing import kept_record, run_keys
+from opcost.spec.fields import plain_values
 from opcost.training.costs import CALIBRATIONS_SECTION
-from opcost.training.estimate import resolve
+from opcost.training.estimate import resolve_training
 
 SECTIONS = {"cache": logged_cache.SECTION, "serving": "serving_calibrations", "training": CALIBRATIONS_SECTION}
 CALIBRATED_METRICS = {
@@ -31,7 +32,6 @@ CALIBRATED_METRICS = {
 # These files can be large and can hold prompts, so an export only says where they are.
 _FILE_SETTINGS = ("trace", "lengths")
 _FROM_AN_ADAPTER = ("model", "lora_rank", "lora_targets")
-_MAY_BE_INFINITE = ("request_rate", "burstiness")
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,11 @@ class MeasuredRun:
 
 def _stored(context: Context, purpose: str, run: MeasuredRun, configs: dict[str, Any]) -> dict[str, Any]:
     """A config file of the model is added to `configs`. The export holds the GPU's spec already."""
-    settings = {name: value for name, value in asdict(run.case).items() if value is not None and name != "slo"}
+    settings = {
+        name: value for name, value in plain_values(vars(run.case)).items() if value is not None and name != "slo"
+    }
     if purpose == "training":
-        settings |= {name: getattr(resolve(context, run.case)[0].case, name) for name in _FROM_AN_ADAPTER}
+        settings |= {name: getattr(resolve_training(context, run.case)[0].case, name) for name in _FROM_AN_ADAPTER}
     model = str(settings["model"])
     if os.path.exists(model):  # noqa: PTH110 - Path.exists raises on an overlong name
         config = config_at(Path(model))
@@ -53,7 +55,6 @@ def _stored(context: Context, purpose: str, run: MeasuredRun, configs: dict[str,
         configs[model] = config
     settings |= {"model": model, "gpu": context.gpu(run.case.gpu).name}
     settings |= {name: str(Path(settings[name]).resolve()) for name in _FILE_SETTINGS if name in settings}
-    settings |= {name: "inf" for name in _MAY_BE_INFINITE if settings.get(name) == math.inf}
     figures = zip(CALIBRATED_METRICS[purpose], run.measured, strict=True)
     return {
         "place": run.place,
@@ -64,8 +65,7 @@ def _stored(context: Context, purpose: str, run: MeasuredRun, configs: dict[str,
 
 
 def _restored(purpose: str, stored: Mapping[str, Any]) -> MeasuredRun:
-    settings = dict(stored["settings"])
-    settings |= {name: float(settings[name]) for name in _MAY_BE_INFINITE if name in settings}
+    settings = stored["settings"]
     for name in _FILE_SETTINGS:
         if name in settings and not Path(settings[name]).is_file():
             raise InputError(

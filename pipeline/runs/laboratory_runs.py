@@ -7,10 +7,11 @@ from importlib.resources import files
 import numpy as np
 import pandas as pd
 
+from opcost.spec.deployment import DeploymentSpec
+
 # By Little's law over a handful of requests, the rounded count would be far off.
 _FEWEST_IN_FLIGHT = 8
-_SETTINGS = ["model", "gpu", "engine", "engine_version", "weights", "kv_cache", "tp", "input_len", "output_len"]
-_LIMITS = ["token_budget", "max_seqs", "memory_fraction"]
+_SETTINGS = [*DeploymentSpec.FLAGS, "input_len", "output_len"]
 
 
 def _committed(name: str) -> pd.DataFrame:
@@ -31,6 +32,6 @@ def steady_traffic_runs() -> pd.DataFrame:
     traffic = _committed("traffic.csv")
     in_flight = traffic.request_rate * traffic.measured_request_latency_ms / 1000
     steady = np.isfinite(in_flight) & (in_flight >= _FEWEST_IN_FLIGHT)
-    runs: pd.DataFrame = traffic.loc[steady, [*_SETTINGS, *_LIMITS, "measured_tpot_ms", "origin"]]
+    runs: pd.DataFrame = traffic.loc[steady, [*traffic.columns.intersection(_SETTINGS), "measured_tpot_ms", "origin"]]
     # A request shares its steps with as many others as are in flight on average.
     return runs.assign(concurrency=in_flight[steady].round().astype(int) + 1, measured_ttft_ms=np.nan)

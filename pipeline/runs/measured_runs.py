@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
+from opcost.engines.deployment import Deployment
 from opcost.engines.obstacles import obstacle
+from opcost.engines.placing import place_model
 from opcost.files.gpu_specs import find_gpu
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import PlacementSpec
 
 # Runs that share an architecture or a lineage are left out together.
 _FAMILIES = {
@@ -83,11 +84,11 @@ def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
 
 def _ep_that_starts(run: Mapping[Any, Any]) -> int:
     """A run did happen. Where its engine refuses the stated slices of the experts, it must have kept them whole."""
-    stated = DeploymentCase(**{field.name: run[field.name] for field in fields(DeploymentCase) if field.name in run})
+    stated = PlacementSpec.of(run)
     spread = replace(stated, ep=stated.tp * stated.attention_dp)
     architecture = load_architecture(stated.model)
     for case in (stated, spread) if architecture.experts else ():
-        if not obstacle(deploy(architecture, find_gpu(case.gpu), case)):
+        if not obstacle(Deployment(place_model(architecture, find_gpu(case.gpu), case))):
             return case.ep
     return stated.ep
 

@@ -30,15 +30,15 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
         layout["ep"] = 1
     version = run["engine_version"] if isinstance(run["engine_version"], str) else ""
     case = ServingCase(**{name: run[name] for name in _SHARED}, **layout, engine_version=version)
-    placement = context.placement(case)
-    load = Loads.of(placement, [case])
-    most = admit(placement, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
+    deployment = context.resolve(case)
+    load = Loads.of([case])
+    most = admit(deployment, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
     if most < 1:
-        raise explain_failure(placement, case)
+        raise explain_failure(deployment, case)
     per_group = np.unique(np.geomspace(1, most, _LOAD_POINTS).round())
     if pool == "prefill":
         per_group = np.array([run["prefill_batch"] * case.pp])
-    return assemble(context, [(placement, admit(placement, load.at(per_group * case.attention_dp)))])
+    return assemble(context, [(deployment, admit(deployment, load.at(per_group * case.attention_dp)))])
 
 
 def _predict(context: Context, run: Mapping[Any, Any]) -> dict[str, Any]:

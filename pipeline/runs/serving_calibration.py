@@ -17,11 +17,10 @@ from opcost.pipeline.runs.engine_fitting import NAMES, to_costs, to_vector
 from opcost.pipeline.runs.kept_runs import MeasuredRun
 from opcost.progress import progress
 from opcost.serving.simulate import scenario
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.steady import batch as steady
 from opcost.serving.steady.cycle import schedule
 from opcost.serving.step.costs import EngineCosts, engine_profile
-from opcost.spec.cases import ServingCase
+from opcost.spec.cases import ServingCase, SimulationCase
 
 # How far each cost may plausibly lie from the predictor's, in e-folds. Scales of benchmark times stay close to 1.
 _SPREAD = np.array([0.15 if name.endswith("_scale") else 1.0 for name in NAMES])
@@ -97,7 +96,11 @@ def _simulated_if_it_preempts(context: Context, run: MeasuredRun) -> MeasuredRun
     batch, failures = steady.prepare(context, [run.case])
     if batch is None:
         raise _impossible(run, failures[0])
-    return replace(run, case=SimulationCase(**asdict(run.case))) if batch.admission.may_preempt[0] else run
+    return (
+        replace(run, case=SimulationCase.of(run.case, concurrency=run.case.clients))
+        if batch.admission.may_preempt[0]
+        else run
+    )
 
 
 def _shortened(run: MeasuredRun) -> SimulationCase:

@@ -12,12 +12,12 @@ from opcost.context import Context
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import covering_quantile
 from opcost.pipeline.runs.engine_fitting import excess_range
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.metrics import request_times
 from opcost.serving.simulate.profile import LogRange, SimulatorProfile
 from opcost.serving.simulate.ranges import StepDoubt, result_ranges, step_doubt, step_sensitivity
 from opcost.serving.simulate.saturation import judge
 from opcost.serving.simulate.scenario import Scenario, prepare
+from opcost.spec.cases import SimulationCase
 
 METRICS = ("tpot_ms", "tpot_p99_ms", "ttft_ms", "ttft_p99_ms")
 _SHARES = np.linspace(0, 1, 11).tolist()

@@ -13,7 +13,7 @@ from opcost.features.ops.declaration import Floats
 from opcost.pipeline.runs.calibration_problems import Problem, blended_width
 from opcost.pipeline.runs.kept_runs import MeasuredRun
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.costs import (
     CALIBRATIONS_SECTION,
     TrainingCosts,
@@ -21,7 +21,7 @@ from opcost.training.costs import (
     one_trainer,
     training_costs,
 )
-from opcost.training.estimate import resolve
+from opcost.training.estimate import resolve_training
 
 # Each scale with its plausible spread, in e-folds.
 _TIME_SCALES = {
@@ -38,7 +38,7 @@ _NOISE = 0.015
 
 def training_scope(context: Context, case: TrainingCase) -> str:
     """The key under which this run's calibration is stored: its GPU and stack."""
-    setup, _ = resolve(context, case)
+    setup, _ = resolve_training(context, case)
     return calibration_key(setup.gpu, setup.case.stack)
 
 
@@ -52,7 +52,7 @@ def training_problem(context: Context, scope: str, runs: list[MeasuredRun]) -> P
     start = replace(start, **one_trainer(median(case.gpus for case in cases) >= start.framework_gpus))
     context = Context(context.export.with_sections(**{CALIBRATIONS_SECTION: {scope: asdict(start)}}))
     measured = TrainingRuns(context, cases, tokens_per_s, memory_gb)
-    setup, _ = resolve(context, cases[0])
+    setup, _ = resolve_training(context, cases[0])
 
     def predict(costs: TrainingCosts) -> Floats:
         every_run = np.ones(len(runs), dtype=bool)

@@ -13,9 +13,9 @@ from scipy.optimize import least_squares
 from opcost.context import Context
 from opcost.engines.memory import GB
 from opcost.features.ops.declaration import Floats
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.costs import TrainingCosts
-from opcost.training.estimate import resolve
+from opcost.training.estimate import resolve_training
 from opcost.training.kernels import training_pricer
 from opcost.training.memory import footprints, peak_memory
 from opcost.training.step_time import StepTimes
@@ -76,7 +76,7 @@ class TrainingRuns:
     ) -> None:
         self.measured_tokens_per_s = tokens_per_s
         self.measured_memory_gb = peak_memory_gb
-        self._setups = [resolve(context, case)[0] for case in cases]
+        self._setups = [resolve_training(context, case)[0] for case in cases]
         self.times = StepTimes(training_pricer(context.bank), self._setups)
         self.expert_parallel = np.array([case.ep > 1 for case in cases])
         self._footprints = [footprints(setup) for setup in self._setups]

@@ -9,35 +9,30 @@ from __future__ import annotations
 import sys
 from importlib.resources import files
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
-from opcost.engines.interface import MemoryLimits
+from opcost.engines.deployment import Deployment
 from opcost.engines.memory import GB, cache_room
-from opcost.engines.rules import default_scheduler
+from opcost.engines.placing import place_model
 from opcost.files.gpu_specs import find_gpu
+from opcost.files.reads import locate
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.workspace import Workspace
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import DeploymentSpec, EngineSpec
 
 LOGS_FILE = Path(str(files("opcost.runs"))) / "memory.csv"
 METRICS = ("cache_pool_gb", "weights_gb", "kv_cache_tokens")
 
 
-def _estimate(case: DeploymentCase, memory_fraction: float) -> tuple[float, float, float]:
+def _estimate(case: DeploymentSpec) -> tuple[float, float, float]:
     """In the order of METRICS."""
-    placement = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
-    scheduler = default_scheduler(placement)
-    limits = MemoryLimits(
-        step_tokens=np.array([scheduler.token_budget], dtype=float),
-        max_seqs=np.array([scheduler.max_seqs], dtype=float),
-        memory_fraction=np.array([memory_fraction]),
-    )
-    room = cache_room(placement, limits, lengths=np.ones(1))
+    placement = place_model(load_architecture(case.model), find_gpu(case.gpu), case)
+    room = cache_room(Deployment(placement, EngineSpec.of(case)), lengths=np.ones(1))
     return room.footprint.cache_pool[0] / GB, room.footprint.weights / GB, room.tokens[0]
 
 
@@ -46,17 +41,9 @@ def estimated_logs(file: Path = LOGS_FILE) -> pd.DataFrame:
     logs = pd.read_csv(file, dtype={"engine_version": str}).fillna({"engine_version": ""})
     estimates = []
     for log in logs.to_dict("records"):
-        config_file = file.parent / log["model"]
-        case = DeploymentCase(
-            model=config_file if config_file.is_file() else log["model"],
-            gpu=log["gpu"],
-            engine=log["engine"],
-            engine_version=log["engine_version"],
-            weights=log["weights"],
-            kv_cache=log["kv_cache"],
-            tp=log["tp"],
+        estimates.append(
+            _estimate(DeploymentSpec.of(cast(dict[str, Any], log), model=locate(log["model"], file.parent)))
         )
-        estimates.append(_estimate(case, log["memory_fraction"]))
     return logs.join(pd.DataFrame(estimates, columns=list(METRICS)))
 
 

@@ -25,9 +25,9 @@ from opcost.pipeline.stages.ingest import SAMPLE_FOLDER
 from opcost.pipeline.workspace import Workspace, write_json
 from opcost.progress import progress
 from opcost.results import flat_result
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.costs import FITTED_SECTION, TrainingCosts
-from opcost.training.estimate import estimate_with, resolve
+from opcost.training.estimate import estimate_with, resolve_training
 
 RUNS_FOLDER = Path(str(files("opcost.runs")))
 RUN_FILES = ("training.csv", "training_recipes.csv")
@@ -55,7 +55,7 @@ def _answers(context: Context, cases: Sequence[TrainingCase], costs: Sequence[Tr
     rows = []
     for case, its_costs in zip(cases, costs, strict=True):
         try:
-            rows.append(flat_result(estimate_with(context, case, resolve(context, case)[0], its_costs)))
+            rows.append(flat_result(estimate_with(context, case, resolve_training(context, case)[0], its_costs)))
         except DoesNotFitError:
             rows.append({})
     return pd.DataFrame(rows, columns=[metric + end for metric in _METRICS for end in ("", "_low", "_high")])

@@ -1,6 +1,5 @@
 """An export as an MLflow model. MLflow runs this file to load it, so nothing is pickled."""
 
-from dataclasses import fields
 from typing import Any, Literal
 
 import pandas as pd
@@ -8,10 +7,9 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
 import opcost
-from opcost.serving.simulate.case import SimulationCase
-from opcost.spec.cases import ServingCase
+from opcost.spec.cases import ServingCase, SimulationCase
 
-_ONLY_SIMULATED = {field.name for field in fields(SimulationCase)} - {field.name for field in fields(ServingCase)}
+_ONLY_SIMULATED = SimulationCase.FLAGS.keys() - ServingCase.FLAGS.keys()
 # The first of these columns that the rows have decides their kind.
 _KINDS: dict[str, Literal["step", "serving", "simulate", "training"]] = {
     **dict.fromkeys(_ONLY_SIMULATED, "simulate"),

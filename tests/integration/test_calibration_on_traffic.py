@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 
 import opcost
-from opcost.context import Context
+from opcost.context import Context, open_context
 from opcost.models.export import read_export
 from opcost.pipeline.runs.calibrate import calibrate
 from opcost.pipeline.runs.calibration_runs import read_measured_runs
-from opcost.predictor import open_context
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.run import simulate
 from opcost.serving.step.costs import engine_profile
+from opcost.spec.cases import SimulationCase
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FLAGS = {"model": "Qwen3-8B", "gpu": "h100", "engine": "vllm"}

@@ -9,8 +9,7 @@ import opcost
 from opcost.context import Context
 from opcost.models.export import read_export
 from opcost.serving.step.costs import engine_profile
-from opcost.spec.cases import ServingCase
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import ServingCase, TrainingCase
 from opcost.training.costs import training_costs
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"

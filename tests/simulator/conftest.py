@@ -43,7 +43,7 @@ def toy_cluster(policy, *, pool=10_000, block=4, window=0, state=0, drafts=0, re
         state_bytes=state,
         lookahead=drafts,
     )
-    usual = {"token_budget": 1000, "max_seqs": 100, "chunks_prompts": policy != "reserve"}
+    usual = {"token_budget": 1000, "max_seqs": 100, "chunked_prefill": policy != "reserve"}
     limits = StepLimits(cache=cache, step_width=1 + drafts, **usual | limits)
     prices = StepPrices(ToyTable(reading, window))
     return ClusterSpec(
@@ -154,7 +154,7 @@ class PlainEngine:
     def usable(self, new, budget):
         if new <= budget:
             return budget
-        if not self.limits.chunks_prompts:
+        if not self.limits.chunked_prefill:
             return new if budget == self.limits.token_budget else 0
         return budget if self.policy == "recompute" else budget - budget % self.shape.block_tokens
 

@@ -33,7 +33,7 @@ def draw(toy, policy, seed):
             )
         )
     prefix_cache = rng.random() < 0.7
-    chunks_prompts = rng.random() < 0.7
+    chunked_prefill = rng.random() < 0.7
     cluster = toy.cluster(
         policy,
         pool=scale * rng.choice([200, 260, 400, 5000]),
@@ -43,8 +43,8 @@ def draw(toy, policy, seed):
         drafts=drafts,
         reading=0.0137,
         overlap=rng.random() < 0.5,
-        token_budget=rng.choice([33, 64, 1000] if chunks_prompts else [64, 100]),
-        chunks_prompts=chunks_prompts,
+        token_budget=rng.choice([33, 64, 1000] if chunked_prefill else [64, 100]),
+        chunked_prefill=chunked_prefill,
         max_seqs=rng.choice([3, 8]),
         prefix_cache=prefix_cache,
         accepted_length=2.37 if drafts else 1,

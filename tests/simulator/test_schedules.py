@@ -33,7 +33,7 @@ def test_trtllm_runs_prompts_whole(toy):
 
 def test_trtllm_cuts_chunks_at_blocks(toy):
     # A's 6 and one block of B (20 ms); A decodes beside B's other 6 (36); both decode (46).
-    cluster = toy.cluster("reserve", token_budget=11, chunks_prompts=True)
+    cluster = toy.cluster("reserve", token_budget=11, chunked_prefill=True)
     assert times(cluster, toy.traffic((0, 6, 3), (0, 10, 2))) == [(20, 46), (36, 46)]
 
 

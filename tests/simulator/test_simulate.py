@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opcost.engines.rules import default_scheduler
+from opcost.context import open_context
+from opcost.engines.deployment import Deployment
 from opcost.pipeline.runs.simulator_fitting import simulate_run
 from opcost.pipeline.stages.score_simulator import fit_and_score
-from opcost.predictor import open_context
 from opcost.serving.forward.curves import CurveStack
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.step.costs import engine_profile
 from opcost.serving.step.time import StepLoad, step_parts, total_ms
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.cases import SimulationCase
+from opcost.spec.deployment import PlacementSpec
 
 LLAMA = {"model": "meta-llama/Llama-3.1-8B", "gpu": "h100"}
 COMMAND = "simulate Llama-3.1-8B --gpu h100"
@@ -68,7 +68,7 @@ def test_requests_that_cannot_be_held_are_counted_and_named(shipped, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause", "code"),
     [
-        ("--requests 1000000000", "at most 2,000,000", 2),
+        ("--requests 3000000", "at most 2,000,000", 2),
         ("--request-rate 0", "request_rate is 0", 2),
         ("--request-rate nan", "request_rate is nan", 2),
         ("--input-len 200000", "limit is 131,072", 2),
@@ -144,9 +144,9 @@ def test_an_origins_scores_do_not_depend_on_its_own_measurements(context):
 
 @pytest.mark.parametrize("model", ["meta-llama/Llama-3.1-8B", "openai/gpt-oss-20b", "Qwen/Qwen3.5-27B"])
 def test_the_step_timer_equals_the_parts_of_a_step(shipped, context, model):
-    placement = context.placement(DeploymentCase(model=model, gpu="h100"))
+    placement = context.placement(PlacementSpec(model=model, gpu="h100"))
     stack = CurveStack([context.curve_cache.curves(placement)], np.zeros(1, dtype=int))
-    costs, rules = engine_profile(context.export.sections, placement.runtime).costs, default_scheduler(placement)
+    costs, rules = engine_profile(context.export.sections, placement.runtime).costs, Deployment(placement).rules
     timer = pickle.loads(pickle.dumps(shipped.step_timer(model, gpu="h100")))
     for prompts, decoding in ((0, 1), (0, 40), (2, 40), (5, 0)):
         sizes = {"prompt_tokens": np.array([prompts * 700.0]), "prompt_len": np.array([700.0])} if prompts else {}

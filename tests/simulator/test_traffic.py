@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from opcost import InputError
-from opcost.serving.simulate.case import SimulationCase
-from opcost.serving.workloads.traffic import make_traffic
+from opcost.serving.workloads.drawing import make_traffic
+from opcost.spec.cases import SimulationCase
 
 TRACES = {
     "own.csv": "arrival_s,input_len,output_len\n0,600,20\n2.5,30,4\n1.25,700,8\n",

@@ -6,10 +6,10 @@ from opcost import InputError
 from opcost.architectures.building import build_architecture
 from opcost.architectures.builtin import builtin_configs
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
+from opcost.engines.placing import place_model
 from opcost.files.gpu_specs import find_gpu
 from opcost.serving.forward.calls import forward_calls
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import PlacementSpec
 
 TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 96, "vocab_size": 100}
 # As `transformers` 5.27 counts them on the meta device.
@@ -250,6 +250,6 @@ def test_the_users_name_is_kept(label, name, repository):
     ],
 )
 def test_a_decode_step_runs_each_op_once_for_each_layer_that_has_it(model, counts):
-    placement = deploy(load_architecture(model), find_gpu("b200"), DeploymentCase(model=model, gpu="b200", tp=4))
+    placement = place_model(load_architecture(model), find_gpu("b200"), PlacementSpec(model=model, gpu="b200", tp=4))
     calls = [call for call in forward_calls(placement) if call.part != "prefill_attention"]
     assert {op: sum(call.count for call in calls if call.op == op) for op in counts} == counts

@@ -10,11 +10,11 @@ import pytest
 
 from opcost.collect.shapes import Job, plan_jobs
 from opcost.collect.store import Measurement, RowStore
+from opcost.context import open_context
 from opcost.errors import InputError
 from opcost.features.ops.attention import FULL_WINDOW
 from opcost.files.gpu_specs import find_gpu
 from opcost.files.op_tables.rows import TableDefaults, read_op_table
-from opcost.predictor import open_context
 
 torch = pytest.importorskip("torch")
 

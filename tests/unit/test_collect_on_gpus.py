@@ -12,9 +12,9 @@ import pytest
 from opcost.collect import session
 from opcost.collect.shapes import Job, PlannedJob
 from opcost.collect.store import RowStore
+from opcost.context import open_context
 from opcost.features.ops.attention import FULL_WINDOW
 from opcost.files.gpu_specs import find_gpu
-from opcost.predictor import open_context
 
 torch = pytest.importorskip("torch")
 

@@ -10,11 +10,10 @@ import yaml
 
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
-from opcost.engines.interface import Given
-from opcost.engines.rules import default_scheduler
+from opcost.engines.deployment import Deployment
+from opcost.engines.placing import place_model
 from opcost.files.gpu_specs import find_gpu
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import EngineSpec, PlacementSpec
 
 FEW = {"requests": 30, "output_len": 8}
 DRAFTS = {"draft_tokens": 2, "accepted_length": 2}
@@ -92,9 +91,11 @@ def test_sglang_runs_48_requests_under_speculation(shipped):
 )
 def test_looking_up_n_grams_no_longer_ends_the_overlap(engine, without, with_overlap):
     def overlaps(version):
-        case = DeploymentCase(model="Qwen3-8B", gpu="h100", engine=engine, engine_version=version)
-        placement = deploy(load_architecture(case.model), find_gpu(case.gpu), case)
-        return default_scheduler(placement, Given(draft_method="ngram")).overlaps_host
+        case = PlacementSpec(model="Qwen3-8B", gpu="h100", engine=engine, engine_version=version)
+        placement = place_model(load_architecture(case.model), find_gpu(case.gpu), case)
+        return Deployment(
+            placement, EngineSpec(draft_method="ngram", draft_tokens=2, accepted_length=2)
+        ).rules.overlaps_host
 
     assert (overlaps(without), overlaps(with_overlap)) == (False, True)
 

@@ -8,25 +8,25 @@ from hypothesis import strategies as st
 from opcost import DoesNotFitError, InputError
 from opcost.architectures.builtin import builtin_configs
 from opcost.architectures.loading import load_architecture
-from opcost.engines.deploy import deploy
-from opcost.engines.interface import Given, MemoryLimits
+from opcost.engines.deployment import Deployment
 from opcost.engines.memory import cache_layout, cache_room, weight_bytes
-from opcost.engines.rules import default_scheduler
+from opcost.engines.placing import place_model
 from opcost.features.engine_names import NEWEST, is_before, release
 from opcost.files.gpu_specs import find_gpu
 from opcost.pipeline.stages.score_memory import estimated_logs, memory_errors
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import DeploymentSpec, EngineSpec
 
 GIB = 2**30
 
 
 def deployed(model, gpu="h100", **flags):
-    return deploy(load_architecture(model), find_gpu(gpu), DeploymentCase(model=model, gpu=gpu, **flags))
+    case = DeploymentSpec(model, gpu=gpu, **flags)
+    return Deployment(place_model(load_architecture(model), find_gpu(gpu), case), EngineSpec.of(case))
 
 
-def sequences(placement, tokens, **limits):
-    layout = cache_layout(placement, mean_tokens=tokens, **limits)
-    return min(layout.pool_bytes // layout.sequence_bytes(tokens), layout.max_sequences)
+def sequences(deployment, tokens, **limits):
+    layout = cache_layout(deployment.started_with(**limits), mean_tokens=tokens)
+    return min(layout.pool_bytes // layout.use.sequence_bytes(tokens), layout.max_sequences)
 
 
 def test_start_up_logs_are_met():
@@ -45,7 +45,7 @@ def test_quantized_weights_leave_the_cache_in_16_bits(shipped):
 
 def test_an_engine_chooses_an_fp8_cache_for_sparse_attention_on_blackwell():
     def cache(gpu, engine, **flags):
-        return deployed("DeepSeek-V3.2", gpu, engine=engine, tp=8, **flags).formats.kv_cache
+        return deployed("DeepSeek-V3.2", gpu, engine=engine, tp=8, **flags).placement.formats.kv_cache
 
     assert (cache("b200", "sglang"), cache("h200", "sglang"), cache("b200", "vllm")) == ("fp8", "bf16", "bf16")
     assert cache("b200", "sglang", kv_cache="bf16") == "bf16"
@@ -53,13 +53,13 @@ def test_an_engine_chooses_an_fp8_cache_for_sparse_attention_on_blackwell():
 
 def test_sparse_attentions_fp8_entry_has_656_bytes_on_hopper():
     def token_bytes(gpu):
-        return cache_layout(deployed("DeepSeek-V3.2", gpu, tp=8, kv_cache="fp8")).full_bytes_per_token
+        return cache_layout(deployed("DeepSeek-V3.2", gpu, tp=8, kv_cache="fp8")).use.full_bytes_per_token
 
     assert (token_bytes("h200"), token_bytes("b200")) == (61 * (656 + 132), 61 * (576 + 132))
 
 
 def test_padded_experts_and_the_old_sampler_keep_gpt_oss_off_one_h100(shipped):
-    assert weight_bytes(deployed("gpt-oss-120b")) / GIB == pytest.approx(65.97, rel=0.003)
+    assert weight_bytes(deployed("gpt-oss-120b").placement) / GIB == pytest.approx(65.97, rel=0.003)
     with pytest.raises(DoesNotFitError, match="--tp 2"):
         shipped.serving("gpt-oss-120b", gpu="h100", engine_version="0.10.1", memory_fraction=0.9)
     assert shipped.serving("gpt-oss-120b", gpu="h100", engine_version="0.24.0").max_sequences > 10
@@ -67,11 +67,11 @@ def test_padded_experts_and_the_old_sampler_keep_gpt_oss_off_one_h100(shipped):
 
 def test_sglang_keeps_every_token_of_gemma_3_on_hopper():
     gemma = deployed("gemma-3-27b", engine="sglang")
-    assert cache_layout(gemma).full_bytes_per_token == 62 * 2 * 16 * 128 * 2
+    assert cache_layout(gemma).use.full_bytes_per_token == 62 * 2 * 16 * 128 * 2
     assert sequences(gemma, 9000) == 3
-    assert any("keeps every token" in note for note in gemma.notes)
+    assert any("keeps every token" in note for note in gemma.placement.notes)
     two_pools = cache_layout(deployed("gemma-3-27b", "b200", engine="sglang", engine_version="1.0.1"))
-    assert two_pools.full_bytes_per_token == pytest.approx((10 + 0.8 * 52) * 8192)
+    assert two_pools.use.full_bytes_per_token == pytest.approx((10 + 0.8 * 52) * 8192)
 
 
 def test_the_fuller_of_sglangs_two_pools_decides():
@@ -85,14 +85,13 @@ def test_the_fuller_of_sglangs_two_pools_decides():
 def test_sglang_gives_recurrent_states_a_fixed_share(version, slots):
     qwen = deployed("Qwen3.5-35B-A3B", "h200", engine="sglang", engine_version=version)
     state_bytes = 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
-    limits = MemoryLimits(step_tokens=np.array([8192.0]), max_seqs=np.array([2048.0]), memory_fraction=np.array([0.85]))
-    room = cache_room(qwen, limits, np.array([1280.0]))
+    room = cache_room(qwen.started_with(token_budget=8192, max_seqs=2048, memory_fraction=0.85), np.array([1280.0]))
     assert room.sequences == room.footprint.cache_pool * 0.9 / 1.9 // state_bytes // slots
 
 
 def test_vllm_pads_window_layers_to_whole_groups_and_logs_tokens_by_version():
     old = cache_layout(deployed("gemma-3-27b", engine_version="0.19.0"))
-    assert (old.full_bytes_per_token, old.windows) == (10 * 8192, ((1024, pytest.approx(60 * 8192)),))
+    assert (old.use.full_bytes_per_token, old.use.windows) == (10 * 8192, ((1024, pytest.approx(60 * 8192)),))
     assert old.tokens == old.pool_bytes // (70 * 8192)
     new = cache_layout(deployed("gemma-3-27b", engine_version="0.21.0"))
     assert new.tokens == pytest.approx(131072 * new.pool_bytes / (8192 * (10 * 131072 + 60 * 9216)), abs=1)
@@ -100,7 +99,7 @@ def test_vllm_pads_window_layers_to_whole_groups_and_logs_tokens_by_version():
 
 def test_vllm_keeps_a_state_in_16_bits_unless_the_checkpoint_asks_for_32():
     def layer_mib(model, layers):
-        return cache_layout(deployed(model, "h200", weights="fp8")).state_bytes / layers / 2**20
+        return cache_layout(deployed(model, "h200", weights="fp8")).use.state_bytes / layers / 2**20
 
     assert 1 < layer_mib("Qwen3-Next-80B-A3B", 36) < 1.3
     assert 2 < layer_mib("Qwen3.5-35B-A3B", 30) < 2.5
@@ -108,7 +107,7 @@ def test_vllm_keeps_a_state_in_16_bits_unless_the_checkpoint_asks_for_32():
 
 def test_vllms_defaults_follow_its_version():
     def defaults(version, gpu="h100", max_seqs=None):
-        return default_scheduler(deployed("Qwen3-32B", gpu, engine_version=version), Given(max_seqs=max_seqs))
+        return deployed("Qwen3-32B", gpu, engine_version=version, max_seqs=max_seqs).rules
 
     assert [defaults(version).memory_fraction for version in ("0.19.1", "0.20.0", "")] == [0.90, 0.92, 0.92]
     assert 0.96 < defaults("0.35.0").memory_fraction < 0.985
@@ -118,13 +117,15 @@ def test_vllms_defaults_follow_its_version():
 
 
 def test_vllm_takes_graphs_out_of_the_pool_from_0_20():
-    before, after = (cache_layout(deployed("Qwen3-32B", engine_version=v), None, None, 0.9) for v in ("0.19", "0.20"))
+    before, after = (
+        cache_layout(deployed("Qwen3-32B", engine_version=v, memory_fraction=0.9)) for v in ("0.19", "0.20")
+    )
     assert 0.5 < (before.pool_bytes - after.pool_bytes) / GIB < 1.2
 
 
 def test_sglangs_defaults_follow_the_gpu_the_version_and_the_attention_groups():
     def defaults(model, gpu, **flags):
-        return default_scheduler(deployed(model, gpu, engine="sglang", **flags))
+        return deployed(model, gpu, engine="sglang", **flags).rules
 
     old, new = (defaults("Qwen3-8B", "l4", engine_version=version) for version in ("0.5.14", "1.0.1"))
     assert (old.token_budget, old.graph_sizes[-1], new.token_budget, new.graph_sizes[-1]) == (2048, 24, 4096, 128)
@@ -143,7 +144,7 @@ def test_tensorrt_llm_is_refused_on_other_vendors_gpus(shipped, gpu):
 
 @pytest.mark.parametrize(("version", "used"), [("banana", "defaults of vLLM 0.31"), ("9.0", "defaults of 0.36")])
 def test_a_version_that_is_not_known_names_the_one_used(version, used):
-    (note,) = deployed("Qwen3-8B", engine_version=version).notes
+    (note,) = deployed("Qwen3-8B", engine_version=version).placement.notes
     assert version in note
     assert used in note
 
@@ -162,8 +163,7 @@ def test_versions_sort_as_releases_do():
     tokens=st.integers(2, 1024),
 )
 def test_the_simulators_cache_holds_what_the_closed_forms_does(model, engine, gpu, tokens):
-    placement = deployed(model, gpu, engine=engine, tp=2, pp=8)
-    limits = MemoryLimits(step_tokens=np.array([4096.0]), max_seqs=np.array([64.0]), memory_fraction=np.array([0.85]))
-    room = cache_room(placement, limits, np.array([float(tokens)]))
-    assert room.sequences[0] == sequences(placement, tokens, token_budget=4096, max_seqs=64, memory_fraction=0.85)
+    deployment = deployed(model, gpu, engine=engine, tp=2, pp=8, token_budget=4096, max_seqs=64, memory_fraction=0.85)
+    room = cache_room(deployment, np.array([float(tokens)]))
+    assert room.sequences[0] == sequences(deployment, tokens)
     assert room.footprint.reserve[0] > 0

@@ -104,7 +104,7 @@ def test_the_catalogue_corrects_its_own_stored_figures_but_not_a_users(root):
     first_release = read_export(root / "tests/fixtures/export_format_1").gpus["h100_sxm"]
     own = replace(first_release, gpus_per_node=2, builtin=False)
     assert find_gpu("l4", [outdated]).memory_gib == 22.03
-    assert (first_release.memory_gib, find_gpu("h100", [first_release]).memory_gib) == (80, 79.2)
+    assert first_release.builtin and find_gpu("h100", [first_release]) == find_gpu("h100")
     assert find_gpu("NVIDIA H100", [own]) == own
 
 

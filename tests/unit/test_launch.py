@@ -62,7 +62,7 @@ def test_separate_workers_each_have_a_count_a_port_and_their_memory(shipped, eng
     winner = plan.best[0]
     prefill, decode = plan.workers
     assert (prefill.role, decode.role) == ("prefill", "decode")
-    assert prefill.count == winner["replicas"] * winner["prefill_workers"]
+    assert prefill.count == winner["prefill_workers"]
     assert prefill.count * prefill.gpus + decode.count * decode.gpus == winner["total_gpus"]
     addresses = [*prefill.addresses, *decode.addresses]
     assert len(set(addresses)) == prefill.count + decode.count

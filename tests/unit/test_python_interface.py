@@ -6,15 +6,14 @@ import pandas as pd
 import pytest
 
 import opcost
-from opcost.serving.simulate.case import SimulationCase
-from opcost.spec.cases import DeploymentCase, ServingCase, StepCase
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import ServingCase, SimulationCase, StepCase, TrainingCase
+from opcost.spec.deployment import DeploymentSpec
 
 CASES = {
     "step": StepCase,
     "serving": ServingCase,
     "simulate": SimulationCase,
-    "step_timer": DeploymentCase,
+    "step_timer": DeploymentSpec,
     "training": TrainingCase,
 }
 METHODS = [method for name, method in vars(opcost.Predictor).items() if not name.startswith("_")]

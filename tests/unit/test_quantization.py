@@ -3,11 +3,11 @@ import pytest
 from opcost import InputError
 from opcost.architectures.building import build_architecture
 from opcost.architectures.builtin import builtin_configs
-from opcost.engines.deploy import deploy
 from opcost.engines.memory import weight_bytes
+from opcost.engines.placing import place_model
 from opcost.files.gpu_specs import find_gpu
 from opcost.serving.forward.calls import forward_calls
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import PlacementSpec
 
 INT8 = {"type": "int", "num_bits": 8}
 FP8 = {"type": "float", "num_bits": 8}
@@ -19,7 +19,7 @@ def checkpoint(block, base="meta-llama/Llama-3.1-8B"):
 
 
 def deployed(architecture, gpu="b200"):
-    return deploy(architecture, find_gpu(gpu), DeploymentCase(model="config.json", gpu=gpu))
+    return place_model(architecture, find_gpu(gpu), PlacementSpec(model="config.json", gpu=gpu))
 
 
 def one_group(weights, activations):

@@ -8,8 +8,8 @@ import pytest
 import opcost
 from opcost import DoesNotFitError
 from opcost.architectures.builtin import builtin_configs
+from opcost.context import open_context
 from opcost.models.export import read_export, write_export
-from opcost.predictor import open_context
 from opcost.serving.static_batch import price_phase
 from opcost.serving.steady.batch import prepare
 from opcost.serving.step.costs import EngineCosts

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from opcost.context import open_context
 from opcost.pipeline.runs.laboratory_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.stages.fit_engines import fit_and_score
-from opcost.predictor import open_context
 from opcost.serving.step.time import StepLoad
 
 METRICS = ("tpot_ms", "ttft_ms")

@@ -61,7 +61,7 @@ def test_lists_give_every_pairing_and_each_gpu_its_own_price(cli, shipped):
 @pytest.mark.parametrize(
     ("flags", "fragment"),
     [
-        ("--gpu h100 --concurrency 1,x", "whole numbers"),
+        ("--gpu h100 --concurrency 1,x", "a whole number"),
         ("--gpu h100 --concurrency 0,8", "concurrency is 0"),
         ("--gpu h100 --engine vllm,sglan", "Did you mean 'sglang'"),
         ("--gpu h100,h200 --gpu-price 2", "as many prices"),

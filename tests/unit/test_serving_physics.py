@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
-from opcost.engines.rules import default_scheduler
-from opcost.predictor import open_context
+from opcost.context import open_context
+from opcost.engines.deployment import Deployment
 from opcost.serving.forward.tiled_decode import tile_times
 from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.table import build_step_table
@@ -155,7 +155,7 @@ def test_chunks_on_a_cache_match_the_rtx_4090s_measured_attention(context, root)
     rows = pd.read_csv(root / "data" / "contributed" / "rtx_4090_vllm_context_attention.csv")
     rows = rows[(rows.step > 0) & (rows.batch_size == 1)]
     placement = context.placement(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
-    table = build_step_table(context.curve_cache, placement, EngineCosts(), default_scheduler(placement))
+    table = build_step_table(context.curve_cache, placement, EngineCosts(), Deployment(placement).rules)
     predicted_ms = [table.prefill_attention_ms([chunk]) for chunk in zip(rows.isl, rows.step, strict=True)]
     errors = (predicted_ms / (32 * rows.latency_us / 1000) - 1).abs()
     assert errors.mean() < 0.15

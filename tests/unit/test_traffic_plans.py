@@ -8,7 +8,7 @@ import pytest
 
 from opcost.plan.serving.demand import summarise_demand
 from opcost.plan.serving.designs import Ladders, all_designs, other_settings
-from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.request import serving_request
 from opcost.plan.serving.sizing import FRESH_SEEDS
 from opcost.plan.serving.space import survey_space
 from opcost.plan.serving.trials import FULL, KEEPS_UP, SINGLE, Trials
@@ -74,7 +74,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
         **LENGTHS,
     }
     context = shipped._context
-    request = ServingRequest(model="Qwen3-8B", gpus=["h100", "a100"], gpu_prices=[2.5, 1.3], **flags)
+    request = serving_request({"model": "Qwen3-8B", "gpu": ["h100", "a100"], "gpu_price": [2.5, 1.3], **flags})
     demand = summarise_demand(request, 40960)
     trials = Trials(context, request, demand)
     ladders = Ladders(request, demand)
@@ -162,7 +162,7 @@ def test_no_plan_names_the_limit_that_binds(cli, flags, fragment):
 )
 def test_the_closed_form_never_understates_what_a_design_serves(shipped, model, flags):
     context = shipped._context
-    request = ServingRequest(model=model, gpus=["h100"], mode="aggregated", output_len=40, **flags)
+    request = serving_request({"model": model, "gpu": "h100", "mode": "aggregated", "output_len": 40, **flags})
     demand = summarise_demand(request, 40960)
     design = all_designs(context, request, demand, survey_space(context, request, demand))[0]
     rung = Ladders(request, demand).rung(design, 1, 0, design.ceiling.most_per_s)

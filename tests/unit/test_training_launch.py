@@ -12,9 +12,9 @@ import yaml
 
 import opcost
 from opcost import InputError
+from opcost.context import open_context
 from opcost.plan.training.request import training_request
 from opcost.plan.training.stacks import stacks_to_try
-from opcost.predictor import open_context
 
 STARTERS = ("torchrun", "python", "tune", "hf")
 
@@ -194,7 +194,7 @@ def test_without_a_stack_the_plan_is_that_of_the_one_that_it_names(shipped, mode
 
 
 def test_megatron_is_not_assumed_first_on_amd():
-    request = training_request("Llama-3.1-8B", "mi300x", None, {"gpus": 16})
+    request = training_request({"model": "Llama-3.1-8B", "gpu": "mi300x", "gpus": 16})
     assert stacks_to_try(open_context(None), request)[0] == "transformers"
 
 

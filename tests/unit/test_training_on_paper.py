@@ -7,9 +7,9 @@ import pytest
 
 from opcost.architectures.loading import load_architecture
 from opcost.files.gpu_specs import find_gpu
+from opcost.spec.cases import TrainingCase
 from opcost.training import traffic
 from opcost.training.adapters import trainable_parameters
-from opcost.training.case import TrainingCase
 from opcost.training.layout import micro_batches_in_flight, stage_contents
 from opcost.training.memory import footprints
 from opcost.training.parameters import StateBytes, stage_groups, trained_state

@@ -12,7 +12,7 @@ import opcost
 from opcost import DoesNotFitError, InputError
 from opcost.context import Context
 from opcost.models.export import SHIPPED, read_export
-from opcost.training.case import CHOICES
+from opcost.spec.recipe import CHOICES
 
 LLAMA = {"model": "Llama-3.1-8B", "gpu": "h200"}
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"

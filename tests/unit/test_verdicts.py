@@ -126,12 +126,12 @@ def test_requests_that_the_model_refuses_fail_a_plan(cli, flag):
 def test_a_request_that_the_cache_refuses_rules_a_design_out_wherever_it_stands(cli):
     write_trace("t.csv", (4000, 5, 100, 20), (4000, 0.1, 100, 20), (1, 0.1, 100_000, 20))
     command = "plan serving Llama-3.1-8B --gpu 4090 --engine vllm --pp 1 --mode aggregated --trace t.csv --max-gpus"
-    cli(command, "1").assert_refused("the cache of one 100,020-token sequence", code=1)
+    cli(command, "1").assert_refused("the KV cache of one 100,020-token sequence", code=1)
     assert cli(command, "2 --json").json["best"][0]["tp"] == 2
 
 
 def test_the_printed_check_sends_the_planned_traffic_and_says_what_to_expect(cli, shipped):
-    command = "plan serving Qwen3-8B --gpu h100 --max-gpus 1 --max-ttft-ms 300 --max-tpot-ms 30"
+    command = "plan serving Qwen3-8B --gpu h100 --max-gpus 1 --max-ttft-ms 300 --max-tpot-ms 30 --search closed-form"
     plan = cli(command, "--json").json
     winner = plan["best"][0]
     words = shlex.split(plan["checks"][0])

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.architectures.recurrent import GatedDeltaNet
+from opcost.engines.deployment import Deployment
 from opcost.engines.launching import (
     DRAFTER_PLACEHOLDER,
     FRONT_PORT,
     Address,
-    Flags,
+    CommandFlags,
     Launch,
     Launcher,
-    Settings,
-    cache_dtype,
+    cache_dtype_option,
     checkpoint,
     flag_words,
     nodes_of,
@@ -28,7 +28,7 @@ _RENDEZVOUS_PORT = 20000
 _DEFAULT_PREFILL_TOKENS = 16384
 
 
-def _attention_groups(placement: Placement) -> Flags:
+def _attention_groups(placement: Placement) -> CommandFlags:
     groups = placement.layout.attention_dp
     if groups == 1:
         return {}
@@ -43,51 +43,53 @@ def _attention_backend(placement: Placement) -> str | None:
     return "trtllm_mha" if is_blackwell_hybrid and engine_of(placement).is_before(placement, "0.5.14") else None
 
 
-def _speculation(settings: Settings) -> Flags:
+def _speculation(deployment: Deployment) -> CommandFlags:
     """One chain of drafts. SGLang counts the target's own token among those that it verifies."""
-    if not settings.draft_method or not settings.draft_tokens:
+    if not deployment.given.draft_method or not deployment.given.draft_tokens:
         return {}
-    has_model = settings.draft_method != "ngram"
+    has_model = deployment.given.draft_method != "ngram"
     return {
-        "--speculative-algorithm": _ALGORITHMS[settings.draft_method],
-        "--speculative-draft-model-path": settings.draft_method == "eagle" and DRAFTER_PLACEHOLDER,
-        "--speculative-num-steps": has_model and settings.draft_tokens,
+        "--speculative-algorithm": _ALGORITHMS[deployment.given.draft_method],
+        "--speculative-draft-model-path": deployment.given.draft_method == "eagle" and DRAFTER_PLACEHOLDER,
+        "--speculative-num-steps": has_model and deployment.given.draft_tokens,
         "--speculative-eagle-topk": has_model and 1,
         "--speculative-ngram-max-bfs-breadth": not has_model and 1,
-        "--speculative-num-draft-tokens": settings.draft_tokens + 1,
+        "--speculative-num-draft-tokens": deployment.given.draft_tokens + 1,
     }
 
 
 class SglangLauncher(Launcher):
     quantizes_to = ("fp8",)
 
-    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
+    def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch:
         """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""
-        placement = settings.placement
+        placement = deployment.placement
         layout = placement.layout
-        rules = settings.rules
+        rules = deployment.rules
         # The cache was priced under the whole context's factor, which a shorter one may not get.
         fraction = rules.memory_fraction * fraction_scale(placement, placement.architecture.max_positions)
-        needs_second_limit = settings.token_budget > _DEFAULT_PREFILL_TOKENS or not rules.chunks_prompts
+        needs_second_limit = deployment.rules.token_budget > _DEFAULT_PREFILL_TOKENS or not rules.chunked_prefill
         flags = {
             "--tp-size": layout.stage_gpus,
             "--pp-size": layout.pp > 1 and layout.pp,
             "--ep-size": layout.ep > 1 and layout.ep,
             **_attention_groups(placement),
-            "--max-running-requests": settings.max_seqs * layout.attention_dp,
-            "--chunked-prefill-size": settings.token_budget * layout.attention_dp if rules.chunks_prompts else -1,
-            "--max-prefill-tokens": needs_second_limit and settings.token_budget,
+            "--max-running-requests": deployment.rules.max_seqs * layout.attention_dp,
+            "--chunked-prefill-size": deployment.rules.token_budget * layout.attention_dp
+            if rules.chunked_prefill
+            else -1,
+            "--max-prefill-tokens": needs_second_limit and deployment.rules.token_budget,
             "--context-length": context_len,
             "--mem-fraction-static": round(fraction / fraction_scale(placement, context_len), 4),
             "--quantization": self.quantization(placement),
-            "--kv-cache-dtype": cache_dtype(placement, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
+            "--kv-cache-dtype": cache_dtype_option(placement, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
             "--attention-backend": _attention_backend(placement),
-            "--disable-radix-cache": settings.prefix_cache is False,
-            **_speculation(settings),
+            "--disable-radix-cache": deployment.given.prefix_cache is False,
+            **_speculation(deployment),
             "--host": address.host != "localhost" and address.host,
             "--port": address.port,
-            "--disaggregation-bootstrap-port": settings.role == "prefill" and address.side_port,
-            "--disaggregation-mode": settings.role != "replica" and settings.role,
+            "--disaggregation-bootstrap-port": deployment.role == "prefill" and address.side_port,
+            "--disaggregation-mode": deployment.role != "replica" and deployment.role,
         }
         command = f"python -m sglang.launch_server --model-path {checkpoint(placement)} {flag_words(flags)}"
         if nodes_of(placement) > 1:

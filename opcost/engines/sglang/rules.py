@@ -20,8 +20,6 @@ from opcost.architectures.weight_formats import WeightFormat
 from opcost.engines.interface import (
     FINEST_GROUP,
     Engine,
-    Given,
-    MemoryLimits,
     Pools,
     Role,
     SchedulerRules,
@@ -36,6 +34,7 @@ from opcost.engines.working_memory import CONTEXT_BYTES, MIB, communication_byte
 from opcost.features.ops.declaration import Floats
 from opcost.hardware.gpus import Gpu
 from opcost.hardware.platforms import ROCM
+from opcost.spec.deployment import EngineSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +122,7 @@ class Sglang(Engine):
             return stored.group
         return min(stored.group, FINEST_GROUP)
 
-    def scheduler(self, placement: Placement, given: Given) -> SchedulerRules:
+    def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         """Its own flags count all attention groups together."""
         layout = placement.layout
         groups = layout.attention_dp
@@ -194,11 +193,11 @@ class Sglang(Engine):
         return Tiles(hidden=256, width=128) if placement.gpu.sm_version // 10 == 10 else Tiles(width=64)
 
     def cache_pool_bytes(
-        self, placement: Placement, limits: MemoryLimits, weights: float, activations: Floats
+        self, placement: Placement, rules: SchedulerRules, weights: float, activations: Floats
     ) -> Floats:
         free_before_loading = placement.gpu.memory_bytes - CONTEXT_BYTES - communication_bytes(placement)
         scale = fraction_scale(placement, placement.architecture.max_positions)
-        allowed = scale * limits.memory_fraction * free_before_loading - weights
+        allowed = scale * rules.memory_fraction * free_before_loading - weights
         return np.minimum(allowed, free_bytes(placement, weights, activations))
 
     def _window_pool_ratio(self, placement: Placement) -> float | None:
@@ -220,7 +219,7 @@ class Sglang(Engine):
         ratio = self._window_pool_ratio(placement) or 1
         return max(1, needed.full_bytes_per_token + ratio * needed.window_bytes_per_token)
 
-    def pools(self, placement: Placement, limits: MemoryLimits, pool_bytes: Floats, lengths: Floats) -> Pools:
+    def pools(self, placement: Placement, step_tokens: Floats, pool_bytes: Floats, lengths: Floats) -> Pools:
         needed = _needed(placement)
         token_bytes = self._token_bytes(placement)
         if placement.architecture.is_recurrent:

@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from opcost.architectures.attention import Attention
 from opcost.architectures.layers import Architecture
+from opcost.engines.deployment import Deployment
 from opcost.engines.launching import (
     DRAFTER_PLACEHOLDER,
     FRONT_PORT,
     Address,
     Launch,
     Launcher,
-    Settings,
     checkpoint,
     flag_words,
     nodes_of,
@@ -37,17 +37,17 @@ def _is_early(placement: Placement) -> bool:
     return engine_of(placement).is_before(placement, "1.3.0rc0")
 
 
-def _speculation(settings: Settings) -> dict[str, object]:
-    if settings.draft_method == "mtp":
-        length_key = "num_nextn_predict_layers" if _is_early(settings.placement) else "max_draft_len"
-        return {"decoding_type": "MTP", length_key: settings.draft_tokens}
-    if settings.draft_method == "ngram":
-        return {"decoding_type": "NGram", "max_draft_len": settings.draft_tokens}
-    if _is_early(settings.placement):
+def _speculation(deployment: Deployment) -> dict[str, object]:
+    if deployment.given.draft_method == "mtp":
+        length_key = "num_nextn_predict_layers" if _is_early(deployment.placement) else "max_draft_len"
+        return {"decoding_type": "MTP", length_key: deployment.given.draft_tokens}
+    if deployment.given.draft_method == "ngram":
+        return {"decoding_type": "NGram", "max_draft_len": deployment.given.draft_tokens}
+    if _is_early(deployment.placement):
         drafter = {"decoding_type": "Eagle", "speculative_model_dir": DRAFTER_PLACEHOLDER}
     else:
         drafter = {"decoding_type": "Eagle3", "speculative_model": DRAFTER_PLACEHOLDER}
-    return {**drafter, "max_draft_len": settings.draft_tokens}
+    return {**drafter, "max_draft_len": deployment.given.draft_tokens}
 
 
 def _windows(architecture: Architecture, context_len: int) -> list[int] | None:
@@ -60,31 +60,31 @@ def _windows(architecture: Architecture, context_len: int) -> list[int] | None:
     return [window] * (architecture.layer_count // full_layers - 1) + [context_len] if full_layers else [window]
 
 
-def _config(settings: Settings, context_len: int) -> dict[str, object]:
-    placement = settings.placement
+def _config(deployment: Deployment, context_len: int) -> dict[str, object]:
+    placement = deployment.placement
     config: dict[str, object] = {}
-    if settings.role == "prefill" or settings.draft_method == "ngram":
+    if deployment.role == "prefill" or deployment.given.draft_method == "ngram":
         config["disable_overlap_scheduler"] = True
-    if settings.role != "prefill":
+    if deployment.role != "prefill":
         # By default only a few batch sizes have a graph, and all others run kernel by kernel.
-        config["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": settings.max_seqs}
+        config["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": deployment.rules.max_seqs}
     if placement.layout.attention_dp > 1 and _is_early(placement):
         config["enable_attention_dp"] = True
-    if placement.chunked_prefill and _is_early(placement):
+    if deployment.given.chunked_prefill and _is_early(placement):
         config["enable_chunked_prefill"] = True
     cache = {
         "dtype": "fp8" if placement.formats.kv_cache == "fp8" else None,
-        "free_gpu_memory_fraction": settings.memory_fraction,
+        "free_gpu_memory_fraction": deployment.given.memory_fraction,
         "max_attention_window": _windows(placement.architecture, context_len),
-        "enable_block_reuse": settings.prefix_cache,
+        "enable_block_reuse": deployment.given.prefix_cache,
     }
     if given := {name: value for name, value in cache.items() if value is not None}:
         config["kv_cache_config"] = given
-    if settings.role != "replica":
+    if deployment.role != "replica":
         # Without a backend the worker starts, and then rejects every request.
         config["cache_transceiver_config"] = {"backend": "NIXL"}
-    if settings.draft_method:
-        config["speculative_config"] = _speculation(settings)
+    if deployment.given.draft_method:
+        config["speculative_config"] = _speculation(deployment)
     return config
 
 
@@ -93,19 +93,19 @@ def _servers(addresses: Sequence[Address]) -> dict[str, object]:
 
 
 class TrtllmLauncher(Launcher):
-    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
-        placement = settings.placement
+    def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch:
+        placement = deployment.placement
         layout = placement.layout
-        file = f"{settings.role}.yaml"
+        file = f"{deployment.role}.yaml"
         config_flag = "--extra_llm_api_options" if _is_early(placement) else "--config"
         flags = {
             "--tp_size": layout.stage_gpus,
             "--pp_size": layout.pp > 1 and layout.pp,
             "--ep_size": placement.architecture.experts and layout.ep,
             "--enable_attention_dp": layout.attention_dp > 1 and not _is_early(placement),
-            "--max_batch_size": settings.max_seqs,
-            "--max_num_tokens": settings.token_budget,
-            "--enable_chunked_prefill": placement.chunked_prefill and not _is_early(placement),
+            "--max_batch_size": deployment.rules.max_seqs,
+            "--max_num_tokens": deployment.rules.token_budget,
+            "--enable_chunked_prefill": deployment.given.chunked_prefill and not _is_early(placement),
             "--max_seq_len": context_len,
             "--host": address.host != "localhost" and address.host,
             "--port": address.port,
@@ -115,15 +115,15 @@ class TrtllmLauncher(Launcher):
         if nodes_of(placement) > 1:
             srun = f"srun --nodes {nodes_of(placement)} --ntasks {layout.gpus} --mpi pmix"
             command = f"{srun} trtllm-llmapi-launch {command}"
-        return Launch(command, {file: _yaml(_config(settings, context_len))})
+        return Launch(command, {file: _yaml(_config(deployment, context_len))})
 
-    def notes(self, settings: Settings) -> list[str]:
-        placement = settings.placement
+    def notes(self, deployment: Deployment) -> list[str]:
+        placement = deployment.placement
         notes = []
-        if not placement.chunked_prefill:
+        if not deployment.given.chunked_prefill:
             notes.append(
-                f"TensorRT-LLM refuses prompts above its token budget, here {settings.token_budget:,}. Plan with"
-                " --chunked-prefill to lift that limit."
+                f"TensorRT-LLM refuses prompts above its token budget, here {deployment.rules.token_budget:,}."
+                " Plan with --chunked-prefill to lift that limit."
             )
         if placement.formats.kv_cache == "bf16" and placement.architecture.quantization.kv_cache == "fp8":
             notes.append("the plan is for a bf16 cache, but TensorRT-LLM takes the fp8 that the checkpoint declares.")

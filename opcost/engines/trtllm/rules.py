@@ -9,8 +9,6 @@ import numpy as np
 from opcost.architectures.cache_use import CacheFormat
 from opcost.engines.interface import (
     Engine,
-    Given,
-    MemoryLimits,
     Pools,
     Role,
     SchedulerRules,
@@ -23,6 +21,7 @@ from opcost.engines.placement import Layout, Placement
 from opcost.engines.weights import Tiles
 from opcost.features.ops.declaration import Floats
 from opcost.hardware.platforms import CUDA
+from opcost.spec.deployment import EngineSpec
 
 # With `cuda_graph_config.enable_padding`, which NVIDIA's recipes and our launch commands set.
 _GRAPH_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 2049, 64))
@@ -42,7 +41,7 @@ class Trtllm(Engine):
     assumed_version = "1.3"
     newest_version = "1.3"
 
-    def model_obstacle(self, placement: Placement) -> str | None:
+    def model_obstacle(self, placement: Placement, given: EngineSpec) -> str | None:
         gpu = placement.gpu
         return f"runs only on NVIDIA GPUs, and {gpu.name} is not one" if gpu.platform is not CUDA else None
 
@@ -53,7 +52,7 @@ class Trtllm(Engine):
     def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
         return "gives each attention group a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
 
-    def scheduler(self, placement: Placement, given: Given) -> SchedulerRules:
+    def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         max_seqs = given.max_seqs or 2048
         return SchedulerRules(
             token_budget=given.token_budget or 8192,
@@ -63,7 +62,7 @@ class Trtllm(Engine):
             policy="reserve",
             graph_sizes=(*sizes_up_to(max_seqs - 1, _GRAPH_SIZES), max_seqs),
             prefix_cache=not placement.architecture.is_recurrent,
-            chunks_prompts=False,
+            chunked_prefill=False,
             overlaps_host=given.draft_method != "ngram",
         )
 
@@ -71,12 +70,12 @@ class Trtllm(Engine):
         return Tiles(hidden=128, width=128)
 
     def cache_pool_bytes(
-        self, placement: Placement, limits: MemoryLimits, weights: float, activations: Floats
+        self, placement: Placement, rules: SchedulerRules, weights: float, activations: Floats
     ) -> Floats:
         free = free_bytes(placement, weights, activations)
-        return np.minimum(limits.memory_fraction * free, free)
+        return np.minimum(rules.memory_fraction * free, free)
 
-    def pools(self, placement: Placement, limits: MemoryLimits, pool_bytes: Floats, lengths: Floats) -> Pools:
+    def pools(self, placement: Placement, step_tokens: Floats, pool_bytes: Floats, lengths: Floats) -> Pools:
         use = stage_use(placement, CacheFormat(placement.formats.cache_element_bytes, narrow_state=True))
         return single_pool(use, pool_bytes, use.full_bytes_per_token + use.window_bytes_per_token)
 

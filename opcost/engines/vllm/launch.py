@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+from opcost.engines.deployment import Deployment
 from opcost.engines.launching import (
     DRAFTER_PLACEHOLDER,
     FRONT_PORT,
     Address,
     Launch,
     Launcher,
-    Settings,
-    cache_dtype,
+    cache_dtype_option,
     checkpoint,
     flag_words,
     nodes_of,
@@ -40,32 +40,35 @@ class VllmLauncher(Launcher):
         architecture = placement.architecture
         return _ROOMY_BUDGET if architecture.is_recurrent or architecture.vision else 1
 
-    def worker(self, settings: Settings, context_len: int, address: Address) -> Launch:
-        placement = settings.placement
+    def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch:
+        placement = deployment.placement
         layout = placement.layout
         flags: dict[str, object] = {
             "--tensor-parallel-size": layout.tp,
             "--pipeline-parallel-size": layout.pp > 1 and layout.pp,
             "--data-parallel-size": layout.attention_dp > 1 and layout.attention_dp,
             "--enable-expert-parallel": layout.ep > 1,
-            "--max-num-seqs": settings.max_seqs,
-            "--max-num-batched-tokens": settings.token_budget,
-            "--no-enable-chunked-prefill": placement.chunked_prefill is False,
+            "--max-num-seqs": deployment.rules.max_seqs,
+            "--max-num-batched-tokens": deployment.rules.token_budget,
+            "--no-enable-chunked-prefill": deployment.given.chunked_prefill is False,
             "--max-model-len": context_len,
             # From 0.34 the default is all memory that is free, and any fraction would cost cache.
-            "--gpu-memory-utilization": settings.memory_fraction,
+            "--gpu-memory-utilization": deployment.given.memory_fraction,
             "--quantization": self.quantization(placement),
-            "--kv-cache-dtype": cache_dtype(placement, {"fp8": "fp8", "bf16": "bfloat16"}),
-            "--enable-prefix-caching": settings.prefix_cache is True,
-            "--no-enable-prefix-caching": settings.prefix_cache is False,
+            "--kv-cache-dtype": cache_dtype_option(placement, {"fp8": "fp8", "bf16": "bfloat16"}),
+            "--enable-prefix-caching": deployment.given.prefix_cache is True,
+            "--no-enable-prefix-caching": deployment.given.prefix_cache is False,
             "--port": address.port,
         }
-        if settings.draft_method:
-            drafter = {**_DRAFTERS[settings.draft_method], "num_speculative_tokens": settings.draft_tokens}
+        if deployment.given.draft_method:
+            drafter = {
+                **_DRAFTERS[deployment.given.draft_method],
+                "num_speculative_tokens": deployment.given.draft_tokens,
+            }
             flags["--speculative-config"] = _json(drafter)
         environment = ""
-        if settings.role != "replica":
-            role = _TRANSFER_ROLES[settings.role]
+        if deployment.role != "replica":
+            role = _TRANSFER_ROLES[deployment.role]
             flags["--kv-transfer-config"] = _json({"kv_connector": "NixlConnector", "kv_role": role})
             environment = f"VLLM_NIXL_SIDE_CHANNEL_HOST={address.host} VLLM_NIXL_SIDE_CHANNEL_PORT={address.side_port} "
         command = f"{environment}vllm serve {checkpoint(placement)} {flag_words(flags)}"

@@ -19,8 +19,6 @@ from opcost.engines.interface import (
     FINEST_GROUP,
     NO_SEQUENCE_LIMIT,
     Engine,
-    Given,
-    MemoryLimits,
     Pools,
     Role,
     SchedulerRules,
@@ -42,6 +40,7 @@ from opcost.engines.working_memory import (
 )
 from opcost.features.engine_names import NEWEST, release
 from opcost.features.ops.declaration import Floats
+from opcost.spec.deployment import EngineSpec
 
 _GRAPH_SIZES = (1, 2, 4, *range(8, 256, 8), *range(256, 1025, 16))
 # These three are read off start-up logs. The sampler sorted the logits until 0.17 gave it a kernel that does not.
@@ -88,14 +87,14 @@ class Vllm(Engine):
         is_named = release(placement.runtime.version) != NEWEST
         return _LAST_ON_VOLTA if _is_volta(placement) and not is_named else super().version(placement)
 
-    def model_obstacle(self, placement: Placement) -> str | None:
+    def model_obstacle(self, placement: Placement, given: EngineSpec) -> str | None:
         gpu = placement.gpu
         if _is_volta(placement) and not self.is_before(placement, "0.20"):
             return f"is not built for {gpu.name} after {_LAST_ON_VOLTA}"
         if 0 < gpu.sm_version < 80 and placement.architecture.family in _FAMILIES_WITHOUT_FP16:
             return f"runs this model in fp32 on {gpu.name}, which has no bf16, and no table measures that"
         caches_states = placement.architecture.is_recurrent and not self.is_before(placement, "0.26")
-        if caches_states and placement.chunked_prefill is False:
+        if caches_states and given.chunked_prefill is False:
             return "needs chunked prefill for its prefix cache of recurrent states"
         return None
 
@@ -120,7 +119,7 @@ class Vllm(Engine):
             return stored.group
         return min(stored.group, FINEST_GROUP)
 
-    def scheduler(self, placement: Placement, given: Given) -> SchedulerRules:
+    def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         gpu = placement.gpu
         is_large = gpu.memory_gib >= 70 and gpu.sm_version not in _SM_VERSIONS_WITH_SMALL_DEFAULTS
         token_budget = 8192 if is_large else 2048
@@ -135,7 +134,7 @@ class Vllm(Engine):
         return SchedulerRules(
             token_budget=token_budget,
             max_seqs=max_seqs,
-            memory_fraction=self._default_fraction(placement, token_budget, max_seqs, given.role),
+            memory_fraction=self._default_fraction(placement, token_budget, max_seqs, role),
             block_tokens=self._block_tokens(placement),
             policy="recompute",
             graph_sizes=graph_sizes,
@@ -156,7 +155,7 @@ class Vllm(Engine):
         # A cache that is sent to another worker grows into all free memory only with an IMEX channel.
         if self.is_before(placement, "0.34") or role != "replica":
             return 0.92
-        peak = self._transient_bytes(placement, np.array(float(token_budget)), np.array(float(max_seqs)))
+        peak = self._transient_bytes(placement, np.array(float(token_budget)), max_seqs)
         margin = max(GIB, _MARGIN_SHARE * float(peak))
         return round(max(0.5, 1 - (CONTEXT_BYTES + margin) / placement.gpu.memory_bytes), 3)
 
@@ -164,7 +163,7 @@ class Vllm(Engine):
         has_wide_tiles = placement.gpu.sm_version // 10 == 10 and self.is_before(placement, "0.27")
         return Tiles(hidden=256, width=256 if has_wide_tiles else 128)
 
-    def _transient_bytes(self, placement: Placement, step_tokens: Floats, max_seqs: Floats) -> Floats:
+    def _transient_bytes(self, placement: Placement, step_tokens: Floats, max_seqs: int) -> Floats:
         """The encoder, the layers and the sampler run one after another, so the largest sets the peak."""
         architecture = placement.architecture
         layers = step_tokens * max(dense_bytes_per_token(placement, layer) for layer, _ in architecture.layers)
@@ -179,31 +178,31 @@ class Vllm(Engine):
         encoder = _IMAGE_TOKENS * _IMAGE_BYTES_PER_CHANNEL * architecture.vision.width if architecture.vision else 0
         return np.asarray(np.maximum(np.maximum(layers, sampler), encoder))
 
-    def activation_bytes(self, placement: Placement, limits: MemoryLimits) -> Floats:
+    def activation_bytes(self, placement: Placement, rules: SchedulerRules, step_tokens: Floats) -> Floats:
         architecture = placement.architecture
-        peak = self._transient_bytes(placement, limits.step_tokens, limits.max_seqs)
+        peak = self._transient_bytes(placement, step_tokens, rules.max_seqs)
         if architecture.experts and placement.formats.weights != "mxfp4":
-            workspace = limits.step_tokens * expert_bytes_per_token(placement, architecture.experts)
+            workspace = step_tokens * expert_bytes_per_token(placement, architecture.experts)
             # Older releases free the experts' workspace after each layer.
             peak = np.maximum(peak, workspace) if self.is_before(placement, "0.12") else peak + workspace
-        kept_tokens = limits.step_tokens + (_IMAGE_TOKENS if architecture.vision else 0)
+        kept_tokens = step_tokens + (_IMAGE_TOKENS if architecture.vision else 0)
         return peak + 2 * architecture.hidden * kept_tokens
 
-    def _graph_bytes(self, placement: Placement, max_seqs: Floats) -> Floats:
+    def _graph_bytes(self, placement: Placement, max_seqs: int) -> Floats:
         graphs = np.searchsorted(_GRAPH_SIZES, np.minimum(2 * max_seqs, self._largest_graph(placement)), side="right")
         layers = placement.architecture.layer_count * placement.stage_share
         return np.asarray(graphs * (_GRAPH_BYTES + _GRAPH_BYTES_PER_LAYER * layers))
 
     def cache_pool_bytes(
-        self, placement: Placement, limits: MemoryLimits, weights: float, activations: Floats
+        self, placement: Placement, rules: SchedulerRules, weights: float, activations: Floats
     ) -> Floats:
         communication = communication_bytes(placement)
         if has_multicast(placement) and not self.is_before(placement, "0.17"):
             communication = MULTICAST_BYTES  # its own all-reduce uses multicast between two GPUs as well
         total = placement.gpu.memory_bytes
         profiled = weights + activations + communication + _LIBRARY_BYTES
-        graphs = self._graph_bytes(placement, limits.max_seqs)
-        allowed = limits.memory_fraction * total - profiled
+        graphs = self._graph_bytes(placement, rules.max_seqs)
+        allowed = rules.memory_fraction * total - profiled
         if not self.is_before(placement, "0.20"):
             allowed = allowed - graphs
         return np.minimum(allowed, total - CONTEXT_BYTES - profiled - graphs)
@@ -211,27 +210,26 @@ class Vllm(Engine):
     def largest_cap(self, placement: Placement, token_budget: int, pool_bytes: float) -> int:
         return min(token_budget, _state_blocks(placement, pool_bytes))
 
-    def cache_notes(self, placement: Placement) -> list[str]:
-        if placement.chunked_prefill is False:
-            return ["without chunks, start vLLM with a --max-model-len of at most its token budget."]
-        return []
-
-    def start_notes(self, placement: Placement, cache_tokens: int, pool_bytes: float, max_seqs: int) -> list[str]:
+    def start_notes(
+        self, placement: Placement, rules: SchedulerRules, cache_tokens: int, pool_bytes: float
+    ) -> list[str]:
         notes = []
+        if not rules.chunked_prefill:
+            notes.append("without chunks, start vLLM with a --max-model-len of at most its token budget.")
         context_len = placement.architecture.max_positions
         if 0 < cache_tokens < context_len:
             notes.append(
                 f"start vLLM with a --max-model-len below {cache_tokens:,}: its cache cannot hold the model's whole"
                 f" context of {context_len:,} tokens."
             )
-        if max_seqs > (largest_cap := _state_blocks(placement, pool_bytes)):
+        if rules.max_seqs > (largest_cap := _state_blocks(placement, pool_bytes)):
             notes.append(
                 f"start vLLM with a --max-num-seqs of at most {largest_cap:,}: it needs a cache block for the recurrent"
                 " state of each."
             )
         return notes
 
-    def pools(self, placement: Placement, limits: MemoryLimits, pool_bytes: Floats, lengths: Floats) -> Pools:
+    def pools(self, placement: Placement, step_tokens: Floats, pool_bytes: Floats, lengths: Floats) -> Pools:
         """One pool serves every kind of layer."""
         architecture = placement.architecture
         stored = _stored(placement)
@@ -246,7 +244,7 @@ class Vllm(Engine):
         longest = architecture.max_positions
         longest_bytes = np.full_like(pool_bytes, use.full_bytes_per_token * longest + use.state_bytes)
         for window, token_bytes in use.windows:
-            longest_bytes += token_bytes * np.minimum(longest, window + limits.step_tokens)
+            longest_bytes += token_bytes * np.minimum(longest, window + step_tokens)
         return single_pool(use, pool_bytes, longest_bytes / longest)
 
 

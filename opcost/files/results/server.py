@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from opcost.errors import InputError
-from opcost.files.option_names import cache_dtype, names_of, weights_format
+from opcost.files.engine_formats import cache_dtype, weights_format
 from opcost.files.results.record import Record
+from opcost.spec.cases import names_of
 
 _DRAFT_METHODS = {"eagle": "eagle", "eagle3": "eagle", "nextn": "mtp", "mtp": "mtp", "ngram": "ngram"}
 

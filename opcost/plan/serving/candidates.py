@@ -1,4 +1,4 @@
-"""Every candidate of a closed-form search with its metrics for one replica, a part at a time."""
+"""Every candidate of a closed-form search with its metrics for one replica, or one disaggregated group."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.plan.serving.choice import Choice, in_role
 from opcost.plan.serving.doubt import is_unvouched, kernel_doubt, layout_doubt
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.space import Choice, at_loads, in_role, unqueued_loads
 from opcost.serving.closed_loop import schedule_of
 from opcost.serving.steady.batch import ServingBatch, assemble
 from opcost.serving.steady.disaggregated import (
@@ -34,8 +34,8 @@ _PREFILL_STEP_TOKENS = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
-class Separation:
-    """One kind of prefill worker, and by candidate the workers that make up a replica."""
+class Pairing:
+    """One kind of prefill worker, and by candidate the workers of a group that serves on its own."""
 
     prefill: Choice
     prefill_batch: int
@@ -55,12 +55,12 @@ class Candidates:
     doubt: Floats
     basis: Floats
     metrics: dict[str, Floats]
-    separation: Separation | None = None
+    pairing: Pairing | None = None
 
 
 def _batch(context: Context, choices: Sequence[Choice], loads: Sequence[Floats]) -> ServingBatch:
     pairs = zip(choices, loads, strict=True)
-    return assemble(context, [(each.placement, at_loads(each.placement, each.loads, load)) for each, load in pairs])
+    return assemble(context, [(each.deployment, each.at_loads(load)) for each, load in pairs])
 
 
 def aggregated(
@@ -68,11 +68,11 @@ def aggregated(
 ) -> Candidates:
     """At the given concurrencies, or else at all that run without queueing."""
     given = np.array(concurrencies, dtype=float)
-    loads = [given if concurrencies else unqueued_loads(each.placement, each.loads, 1.02) for each in choices]
+    loads = [given if concurrencies else each.unqueued_loads(1.02) for each in choices]
     batch = _batch(context, choices, loads)
 
     def case_at(row: int) -> ServingCase:
-        return replace(choices[int(batch.index[row])].case, concurrency=int(batch.admission.loads.concurrency[row]))
+        return replace(choices[int(batch.index[row])].case, concurrency=int(batch.admission.loads.clients[row]))
 
     result = schedule_of(context, batch, case_at)
     sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
@@ -81,7 +81,7 @@ def aggregated(
     return Candidates(
         choices=choices,
         choice=batch.index,
-        concurrency=batch.admission.loads.concurrency,
+        concurrency=batch.admission.loads.clients,
         replica_gpus=batch.admission.total_gpus,
         doubt=doubts[batch.index] * kernel_doubt(batch.profiles[0], sure.log_width),
         basis=columns["basis"],
@@ -92,7 +92,7 @@ def aggregated(
 def _prefill_loads(choice: Choice) -> Floats:
     """One prompt per step for latency, and a full step for throughput."""
     layout = choice.placement.layout
-    most = unqueued_loads(choice.placement, choice.loads, 2, every_up_to=8)[-1]
+    most = choice.unqueued_loads(2, every_up_to=8)[-1]
     prompts = np.array([1, max(1, _PREFILL_STEP_TOKENS // choice.case.input_len)])
     return np.unique(np.minimum(layout.attention_dp * layout.pp * prompts, most))
 
@@ -106,11 +106,18 @@ def _undominated(prefill: Workers, is_doubtful: Sequence[bool]) -> Ints:
 
 def _pairings(request: ServingRequest, prefill: Workers, decode: Workers, rows: Ints) -> tuple[Ints, Ints, Ints]:
     """Return (decode row, decode workers, prefill workers): the fewest of the last that keep up, and one more."""
-    counts = np.arange(1, _MAX_DECODE_WORKERS + 1)
-    row, decode_count, spare = (grid.ravel() for grid in np.meshgrid(rows, counts, [0, 1], indexing="ij"))
-    load_of_one = prefill_load(prefill, 1, requests_per_ms(decode, 1, request.output_len))
-    prefill_count = np.ceil(decode_count * load_of_one[row] / MAX_PREFILL_LOAD).astype(np.int64) + spare
-    fits = prefill_count * prefill.gpus + decode_count * decode.gpus[row] <= request.max_gpus // (request.replicas or 1)
+    replicas = request.pinned("replicas")
+    prefillers = request.pinned("prefill_workers")
+    most = min(_MAX_DECODE_WORKERS * (prefillers or 1), request.options.max_gpus)
+    grids = np.meshgrid(
+        rows, [replicas] if replicas else np.arange(1, most + 1), [0] if prefillers else [0, 1], indexing="ij"
+    )
+    row, decode_count, spare = (grid.ravel() for grid in grids)
+    load_of_one = prefill_load(prefill, 1, requests_per_ms(decode, 1, request.base.output_len))
+    fewest = np.ceil(decode_count * load_of_one[row] / MAX_PREFILL_LOAD).astype(np.int64)
+    prefill_count = np.full_like(fewest, prefillers) if prefillers else fewest + spare
+    fits = prefill_count * prefill.gpus + decode_count * decode.gpus[row] <= request.options.max_gpus
+    fits &= prefill_count >= fewest
     return row[fits], decode_count[fits], prefill_count[fits]
 
 
@@ -122,7 +129,7 @@ def disaggregated(
     if not choices or not prefillers:
         return
     prefills = _batch(context, prefillers, [_prefill_loads(each) for each in prefillers])
-    decodes = _batch(context, choices, [unqueued_loads(each.placement, each.loads, 1.06, 64) for each in choices])
+    decodes = _batch(context, choices, [each.unqueued_loads(1.06, 64) for each in choices])
     all_prefill = prefill_workers(prefills)
     all_decode = decode_workers(decodes)
     is_doubtful = [is_unvouched(request, prefillers[number].placement.layout) for number in prefills.index]
@@ -135,11 +142,11 @@ def disaggregated(
             continue
         decode = all_decode.take(rows)
         index = decodes.index[rows]
-        ttft_ms = first_token_ms(prefill, prefill_count, decode, decode_count, request.output_len)
-        latency_ms = ttft_ms + (request.output_len - 1) * decode.step_ms
+        ttft_ms = first_token_ms(prefill, prefill_count, decode, decode_count, request.base.output_len)
+        latency_ms = ttft_ms + (request.base.output_len - 1) * decode.step_ms
         served = Served(
-            clients=requests_per_ms(decode, decode_count, request.output_len) * latency_ms,
-            output_len=request.output_len,
+            clients=requests_per_ms(decode, decode_count, request.base.output_len) * latency_ms,
+            output_len=request.base.output_len,
             gpus=prefill_count * prefill.gpus + decode_count * decode.gpus,
         )
         width = np.hypot(decode.log_width, decode.separate_width)
@@ -153,7 +160,7 @@ def disaggregated(
             doubt=np.array(doubts)[index] * kernel_doubt(decodes.profiles[0], decode.log_width),
             basis=np.maximum(prefill.basis, decode.basis),
             metrics=ranged_metrics(ttft_ms, decode.step_ms, decodes.profiles, index, width, served, bounds),
-            separation=Separation(
+            pairing=Pairing(
                 prefill=prefiller,
                 prefill_batch=int(prefill.sequences[0]),
                 prefill_workers=prefill_count,

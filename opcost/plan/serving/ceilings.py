@@ -12,13 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.context import Context
-from opcost.engines.interface import Given
-from opcost.engines.rules import default_scheduler
 from opcost.features.ops.declaration import Floats
+from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.doubt import kernel_doubt
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.space import Choice, flooded
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.step.costs import engine_profile
 from opcost.serving.step.sureness import Steps, sureness
@@ -54,13 +52,12 @@ class Ceilings:
         self._request = request
         self._demand = demand
         self._choice = choice
-        self._rules = default_scheduler(placement, Given(max_seqs=request.max_seqs))
+        self._rules = choice.deployment.rules
         self._profile = engine_profile(context.export.sections, placement.runtime)
         self._curves = context.curve_cache.curves(placement)
-        reuses = self._rules.prefix_cache if request.prefix_cache is None else request.prefix_cache
-        self._new_len = max(demand.input_len - (demand.shared_len if reuses else 0), 1.0)
+        self._new_len = max(demand.input_len - (demand.shared_len if self._rules.prefix_cache else 0), 1.0)
         self._gaps = max(demand.output_len - 1, 1e-3)
-        self._decode_steps = self._gaps / (request.accepted_length or 1)
+        self._decode_steps = self._gaps / (request.base.accepted_length or 1)
 
     def _limit_ms(self, latency: str) -> float:
         values = [limit.value for limit in self._request.limits if latency_of(limit.metric) == latency]
@@ -93,10 +90,7 @@ class Ceilings:
 
     def _admitted(self) -> Floats:
         """Loads from one sequence to all that one attention group holds."""
-        choice = self._choice
-        most = flooded(choice.placement, replace(choice.loads, input_len=np.array([self._new_len]))).work.admitted[0]
-        if self._request.kv_cache_tokens:
-            most = self._request.kv_cache_tokens / (self._new_len + self._demand.output_len / 2)
+        most = self._choice.flooded(self._new_len).work.admitted[0]
         return np.geomspace(1, max(most, 1), _LOAD_POINTS)
 
     def _answers_in_time(self) -> bool:

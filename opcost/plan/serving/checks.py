@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opcost.context import Context
-from opcost.engines.launching import FRONT_PORT, Flags, flag_words
-from opcost.plan.result import Row, WorkerGroup
+from opcost.engines.launching import FRONT_PORT, CommandFlags, flag_words
+from opcost.plan.result import WorkerGroup
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.options import Option
-from opcost.plan.serving.request import LAYOUT_NAMES, ServingRequest
-from opcost.serving.simulate.case import DEFAULT_REQUESTS, MAX_REQUESTS, REQUESTS_PER_CLIENT
+from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.rows import PlanRow
+from opcost.serving.simulate.parts import part_of
 from opcost.serving.simulate.scenario import prepare
 from opcost.serving.simulate.settling import SETTLED_LATENCIES
+from opcost.spec.cases import SimulationCase
+from opcost.spec.fields import as_options
 from opcost.spec.limits import latency_of
+from opcost.spec.workload import DEFAULT_REQUESTS, MAX_REQUESTS, RECORDED_FLAGS, REQUESTS_PER_CLIENT
 
 _RESULT_FILE = "check.json"
 _WIDEST_RANGE_RATIO = 0.99
@@ -49,8 +52,8 @@ class _TestTraffic:
     concurrency: int | None
     requests: int
 
-    def client_flags(self) -> Flags:
-        dataset: Flags = {
+    def client_flags(self) -> CommandFlags:
+        dataset: CommandFlags = {
             "--dataset-name": "prefix_repetition",
             "--prefix-repetition-prefix-len": self.shared_len,
             "--prefix-repetition-suffix-len": self.own_len,
@@ -96,21 +99,20 @@ def _range_ratio(mean: float, std: float) -> float:
     return round(min(math.sqrt(3) * std / mean, _WIDEST_RANGE_RATIO), 2)
 
 
-def _test_traffic(request: ServingRequest, demand: Demand, row: Row) -> _TestTraffic:
+def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> _TestTraffic:
     """One replica takes its share alone. Separate workers are tested together, through their router."""
-    is_separate = row["mode"] == "disaggregated"
-    copies = row["replicas"] if is_separate else 1
-    clients = copies * row["concurrency"]
-    rate = row.get("peak_request_rate", row.get("request_rate"))
+    copies = row.replicas.count if row.prefill else 1
+    clients = copies * row.in_flight // row.replicas.count
+    rate = row.results.get("peak_request_rate", row.results.get("request_rate"))
     is_capped = not rate or bool(request.concurrencies)
-    if is_separate and not row["simulated"]:  # the closed form has prompts arrive one by one there
-        rate = row["requests_per_s"]
+    if row.prefill and not row.simulated:  # the closed form has prompts arrive one by one there
+        rate = row.results["requests_per_s"]
     requests = max(DEFAULT_REQUESTS, SETTLED_LATENCIES * clients) if rate else REQUESTS_PER_CLIENT * clients
     shared_len = round(demand.shared_len)
-    prefix_count = min((shared_len and request.prefix_count) or 1, MAX_REQUESTS)
+    prefix_count = min((shared_len and request.base.prefix_count) or 1, MAX_REQUESTS)
     own_len = max(round(demand.input_len) - shared_len, 1)
     output_len = max(round(demand.output_len), 1)
-    output_ratio = _range_ratio(output_len, demand.output_len_std) if row["simulated"] else _STEADY_OUTPUT_RATIO
+    output_ratio = _range_ratio(output_len, demand.output_len_std) if row.simulated else _STEADY_OUTPUT_RATIO
     return _TestTraffic(
         shared_len=shared_len,
         prefix_count=prefix_count,
@@ -118,43 +120,23 @@ def _test_traffic(request: ServingRequest, demand: Demand, row: Row) -> _TestTra
         own_ratio=_range_ratio(own_len, demand.input_len_std) if prefix_count == 1 else 0.0,
         output_len=output_len,
         output_ratio=output_ratio if prefix_count == 1 and output_len > 1 else 0.0,
-        request_rate=rate and float(f"{rate * copies / row['replicas']:.4g}"),
-        burstiness=request.burstiness,
+        request_rate=rate and float(f"{rate * copies / row.replicas.count:.4g}"),
+        burstiness=request.pinned("burstiness"),
         concurrency=clients if is_capped else None,
         requests=min(max(requests, prefix_count), MAX_REQUESTS),
     )
 
 
-def _has_flags(winner: Option) -> bool:
-    """Whether `--prefill-tp` can describe the prefill workers, if there are any."""
-    prefill = winner.pools[0].settings.placement.layout
-    return prefill.gpus == prefill.tp or prefill == winner.pools[-1].settings.placement.layout
+def _tested_fleet(winner: PlanRow) -> dict[str, Any]:
+    return winner.flags if winner.prefill else winner.flags | {"replicas": 1}
 
 
-def _tested_workers(winner: Option) -> dict[str, Any]:
-    """As the flags of `simulate`."""
-    row = winner.row
-    flags = {name: row[name] for name in ("engine", "engine_version", "weights", "kv_cache")}
-    flags |= {name: row[name] for name in LAYOUT_NAMES if row[name] > 1}
-    flags |= {name: row[name] for name in ("token_budget", "max_seqs")}
-    if row["mode"] == "disaggregated":
-        prefill, decode = winner.pools
-        flags |= {"replicas": decode.count, "prefill_workers": prefill.count}
-        flags |= {name: row[name] for name in ("prefill_token_budget", "prefill_max_seqs")}
-        if prefill.settings.placement.layout != decode.settings.placement.layout:
-            flags["prefill_tp"] = prefill.settings.placement.layout.gpus
-    return flags
-
-
-def _expected(
-    context: Context, request: ServingRequest, traffic: _TestTraffic, winner: Option, gpu: str
-) -> dict[str, float]:
+def _expected(context: Context, request: ServingRequest, traffic: _TestTraffic, winner: PlanRow) -> dict[str, float]:
     """The test's own traffic, simulated, with ranges as wide as the winner's. A large fleet needs only a part."""
-    row = winner.row
-    results: Row = row
-    if _has_flags(winner):
-        whole = request.case(gpu=gpu, **_tested_workers(winner), **traffic.simulation_flags())
-        part = whole.part(1)
+    row = results = winner.results
+    if winner.has_flags:
+        whole = request.case(**_tested_fleet(winner), **traffic.simulation_flags())
+        part = part_of(whole, 1)
         scenario = prepare(context, replace(part, requests=max(traffic.requests * part.replicas // whole.replicas, 1)))
         results = scenario.measure(scenario.run())
     limited = (limit.metric for limit in request.limits if latency_of(limit.metric))
@@ -166,24 +148,21 @@ def _expected(
     }
 
 
-def _calibration(request: ServingRequest, traffic: _TestTraffic, winner: Option, gpu: str) -> Flags:
-    """What the client's file does not record."""
-    flags = {"model": request.model, "gpu": gpu, **_tested_workers(winner)}
-    flags |= {name: getattr(request, name) for name in ("memory_fraction", "kv_cache_tokens", "prefix_count")}
-    flags["prefix_len"] = traffic.shared_len
-    for name in ("prefix_cache", "chunked_prefill"):
-        flags |= {name: getattr(request, name) is True, f"no_{name}": getattr(request, name) is False}
-    return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | {"--out": "calibrated"}
+def _calibration(traffic: _TestTraffic, winner: PlanRow) -> str:
+    """The flags are what the client's file does not record."""
+    tested = SimulationCase(**_tested_fleet(winner), **traffic.simulation_flags())
+    named = {"model": tested.model, "gpu": tested.gpu, "engine": tested.engine}
+    flags = {name: value for name, value in tested.given().items() if name not in RECORDED_FLAGS}
+    return f"opcost calibrate {_RESULT_FILE} {as_options(named | flags)} --out calibrated"
 
 
 def plan_check(
-    context: Context, request: ServingRequest, demand: Demand, winner: Option, workers: Sequence[WorkerGroup], gpu: str
+    context: Context, request: ServingRequest, demand: Demand, winner: PlanRow, workers: Sequence[WorkerGroup]
 ) -> Check:
-    """`gpu` is the winner's, as the user named it."""
-    traffic = _test_traffic(request, demand, winner.row)
+    traffic = _test_traffic(request, demand, winner)
     address = workers[0].addresses[0] if len(workers) == 1 else f"localhost:{FRONT_PORT}"
     bench = {
-        "--model": winner.pools[0].settings.placement.architecture.repository,
+        "--model": winner.replicas.deployment.placement.architecture.repository,
         "--base-url": f"http://{address}",
         **traffic.client_flags(),
         "--ignore-eos": True,
@@ -194,6 +173,6 @@ def plan_check(
         "--result-filename": _RESULT_FILE,
     }
     commands = [f"vllm bench serve {flag_words(bench)}"]
-    if _has_flags(winner) and not request.draft_method:  # no calibration covers speculation
-        commands.append(f"opcost calibrate {_RESULT_FILE} {flag_words(_calibration(request, traffic, winner, gpu))}")
-    return Check(commands=tuple(commands), expects=_expected(context, request, traffic, winner, gpu))
+    if winner.has_flags and not request.base.draft_method:  # no calibration covers speculation
+        commands.append(_calibration(traffic, winner))
+    return Check(commands=tuple(commands), expects=_expected(context, request, traffic, winner))

@@ -6,15 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-import numpy as np
-
+from opcost.engines.deployment import Deployment
 from opcost.engines.launchers import LAUNCHERS
-from opcost.engines.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, Settings, nodes_of
-from opcost.engines.memory import GB, CacheLayout, cache_layout, footprint
-from opcost.engines.rules import engine_of
+from opcost.engines.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, nodes_of
+from opcost.engines.memory import GB, cache_layout
 from opcost.plan.result import WorkerGroup
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.options import Pool, describe_ways
+from opcost.plan.serving.rows import Pool, describe_ways
 from opcost.plan.serving.space import TEMPLATE_TOKENS
 
 _FIRST_PORT = 8100
@@ -44,14 +42,14 @@ class Start:
 
 def _places(pools: Sequence[Pool]) -> list[list[_Place]]:
     """Fill one node after another. A worker that spans nodes has them to itself."""
-    node_gpus = int(pools[0].settings.placement.gpu.gpus_per_node)
-    is_one_node = sum(pool.count * pool.settings.placement.layout.gpus for pool in pools) <= node_gpus
+    node_gpus = int(pools[0].deployment.placement.gpu.gpus_per_node)
+    is_one_node = sum(pool.count * pool.layout.gpus for pool in pools) <= node_gpus
     is_alone = len(pools) == 1 and pools[0].count == 1
     next_gpu = 0
     on_node: Counter[int] = Counter()
     places: list[list[_Place]] = []
     for pool in pools:
-        gpus = pool.settings.placement.layout.gpus
+        gpus = pool.layout.gpus
         places.append([])
         for _ in range(pool.count):
             if next_gpu % node_gpus + gpus > node_gpus:
@@ -68,29 +66,23 @@ def _places(pools: Sequence[Pool]) -> list[list[_Place]]:
     return places
 
 
-def _cache(settings: Settings) -> CacheLayout:
-    return cache_layout(settings.placement, settings.token_budget, settings.max_seqs, settings.rules.memory_fraction)
-
-
-def context_len(settings: Settings, demand: Demand) -> int:
+def context_len(deployment: Deployment, demand: Demand) -> int:
     """The model's whole context where the cache safely holds it. Else what it does hold, and at least the requests."""
-    cache = _cache(settings)
-    limit = settings.placement.architecture.max_positions
-    if settings.rules.budget_bounds_context:
-        limit = min(limit, settings.token_budget)
+    cache = cache_layout(deployment)
+    limit = deployment.placement.architecture.max_positions
+    if deployment.rules.budget_bounds_context:
+        limit = min(limit, deployment.rules.token_budget)
     needed = round(demand.input_len + demand.output_len) + TEMPLATE_TOKENS
     longest = demand.longest_prompt + demand.longest_output + TEMPLATE_TOKENS
     for length in (limit, *range(limit // _CONTEXT_STEP * _CONTEXT_STEP, needed, -_CONTEXT_STEP)):
         share = _CONTEXT_SHARE_OF_CACHE if length - _CONTEXT_STEP >= longest else 1
-        if cache.sequence_bytes(length) <= share * cache.pool_bytes:
+        if cache.use.sequence_bytes(length) <= share * cache.pool_bytes:
             return length
     return min(needed, limit)
 
 
-def _memory_gb(settings: Settings) -> dict[str, float]:
-    fraction = settings.rules.memory_fraction
-    limits = (np.array([float(value)]) for value in (settings.token_budget, settings.max_seqs, fraction))
-    held = footprint(settings.placement, *limits)
+def _memory_gb(deployment: Deployment) -> dict[str, float]:
+    held = cache_layout(deployment).footprint
     return {
         "weights": held.weights / GB,
         "cache_pool": float(held.cache_pool[0]) / GB,
@@ -100,22 +92,22 @@ def _memory_gb(settings: Settings) -> dict[str, float]:
 
 
 def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
-    settings = pools[0].settings
-    placement = settings.placement
+    deployment = pools[0].deployment
+    placement = deployment.placement
     architecture = placement.architecture
     launcher = LAUNCHERS[placement.runtime.engine]
-    notes = [note for pool in pools for note in launcher.notes(pool.settings)]
+    notes = [note for pool in pools for note in launcher.notes(pool.deployment)]
     if launcher.needs_other_checkpoint(placement):
         notes.append(
             f"{architecture.repository} has {architecture.quantization.weights} weights, and the plan is for"
             f" {placement.formats.weights}: put such a checkpoint's id in the command."
         )
     if length < architecture.max_positions:
-        room = "the cache and one step" if settings.rules.budget_bounds_context else "the cache"
+        room = "the cache and one step" if deployment.rules.budget_bounds_context else "the cache"
         notes.append(f"the context is cut from {architecture.max_positions:,} to {length:,} tokens, to fit {room}.")
-    if settings.draft_method == "eagle":
+    if deployment.given.draft_method == "eagle":
         notes.append(f"replace {DRAFTER_PLACEHOLDER} with the drafter whose accepted length you gave.")
-    if any(pool.count > 1 and nodes_of(pool.settings.placement) == 1 for pool in pools):
+    if any(pool.count > 1 and nodes_of(pool.deployment.placement) == 1 for pool in pools):
         notes.append(f"give each worker on a node its own GPUs with {placement.gpu.platform.device_variable}.")
     if not is_routed and sum(pool.count for pool in pools) > 1:
         notes.append("put a router in front that sends each request to the least loaded worker, as the plan assumes.")
@@ -124,28 +116,28 @@ def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
 
 def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
     """Separate workers share one context, since either may turn a request away."""
-    placement = pools[0].settings.placement
-    engine, launcher = engine_of(placement), LAUNCHERS[placement.runtime.engine]
-    length = min(context_len(pool.settings, demand) for pool in pools)
+    placement = pools[0].deployment.placement
+    launcher = LAUNCHERS[placement.runtime.engine]
+    length = min(context_len(pool.deployment, demand) for pool in pools)
     places = _places(pools)
     workers = []
     files: dict[str, str] = {}
     for pool, its_places in zip(pools, places, strict=True):
-        settings = pool.settings
-        launch = launcher.worker(settings, length, its_places[0].address)
+        deployment = pool.deployment
+        launch = launcher.worker(deployment, length, its_places[0].address)
         command = launch.command
-        if len(pools) > 1 and nodes_of(settings.placement) == 1:
+        if len(pools) > 1 and nodes_of(deployment.placement) == 1:
             command = f"{placement.gpu.platform.device_variable}={','.join(map(str, its_places[0].devices))} {command}"
         files |= launch.files
         worker = WorkerGroup(
-            role=settings.role,
+            role=deployment.role,
             count=pool.count,
-            gpus=settings.placement.layout.gpus,
-            layout=describe_ways(asdict(settings.placement.layout)),
+            gpus=deployment.placement.layout.gpus,
+            layout=describe_ways(asdict(deployment.placement.layout)),
             addresses=tuple(f"{place.address.host}:{place.address.port}" for place in its_places),
             context_len=length,
-            memory_gb=_memory_gb(settings),
-            kv_cache_tokens=_cache(settings).tokens,
+            memory_gb=_memory_gb(deployment),
+            kv_cache_tokens=cache_layout(deployment).tokens,
             command=command,
         )
         workers.append(worker)
@@ -154,7 +146,7 @@ def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
     if 1 < sum(pool.count for pool in pools) <= _MOST_ROUTED_WORKERS:
         router = launcher.router(addresses[-1], addresses[0] if len(pools) > 1 else ())
     return Start(
-        release=f"{engine.title} {engine.version(placement)}",
+        release=pools[0].deployment.release,
         workers=tuple(workers),
         router=router.command if router else None,
         config_files=files | dict(router.files if router else {}),

@@ -10,12 +10,13 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.engines.launchers import LAUNCHERS
-from opcost.engines.rules import default_scheduler
 from opcost.plan.serving.ceilings import Ceiling, Ceilings
+from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.doubt import layout_doubt
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.space import Choice, Space, flooded
+from opcost.plan.serving.rows import has_flags
+from opcost.plan.serving.space import Space
 
 _BUDGETS = (512, 1024, 2048, 8192, 16384)
 # Below this cap vLLM would capture fewer graphs.
@@ -74,44 +75,41 @@ class Rung:
 
 def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int:
     """The engine's default, unless the cache holds far fewer: every slot costs graphs and start-up time."""
-    if request.max_seqs:
-        return choice.startable_cap(request.max_seqs)
+    if request.base.max_seqs:
+        return choice.startable_cap(request.base.max_seqs)
     held = ceiling.running[-1] / choice.placement.layout.attention_dp
     roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
-    return choice.startable_cap(min(default_scheduler(choice.placement).max_seqs, choice.token_budget, int(roomy)))
+    return choice.startable_cap(min(choice.deployment.default_rules.max_seqs, choice.token_budget, int(roomy)))
 
 
 def _prefill_cap(request: ServingRequest, prefill: Choice, decode: Choice) -> int:
-    """A given cap is that of the decode workers' attention groups."""
-    if request.max_seqs and prefill.case.attention_dp == decode.case.attention_dp:
-        return prefill.startable_cap(request.max_seqs)
+    """A given cap is that of the decode workers' DP attention ranks."""
+    if pinned := request.pinned("prefill_max_seqs"):
+        return prefill.startable_cap(pinned)
+    if request.base.max_seqs and prefill.case.attention_dp == decode.case.attention_dp:
+        return prefill.startable_cap(request.base.max_seqs)
     return prefill.startable_cap(min(_LEAST_USUAL_CAP, prefill.token_budget))
 
 
 def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
     """Budgets and caps beside the usual ones. A budget only matters where prompts are chunked into mixed steps."""
     placement = design.choice.placement
-    rules = default_scheduler(placement)
-    if not request.token_budget and rules.chunks_prompts and rules.mixes_steps and not design.prefill:
+    rules = design.choice.deployment.rules
+    if not request.base.token_budget and rules.chunked_prefill and rules.mixes_steps and not design.prefill:
         for budget in sorted(set(_BUDGETS) - {design.token_budget}):
-            if budget >= max(request.max_seqs or 1, LAUNCHERS[placement.runtime.engine].least_token_budget(placement)):
+            if budget >= max(
+                request.base.max_seqs or 1, LAUNCHERS[placement.runtime.engine].least_token_budget(placement)
+            ):
                 max_seqs = design.choice.with_budget(budget).startable_cap(min(design.max_seqs, budget))
                 yield replace(design, token_budget=budget, max_seqs=max_seqs)
-    if not request.max_seqs and not design.clients:
+    if not request.base.max_seqs and not design.clients:
         at_limit = design.ceiling.most_running / placement.layout.attention_dp
         caps = {8 * round(share * at_limit / 8) or max(round(share * at_limit), 1) for share in _CAP_SHARES}
         yield from (replace(design, max_seqs=cap) for cap in sorted(caps, reverse=True) if cap < design.max_seqs)
 
 
 def _can_be_simulated(prefill: Choice, decode: Choice) -> bool:
-    """The simulator's prefill workers have the replicas' layout, or split every layer as the replicas split theirs."""
-    if not prefill.can_hand_over_to(decode):
-        return False
-    layout = prefill.placement.layout
-    spreads = decode.placement.layout.ep > 1
-    return prefill.placement is decode.placement or (
-        layout.gpus == layout.tp and layout.ep == (layout.tp if spreads else 1)
-    )
+    return prefill.can_hand_over_to(decode) and has_flags(prefill.placement.layout, decode.placement.layout)
 
 
 def _designs_of(
@@ -120,7 +118,7 @@ def _designs_of(
     """On one GPU and engine. A decode worker is paired with the prefill workers that do most for a GPU."""
     separates = "disaggregated" in request.modes
     longest = min(demand.longest_prompt, choices[0].placement.architecture.max_positions)
-    roomy = [each for each in able_to_prefill if flooded(each.placement, each.loads).cache_tokens[0] > longest]
+    roomy = [each for each in able_to_prefill if each.flooded().cache_tokens[0] > longest]
     prefillers = [
         (each, Ceilings(context, request, demand, each).prefiller_per_s())
         for each in roomy or able_to_prefill
@@ -190,13 +188,13 @@ class Ladders:
     def largest(self, design: Design) -> tuple[int, int] | None:
         """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
         request = self.request
-        most = request.max_gpus // design.choice.gpus
-        counts = [request.replicas] if request.replicas else _counts(1, most)
+        most = request.options.max_gpus // design.choice.gpus
+        counts = [request.pinned("replicas")] if request.pinned("replicas") else _counts(1, most)
         sizes = []
         for replicas in counts:
-            left = request.max_gpus - replicas * design.choice.gpus
+            left = request.options.max_gpus - replicas * design.choice.gpus
             if design.prefill:
-                prefillers = request.prefill_workers or max(left // design.prefill.gpus, 1)
+                prefillers = request.pinned("prefill_workers") or max(left // design.prefill.gpus, 1)
                 if prefillers * design.prefill.gpus <= left:
                     sizes.append((replicas, prefillers))
             elif left >= 0:
@@ -212,19 +210,26 @@ class Ladders:
         request = self.request
         needed_per_s = rate_per_s * load_factor
         fewest = math.ceil(needed_per_s / design.ceiling.most_per_s)
-        if request.replicas and request.replicas < fewest:
+        if request.pinned("replicas") and request.pinned("replicas") < fewest:
             return []
         if not design.prefill:
-            counts = [request.replicas] if request.replicas else _counts(fewest, request.max_gpus // design.choice.gpus)
+            counts = (
+                [request.pinned("replicas")]
+                if request.pinned("replicas")
+                else _counts(fewest, request.options.max_gpus // design.choice.gpus)
+            )
             sizes = [(replicas, 0) for replicas in counts]
         else:
             uses = _RUNG_RATIO ** np.arange(_RUNGS)
             decoders = np.ceil(needed_per_s / (uses * design.ceiling.most_per_s)).astype(int).tolist()
             prefillers = np.ceil(needed_per_s / (uses * _PREFILL_USE * design.prefill_per_s)).astype(int).tolist()
             pairs = zip(decoders, prefillers, strict=True)
-            sizes = [(request.replicas or decode, request.prefill_workers or prefill) for decode, prefill in pairs]
+            sizes = [
+                (request.pinned("replicas") or decode, request.pinned("prefill_workers") or prefill)
+                for decode, prefill in pairs
+            ]
         rungs = [self.rung(design, *size, rate_per_s) for size in dict.fromkeys(sizes)]
-        return [rung for rung in rungs if rung.total_gpus <= request.max_gpus]
+        return [rung for rung in rungs if rung.total_gpus <= request.options.max_gpus]
 
     def of(self, design: Design, load_factor: float) -> list[Rung]:
         """Only rungs that the closed form allows at `load_factor` times their load."""

@@ -25,7 +25,9 @@ _STEP = 1.05
 
 def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
     """Whether the search, not the user, chose a kind of layout that no body of measured runs validates."""
-    return (layout.pp > 1 and not request.pp) or (layout.attention_dp > 1 and not request.attention_dp)
+    return (layout.pp > 1 and not request.pinned("pp")) or (
+        layout.attention_dp > 1 and not request.pinned("attention_dp")
+    )
 
 
 def layout_doubt(context: Context, request: ServingRequest, placements: Sequence[Placement]) -> float:

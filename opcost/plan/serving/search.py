@@ -2,20 +2,43 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from opcost.context import Context
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.checks import plan_check
 from opcost.plan.serving.commands import start_of
 from opcost.plan.serving.demand import summarise_demand
 from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.rows import PlanRow
 from opcost.plan.serving.space import survey_space
 from opcost.plan.serving.steady_search import steady_search
 from opcost.serving.description import deployment_notes
+from opcost.spec.fields import plain_values
+from opcost.spec.workload import MAX_REQUESTS
+
+
+def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
+    """The flags with which `simulate` runs the winner at its load."""
+    if not winner.has_flags:
+        return {}
+    results = winner.results
+    load: dict[str, Any] = {}
+    if not request.base.trace:
+        load["request_rate"] = results.get("request_rate", request.base.request_rate)
+    is_closed_loop = not (request.base.trace or load["request_rate"])
+    if is_closed_loop or request.concurrencies:
+        load["concurrency"] = winner.in_flight
+    if is_closed_loop and winner.simulated:
+        load["requests"] = min(
+            results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
+        )
+    case = request.case(**winner.flags, **load, gpu_price=winner.gpu_price)
+    return plain_values({"model": case.model, "gpu": case.gpu, "engine": case.engine} | case.given())
 
 
 def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
-    """The closed form searches alone for a closed loop with limits on means. Any other traffic is simulated."""
-    architecture = context.architecture(request.model)
+    architecture = context.architecture(request.base.model)
     demand = summarise_demand(request, architecture.max_positions)
     space = survey_space(context, request, demand)
     if request.is_simulated:
@@ -28,28 +51,29 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     winner = findings.ranked[0]
     best_per_gpu: dict[str, Row] = {}
     for option in findings.ranked:
-        best_per_gpu.setdefault(option.row["gpu"], option.row)
+        best_per_gpu.setdefault(option.row.flat["gpu"], option.row.flat)
     on_paper = min(findings.ranked, key=lambda option: option.score)
-    start = start_of(winner.pools, findings.demand)
-    gpu_labels = {context.gpu(label).name: str(label) for label in request.gpus}
-    check = plan_check(context, request, findings.demand, winner, start.workers, gpu_labels[winner.row["gpu"]])
+    start = start_of(winner.row.pools, findings.demand)
+    gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
+    check = plan_check(context, request, findings.demand, winner.row, start.workers)
     notes = [*findings.notes, *winner.notes]
-    for pool in winner.pools:
-        notes += deployment_notes(context.bank, pool.settings.placement)
+    for pool in winner.row.pools:
+        notes += deployment_notes(context.bank, pool.deployment.placement)
     notes += [*start.notes, *space.notes]
-    notes += [f"nothing on {gpu} qualifies." for gpu in gpu_labels if gpu not in best_per_gpu]
+    notes += [f"nothing on {gpu} qualifies." for gpu in gpu_names if gpu not in best_per_gpu]
     return ServingPlan(
-        inputs=request.to_dict() | {"model": architecture.name, "gpus": list(gpu_labels)},
-        best=tuple(option.row for option in findings.ranked[: request.top]),
+        inputs=request.inputs | {"model": architecture.name, "gpus": gpu_names},
+        best=tuple(option.row.flat for option in findings.ranked[: request.options.top]),
         frontier=tuple(findings.frontier),
         searched=findings.searched,
         qualified=findings.qualified,
         commands=tuple(worker.command for worker in start.workers),
         notes=tuple(dict.fromkeys(notes)),
+        config=_config(request, winner.row),
         ranked_by=findings.ranked_by,
         headroom=findings.headroom,
         best_per_gpu=tuple(best_per_gpu.values()),
-        worth_a_trial=() if on_paper is winner else (on_paper.row,),
+        worth_a_trial=() if on_paper is winner else (on_paper.row.flat,),
         load_curve=tuple(findings.load_curve),
         release=start.release,
         workers=start.workers,

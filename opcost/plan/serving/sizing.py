@@ -124,7 +124,7 @@ class Sizing:
         to_lead_its_gpu = self._best_on(design.gpu)
         to_be_listed = 0.0
         if self._trials.simulated_requests < _LISTING_REQUESTS:
-            top = self._request.top
+            top = self._request.options.top
             to_be_listed = self.found[top - 1].standing if len(self.found) >= top else math.inf
         standing = max(to_lead, (1 - _ROUNDING) * max(to_lead_its_gpu, to_be_listed))
         to_merit_a_trial = min(each.rung.score for each in self.found) * (1 - _ROUNDING)
@@ -180,7 +180,10 @@ class Sizing:
         request = self._request
         if not (design.prefill and request.has_load):
             return sized
-        for fewer_decode, fewer_prefill in ((not request.replicas, 0), (0, not request.prefill_workers)):
+        for fewer_decode, fewer_prefill in (
+            (not request.pinned("replicas"), 0),
+            (0, not request.pinned("prefill_workers")),
+        ):
             while fewer_decode or fewer_prefill:
                 rung = sized.rung
                 replicas = rung.replicas - fewer_decode * max(rung.replicas // 10, 1)
@@ -198,8 +201,8 @@ class Sizing:
 
     def _is_confirmed(self, design: Design, rung: Rung) -> bool:
         """A trace has no other seeds. Pessimistic rows show the user's seed, so it must hold at full scale too."""
-        seeds: tuple[int, ...] = (0,) if self._request.trace else FRESH_SEEDS
-        if self._request.pessimistic:
+        seeds: tuple[int, ...] = (0,) if self._request.base.trace else FRESH_SEEDS
+        if self._request.options.pessimistic:
             seeds = (0, *seeds)
         return all(self._trials.outcome(design, rung, self.load_factor, FULL, seed).holds for seed in seeds)
 

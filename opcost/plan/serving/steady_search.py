@@ -12,22 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.context import Context
-from opcost.engines.interface import Role
-from opcost.engines.launching import Settings
 from opcost.errors import DoesNotFitError
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.ranges import Basis
 from opcost.plan.frontier import evenly_thinned, pareto_rows
 from opcost.plan.result import Row
 from opcost.plan.serving.candidates import Candidates, aggregated, disaggregated
+from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.options import Findings, Option, Pool, describe, frontier_of, ranked
-from opcost.plan.serving.request import LAYOUT_NAMES, ServingRequest
-from opcost.plan.serving.space import Choice, Space, too_few_gpus
-from opcost.serving.description import deployment_inputs
+from opcost.plan.serving.options import Findings, Option, frontier_of, ranked
+from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
+from opcost.plan.serving.space import Space, too_few_gpus
 
 _WHOLE_DEPLOYMENT = ("output_tokens_per_s", "requests_per_s")
-_OPPOSITE_ENDS = {"": "", "_low": "_high", "_high": "_low"}
 _CURVE_SHARES = (0.1, 0.25, 0.5, 0.75, 1, 1.15, 1.3, 1.5)
 _CURVE_POINTS = 8
 _LEAST_PREFILL_CAP = 8
@@ -54,18 +52,22 @@ class _Judged:
 
     @property
     def _rate_per_replica(self) -> Floats:
-        return self.candidates.metrics["requests_per_s_low" if self.request.pessimistic else "requests_per_s"]
+        return self.candidates.metrics["requests_per_s_low" if self.request.options.pessimistic else "requests_per_s"]
 
     @cached_property
     def _most_replicas(self) -> Ints:
-        most = self.request.max_gpus // self.candidates.replica_gpus
-        return np.minimum(most, self.request.replicas) if self.request.replicas else most
+        """In disaggregated serving these are groups, and pinned workers make one."""
+        pinned = self.request.pinned("replicas")
+        if self.candidates.pairing and (pinned or self.request.pinned("prefill_workers")):
+            pinned = 1
+        most = self.request.options.max_gpus // self.candidates.replica_gpus
+        return np.minimum(most, pinned) if pinned else most
 
     @cached_property
     def replicas(self) -> Ints:
-        if not self.request.request_rate or self.request.replicas:
+        if not self.request.base.request_rate or self.request.pinned("replicas"):
             return self._most_replicas
-        needed = np.ceil(self.request.request_rate / self._rate_per_replica)
+        needed = np.ceil(self.request.base.request_rate / self._rate_per_replica)
         return np.minimum(needed, self._most_replicas).astype(np.int64)
 
     @cached_property
@@ -73,11 +75,13 @@ class _Judged:
         request = self.request
         shortfalls = {}
         for limit in request.limits:
-            value = self.candidates.metrics[f"{limit.metric}_high" if request.pessimistic else limit.metric]
-            shortfalls[request.flag_of(limit)] = _Shortfall(value / limit.value, value)
-        if request.request_rate:
+            value = self.candidates.metrics[f"{limit.metric}_high" if request.options.pessimistic else limit.metric]
+            shortfalls[f"--slo {limit}"] = _Shortfall(value / limit.value, value)
+        if request.base.request_rate:
             most = self._rate_per_replica * self._most_replicas
-            shortfalls[f"--request-rate {request.request_rate:g}"] = _Shortfall(request.request_rate / most, most)
+            shortfalls[f"--request-rate {request.base.request_rate:g}"] = _Shortfall(
+                request.base.request_rate / most, most
+            )
         return shortfalls
 
     @cached_property
@@ -91,75 +95,56 @@ class _Judged:
 
     @cached_property
     def _score(self) -> Floats:
-        if self.request.request_rate:
+        if self.request.base.request_rate:
             return np.asarray((self._price or 1.0) * self.replicas * self.candidates.replica_gpus)
         return self._token_score
 
-    def _money(self, row: Row, price: float) -> dict[str, float]:
-        """At the user's rate if there is one: idle GPUs are paid for too."""
-        money = {"cost_per_hour": price * row["total_gpus"]}
-        for end, opposite in _OPPOSITE_ENDS.items():
-            rate = min(row[f"requests_per_s{opposite}"], self.request.request_rate or math.inf)
-            money[f"cost_per_million_tokens{end}"] = (
-                1e6 * money["cost_per_hour"] / (3600 * rate * self.request.output_len)
-            )
-        return money
-
-    def _pool(self, choice: Choice, role: Role, sequences: float, count: int) -> Pool:
-        placement = choice.placement
-        cap = math.ceil(sequences / placement.layout.attention_dp)
-        if role == "prefill":  # a prompt keeps its slot until its cache has left, and the budget limits a step anyway
+    def _pool(self, choice: Choice, sequences: float, count: int) -> Pool:
+        cap = math.ceil(sequences / choice.case.attention_dp)
+        pinned = self.request.base.max_seqs
+        if choice.deployment.role == "prefill":
+            # A prompt keeps its slot until its KV cache has left, and the budget limits a step anyway.
             cap = max(2 * cap, _LEAST_PREFILL_CAP)
-        settings = Settings(
-            placement=placement,
-            role=role,
-            token_budget=choice.token_budget,
-            max_seqs=choice.startable_cap(self.request.max_seqs or cap),
-            memory_fraction=self.request.memory_fraction,
+            pinned = self.request.pinned("prefill_max_seqs") or pinned
+        max_seqs = choice.startable_cap(pinned or cap)
+        return Pool(choice.deployment.started_with(token_budget=choice.token_budget, max_seqs=max_seqs), count)
+
+    def row(self, position: int) -> PlanRow:
+        candidates = self.candidates
+        choice = candidates.choices[candidates.choice[position]]
+        copies = int(self.replicas[position])
+        clients = int(candidates.concurrency[position])
+        results: dict[str, Any] = {}
+        if pairing := candidates.pairing:
+            batch = int(pairing.decode_batch[position])
+            results |= {"prefill_batch": pairing.prefill_batch, "decode_batch": batch}
+            prefill = self._pool(
+                pairing.prefill, pairing.prefill_batch, copies * int(pairing.prefill_workers[position])
+            )
+            replicas = self._pool(choice, batch, copies * int(pairing.decode_workers[position]))
+        else:
+            prefill = None
+            replicas = self._pool(choice, clients, copies)
+        for name, column in candidates.metrics.items():
+            results[name] = float(column[position]) * (copies if name.startswith(_WHOLE_DEPLOYMENT) else 1)
+        return PlanRow(
+            replicas=replicas,
+            prefill=prefill,
+            simulated=False,
+            doubt=float(candidates.doubt[position]),
+            gpu_price=self._price,
+            results=results | {"basis": Basis(int(candidates.basis[position])).label},
+            meets_limits=bool(self.worst[position] <= 1),
+            in_flight=copies * clients,
+            has_clients=True,
+            asked_tokens_per_s=(self.request.base.request_rate or math.inf) * self.request.base.output_len,
         )
-        return Pool(settings, count)
 
     def option(self, position: int) -> Option:
-        candidates = self.candidates
-        separation = candidates.separation
-        choice = candidates.choices[candidates.choice[position]]
-        replicas = int(self.replicas[position])
-        row: dict[str, Any] = {"mode": "disaggregated" if separation else "aggregated"}
-        row |= deployment_inputs(choice.placement)
-        row["replicas"] = replicas
-        row["total_gpus"] = replicas * int(candidates.replica_gpus[position])
-        row["concurrency"] = int(candidates.concurrency[position])
-        pools: tuple[Pool, ...] = (self._pool(choice, "replica", row["concurrency"], replicas),)
-        if separation:
-            row["decode_workers"] = int(separation.decode_workers[position])
-            row["decode_batch"] = int(separation.decode_batch[position])
-            row["prefill_workers"] = int(separation.prefill_workers[position])
-            row["prefill_batch"] = separation.prefill_batch
-            row["prefill_token_budget"] = separation.prefill.token_budget
-            row |= {f"prefill_{name}": getattr(separation.prefill.case, name) for name in LAYOUT_NAMES}
-            pools = (
-                self._pool(separation.prefill, "prefill", row["prefill_batch"], replicas * row["prefill_workers"]),
-                self._pool(choice, "decode", row["decode_batch"], replicas * row["decode_workers"]),
-            )
-            row["prefill_max_seqs"] = pools[0].settings.max_seqs
-        row["token_budget"] = choice.token_budget
-        row["max_seqs"] = pools[-1].settings.max_seqs
-        for name, column in candidates.metrics.items():
-            row[name] = float(column[position]) * (replicas if name.startswith(_WHOLE_DEPLOYMENT) else 1)
-        if self._price:
-            row |= self._money(row, self._price)
-        row["basis"] = Basis(int(candidates.basis[position])).label
-        row["simulated"] = False
-        row["meets_limits"] = bool(self.worst[position] <= 1)
-        row["margin"] = float(candidates.doubt[position]) - 1
+        row = self.row(position)
         score = float(self._score[position])
-        return Option(
-            row=row,
-            pools=pools,
-            score=score,
-            standing=score * float(candidates.doubt[position]),
-            tie_break=(float(self._token_score[position]), float(candidates.replica_gpus[position])),
-        )
+        tie_break = (float(self._token_score[position]), float(self.candidates.replica_gpus[position]))
+        return Option(row=row, score=score, standing=score * row.doubt, tie_break=tie_break)
 
     def leaders(self) -> list[Option]:
         """The best load of each deployment, for as many as might be listed, and the best on paper."""
@@ -169,7 +154,7 @@ class _Judged:
         rows = rows[np.lexsort([key[rows] for key in keys])]
         rows = rows[np.sort(np.unique(candidates.choice[rows], return_index=True)[1])]
         on_paper = rows[np.argsort(self._score[rows], kind="stable")[:1]]
-        return [self.option(position) for position in dict.fromkeys([*rows[: self.request.top], *on_paper])]
+        return [self.option(position) for position in dict.fromkeys([*rows[: self.request.options.top], *on_paper])]
 
     def frontier(self) -> list[Row]:
         """TPOT is the frontier's own axis, so only the TTFT limit narrows it."""
@@ -181,7 +166,7 @@ class _Judged:
         if not len(rows):
             return []
         speed = self.candidates.metrics["tokens_per_s_per_user"]
-        return [self.option(position).row for position in rows[pareto_rows(speed[rows], -self._token_score[rows])]]
+        return [self.row(position).flat for position in rows[pareto_rows(speed[rows], -self._token_score[rows])]]
 
 
 @dataclass
@@ -202,7 +187,7 @@ class _Misses:
         position = int(part.worst.argmin())
         if part.worst[position] < self.nearest_ratio:
             self.nearest_ratio = part.worst[position]
-            self.nearest = part.option(position).row
+            self.nearest = part.row(position).flat
             self.nearest_breaks = [flag for flag, each in part.shortfalls.items() if each.ratio[position] > 1]
 
     def error(self, searched: int) -> DoesNotFitError:
@@ -215,15 +200,18 @@ class _Misses:
         )
         miss = self.nearest
         return DoesNotFitError(
-            f"none of {searched:,} configurations qualifies: {cause}. Nearest miss: {describe(miss)} at concurrency"
-            f" {miss['concurrency']} a replica, with TTFT {miss['ttft_ms']:,.0f} ms, TPOT {miss['tpot_ms']:,.1f} ms and"
+            f"none of {searched:,} configurations qualifies: {cause}. Nearest miss: {describe_fleet(miss)}"
+            f" at concurrency {miss['concurrency']} a replica, with TTFT {miss['ttft_ms']:,.0f} ms,"
+            f" TPOT {miss['tpot_ms']:,.1f} ms and"
             f" {miss['requests_per_s']:,.1f} requests/s."
         )
 
 
 def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[Candidates]:
     for all_choices, prefillers in space.by_runtime():
-        choices = [each for each in all_choices if each.gpus * (request.replicas or 1) <= request.max_gpus]
+        choices = [
+            each for each in all_choices if each.gpus * (request.pinned("replicas") or 1) <= request.options.max_gpus
+        ]
         if choices and "aggregated" in request.modes:
             yield aggregated(context, request, choices, request.concurrencies)
         if "disaggregated" in request.modes:
@@ -232,22 +220,27 @@ def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[
 
 def _load_curve(context: Context, request: ServingRequest, space: Space, winner: Option) -> list[Row]:
     """The winner's workers with fewer and more clients, as if no cap held them back."""
-    row = winner.row
-    decode = next(each for each in space.choices if each.placement is winner.pools[-1].settings.placement)
-    if row["mode"] == "aggregated":
+    row = winner.row.flat
+    decode = next(each for each in space.choices if each.placement is winner.row.replicas.deployment.placement)
+    if pool := winner.row.prefill:
+        prefill = next(each for each in space.prefillers if each.placement is pool.deployment.placement)
+        _, group_gpus = winner.tie_break
+        parts = [_Judged(request, each) for each in disaggregated(context, request, [decode], [prefill])]
+        rows = [
+            part.row(each).flat
+            for part in parts
+            for each in np.flatnonzero(part.candidates.replica_gpus == group_gpus).tolist()
+        ]
+        rows = [each for each in rows if each["prefill_batch"] == row["prefill_batch"]]
+        rows = [each for each in rows if each["prefill_workers"] * row["replicas"] == pool.count * each["replicas"]]
+        rows = [each for each in evenly_thinned(rows, _CURVE_POINTS) if each["decode_batch"] != row["decode_batch"]]
+        rows = sorted([*rows, row], key=lambda each: each["decode_batch"])
+    else:
         loads = sorted(
             {max(round(share * row["concurrency"]), 1) for share in _CURVE_SHARES} | {row["concurrency"] + 1}
         )
         part = _Judged(request, aggregated(context, request, [decode], loads))
-        rows = [part.option(position).row for position in range(len(loads))]
-    else:
-        prefill = next(each for each in space.prefillers if each.placement is winner.pools[0].settings.placement)
-        parts = [_Judged(request, each) for each in disaggregated(context, request, [decode], [prefill])]
-        rows = [part.option(position).row for part in parts for position in range(len(part.replicas))]
-        same = ("prefill_workers", "prefill_batch", "decode_workers")
-        rows = [each for each in rows if all(each[name] == row[name] for name in same)]
-        rows = [each for each in evenly_thinned(rows, _CURVE_POINTS) if each["decode_batch"] != row["decode_batch"]]
-        rows = sorted([*rows, row], key=lambda each: each["decode_batch"])
+        rows = [part.row(position).flat for position in range(len(loads))]
     return [{**each, "load": each["concurrency"]} for each in rows]
 
 
@@ -272,15 +265,15 @@ def steady_search(context: Context, request: ServingRequest, demand: Demand, spa
     if not options:
         raise misses.error(searched)
     best = ranked(options)
-    rate = request.request_rate
+    rate = request.base.request_rate
     priced_by = "cost_per_hour" if rate else "cost_per_million_tokens"
     unpriced_by = "total_gpus" if rate else "tokens_per_s_per_gpu"
     return Findings(
         ranked=best,
         frontier=frontier,
         load_curve=_load_curve(context, request, space, best[0]),
-        headroom=best[0].row["requests_per_s"] / rate - 1 if rate else 0.0,
-        ranked_by=priced_by if request.gpu_prices else unpriced_by,
+        headroom=best[0].row.results["requests_per_s"] / rate - 1 if rate else 0.0,
+        ranked_by=priced_by if request.has_prices else unpriced_by,
         searched=searched,
         qualified=qualified,
         demand=demand,

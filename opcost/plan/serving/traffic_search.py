@@ -10,8 +10,9 @@ from opcost.errors import DoesNotFitError
 from opcost.plan.result import Row
 from opcost.plan.serving.demand import Demand, in_stretch
 from opcost.plan.serving.designs import Design, Ladders, all_designs
-from opcost.plan.serving.options import Findings, Option, describe, frontier_of
+from opcost.plan.serving.options import Findings, Option, frontier_of
 from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.rows import describe_fleet
 from opcost.plan.serving.sizing import Sized, Sizing
 from opcost.plan.serving.space import Space, too_few_gpus
 from opcost.plan.serving.stretches import slowest_stretch
@@ -62,7 +63,7 @@ def _load_curve(reporter: Reporter, winner: Sized, winner_row: Row, holds_at: fl
         if outcome.results:
             latencies = {name: value for name, value in outcome.results.items() if name.endswith("_ms")}
             saturated = max(outcome.strains.get(name, 0) for name in (KEEPS_UP, BACKLOG)) > 1
-            grows = saturated and not (request.trace or request.requests or design.clients)
+            grows = saturated and not (request.base.trace or request.base.requests or design.clients)
             verdict = {"saturated": saturated, "queue_grows": grows, "meets_limits": outcome.holds}
             rows[factor] = {"load": load * factor, **latencies, **verdict}
     return list(rows.values())
@@ -72,12 +73,16 @@ def _cause(request: ServingRequest, miss: Outcome) -> str:
     if FITS in miss.strains:
         return miss.refusal
     causes = [
-        f"{request.flag_of(limit)} binds (it is {worse_end(limit, miss.results):,.4g})"
+        f"--slo {limit} binds (it is {worse_end(limit, miss.results):,.4g})"
         for limit in request.limits
         if miss.strains.get(limit.metric, 0) > 1
     ]
     if miss.strains.get(KEEPS_UP, 0) > 1:
-        load = f"--request-rate {request.request_rate:g}" if request.request_rate else "the trace's busiest stretch"
+        load = (
+            f"--request-rate {request.base.request_rate:g}"
+            if request.base.request_rate
+            else "the trace's busiest stretch"
+        )
         causes.insert(0, f"{load} binds ({1 / miss.strains[KEEPS_UP]:.0%} of it can be served)")
     elif miss.strains.get(BACKLOG, 0) > 1:
         causes.insert(0, "a queue builds up in the trace's busiest stretch")
@@ -106,16 +111,16 @@ def _nothing_qualifies(reporter: Reporter, designs: Sequence[Design], sizing: Si
         rung = ladders.rung(design, *size, reporter.demand.rate_per_s or nearly_idle_per_s)
         misses.append((reporter.trials.thorough_outcome(design, rung, 1.0), design, rung))
     miss, design, rung = min(misses, key=lambda each: each[0].strain)
-    row = reporter.settings_row(design, rung)
+    row = reporter.unrun_row(design, rung).flat
     untried = sizing.unexamined
     message = f"none of {len(designs) - untried:,} designs qualifies: {_cause(request, miss)}."
-    message += f" Nearest miss: {describe(row)}."
+    message += f" Nearest miss: {describe_fleet(row)}."
     return DoesNotFitError(f"{message} Note that {_untried(untried)}" if untried else message)
 
 
 def _shown(reporter: Reporter, found: Sequence[Sized]) -> list[Sized]:
     """The list, the best of each GPU, and the one that looks best on paper."""
-    listed = min(reporter.request.top, _affordable_rows(reporter.demand))
+    listed = min(reporter.request.options.top, _affordable_rows(reporter.demand))
     best_of_gpus = {each.design.gpu: each for each in reversed(found)}.values()
     kept = {*found[:listed], *best_of_gpus, min(found, key=lambda each: each.rung.score)}
     return [each for each in found if each in kept]
@@ -127,21 +132,21 @@ def _affordable_rows(demand: Demand) -> int:
 
 def _ranked_by(request: ServingRequest) -> str:
     if request.has_load:
-        return "cost_per_hour" if request.gpu_prices else "total_gpus"
-    return "cost_per_million_tokens" if request.gpu_prices else "requests_per_s"
+        return "cost_per_hour" if request.has_prices else "total_gpus"
+    return "cost_per_million_tokens" if request.has_prices else "requests_per_s"
 
 
 def _fails_in_full(request: ServingRequest, row: Row) -> DoesNotFitError:
     broken = [limit for limit in request.limits if not limit.is_met(row[limit.metric])]
-    causes = [f"{request.flag_of(limit)} binds (it is {row[limit.metric]:,.4g})" for limit in broken]
+    causes = [f"--slo {limit} binds (it is {row[limit.metric]:,.4g})" for limit in broken]
     cause = " and ".join(causes) or "a limit holds in short runs, but not in a long one"
-    return DoesNotFitError(f"no design qualifies: {cause}. Nearest miss: {describe(row)}.")
+    return DoesNotFitError(f"no design qualifies: {cause}. Nearest miss: {describe_fleet(row)}.")
 
 
 def _size(reporter: Reporter, designs: Sequence[Design], failed: Sequence[Sized]) -> Sizing:
     request = reporter.request
     # The worse end of a range is margin enough, and a closed loop has no more load to come.
-    is_exact = request.pessimistic or (request.concurrencies and not request.has_load)
+    is_exact = request.options.pessimistic or (request.concurrencies and not request.has_load)
     for load_factor in (1.0,) if is_exact else (LOAD_FACTOR, 1.0):
         sizing = Sizing(request, reporter.ladders, reporter.trials, load_factor, failed)
         sizing.search(designs)
@@ -173,7 +178,7 @@ def _notes(reporter: Reporter, sizing: Sizing, winner: Row) -> Iterator[str]:
             f"the fleet is sized for the stretch from {first_s:,.0f} s to {last_s:,.0f} s, which the load curve shows."
             " Every other figure is of the whole trace."
         )
-    if sizing.load_factor == 1 and not request.pessimistic and "request_rate" in winner:
+    if sizing.load_factor == 1 and not request.options.pessimistic and "request_rate" in winner:
         yield f"nothing holds at {LOAD_FACTOR - 1:.0%} more load, so this plan has next to no room for error."
     if sizing.unexamined:
         yield _untried(sizing.unexamined)
@@ -188,22 +193,22 @@ def _findings(reporter: Reporter, sizing: Sizing, leader: Option, searched: int)
     shown = _shown(reporter, sizing.found)
     others = [(reporter.option(each, reporter.row(each.design, each.rung)[0]), each) for each in shown[1:]]
     options = sorted([(leader, sizing.found[0]), *others], key=lambda pair: pair[0].order)
-    qualified = [(option, sized) for option, sized in options if option.row["meets_limits"]]
+    qualified = [(option, sized) for option, sized in options if option.row.meets_limits]
     if not qualified:
-        raise _fails_in_full(reporter.request, options[0][0].row)
+        raise _fails_in_full(reporter.request, options[0][0].row.flat)
     first, winner = qualified[0]
     neighbours = reporter.neighbours(winner) if _affordable_rows(reporter.demand) > len(options) else []
     holds_at, breaks_at = _breaking_point(reporter.trials, winner, sizing.load_factor)
     return Findings(
         ranked=[option for option, _ in qualified],
-        frontier=frontier_of([option.row for option, _ in options] + neighbours),
-        load_curve=_load_curve(reporter, winner, first.row, holds_at, breaks_at),
+        frontier=frontier_of([option.row.flat for option, _ in options] + neighbours),
+        load_curve=_load_curve(reporter, winner, first.row.flat, holds_at, breaks_at),
         headroom=holds_at - 1,
         ranked_by=_ranked_by(reporter.request),
         searched=searched,
         qualified=len(sizing.found),
         demand=reporter.demand,
-        notes=list(_notes(reporter, sizing, first.row)),
+        notes=list(_notes(reporter, sizing, first.row.flat)),
     )
 
 
@@ -220,7 +225,7 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
         leader = sizing.found[0]
         row, simulation = reporter.row(leader.design, leader.rung, in_full=True)
         assert simulation is not None
-        if not _is_mendable(reporter, row):
+        if not _is_mendable(reporter, row.flat):
             return _findings(reporter, sizing, reporter.option(leader, row, simulation.notes), len(designs))
         if demand.is_part_of_trace:
             harder = in_stretch(demand, _where_it_fails(demand, request, simulation))

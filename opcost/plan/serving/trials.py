@@ -14,9 +14,9 @@ from opcost.engines.refusals import NONE_SERVED
 from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
-from opcost.plan.serving.request import LAYOUT_NAMES, ServingRequest
+from opcost.plan.serving.request import ServingRequest
 from opcost.results import flat_result
-from opcost.serving.simulate.case import SimulationCase, replicas_of_part
+from opcost.serving.simulate.parts import replicas_of_part
 from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
 from opcost.serving.simulate.result import Simulation
@@ -24,6 +24,7 @@ from opcost.serving.simulate.run import run_case, summarise
 from opcost.serving.simulate.saturation import capacity_per_s, judge, longest_backlog, smallest_like
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once
+from opcost.spec.cases import SimulationCase
 from opcost.spec.limits import RATE_METRICS, Limit, latency_of
 
 KEEPS_UP = "keeps_up"
@@ -110,13 +111,13 @@ class Trials:
         running = min(ceiling.running_at(rung.rate_per_s * factor / rung.replicas), ceiling.most_running)
         if not self.is_paced(design):
             running = (design.clients or 1) * factor
-        given = len(self._demand.stretch) or self._request.requests
+        given = len(self._demand.stretch) or self._request.base.requests
         if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
         fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
         replicas = replicas_of_part(fewest, rung.replicas, rung.prefill_workers)
         if given:
-            return replicas, given if self._request.trace else max(given * replicas // rung.replicas, 1)
+            return replicas, given if self._request.base.trace else max(given * replicas // rung.replicas, 1)
         wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
         return replicas, min(max(wanted, scale.least_requests), scale.most_requests)
 
@@ -124,12 +125,12 @@ class Trials:
         request = self._request
         rate_per_s = rung.rate_per_s * factor
         replicas, requests = self._part(design, rung, factor, scale)
-        choices: dict[str, Any] = {name: getattr(design.choice.case, name) for name in ("gpu", "engine", *LAYOUT_NAMES)}
+        choices: dict[str, Any] = dict(vars(design.choice.placement.spec))
         choices["requests"] = requests
         if design.clients:
             choices["concurrency"] = max(round(design.clients * replicas * (1 if request.has_load else factor)), 1)
-        if request.trace:
-            choices["speed_up"] = (request.speed_up or 1.0) * factor
+        if request.base.trace:
+            choices["speed_up"] = request.base.speed_up * factor
         elif self.is_paced(design):
             choices["request_rate"] = max(rate_per_s * (replicas / rung.replicas), 1e-4)
         if design.prefill:
@@ -143,7 +144,7 @@ class Trials:
             replicas=replicas,
             token_budget=design.token_budget,
             max_seqs=design.max_seqs,
-            seed=((request.seed or 0) + seed) % 2**32,
+            seed=(request.base.seed + seed) % 2**32,
         )
 
     def _sustained(
@@ -180,11 +181,11 @@ class Trials:
         log = scenario.run()
         results = self._sustained(scenario.measure(log) | scenario.count(log), design, rung, scenario.case)
         strains = {limit.metric: strain_of(limit, results[limit.metric]) for limit in self.limits}
-        if self._request.trace:
+        if self._request.base.trace:
             backlog = longest_backlog(scenario, log)
             strains[BACKLOG] = backlog.wait_ms / backlog.allowed_ms
         outcome = Outcome(strains, results)
-        if not (self.limits and outcome.holds and self._request.pessimistic):
+        if not (self.limits and outcome.holds and self._request.options.pessimistic):
             return outcome
         self.simulated_requests += len(scenario.traffic)
         run = Run(case=scenario.case, scenario=scenario, log=log, verdict=judge(scenario, log))
@@ -201,7 +202,7 @@ class Trials:
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
             self.simulated_requests += round(len(scenario.traffic) / copies)
-        slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.pessimistic else 1
+        slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.options.pessimistic else 1
         return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
 
     def _refusal(self, design: Design, case: SimulationCase) -> str:
@@ -220,7 +221,7 @@ class Trials:
             return prepare(self._context, case)
         traffic = self._demand.trace.stretch(self._demand.stretch)
         traffic = traffic.take(np.arange(0, len(traffic), rung.replicas / case.replicas).astype(np.int64))
-        pace = case.speed_up / (self._request.speed_up or 1.0)
+        pace = case.speed_up / self._request.base.speed_up
         return prepare(self._context, case, traffic=replace(traffic, arrival_ms=traffic.arrival_ms / pace))
 
     def _try(
@@ -238,7 +239,7 @@ class Trials:
         scenario = self._scenario(rung, case)
         scenario = replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
         outcome = Outcome({})
-        if self.limits or is_thorough or self._request.trace or not self.is_paced(design):
+        if self.limits or is_thorough or self._request.base.trace or not self.is_paced(design):
             outcome = self._run(design, rung, scenario)
         # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
         shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self.limits)
@@ -276,7 +277,7 @@ class Trials:
         case = self.case(design, rung, 1.0, FULL)
         if self._demand.trace:
             case = replace(case, requests=len(self._demand.trace))
-        elif self.is_paced(design) and not self._request.requests:
+        elif self.is_paced(design) and not self._request.base.requests:
             case = replace(case, requests=None)
         run = run_case(self._context, case)
         simulation = summarise(self._context, run)

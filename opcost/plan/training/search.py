@@ -6,7 +6,7 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -24,10 +24,12 @@ from opcost.plan.training.space import TrainingSpace
 from opcost.plan.training.stacks import assumption_note, stacks_to_try
 from opcost.progress import progress
 from opcost.results import flat_result
-from opcost.training.case import CHOICES, TrainingCase
+from opcost.spec.cases import TrainingCase
+from opcost.spec.fields import as_options, plain_values
+from opcost.spec.recipe import CHOICES
 from opcost.training.costs import training_costs
-from opcost.training.estimate import estimate_training, resolve
-from opcost.training.fit import Placed, Remedies, advice, as_flags, place
+from opcost.training.estimate import estimate_training, resolve_training
+from opcost.training.fit import Placed, Remedies, advice, place
 from opcost.training.kernels import training_pricer
 from opcost.training.memory import usable_bytes
 from opcost.training.result import TrainingEstimate
@@ -87,11 +89,11 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
     ladders = list(space.ladders())
     if not ladders and space.first_refusal:
         raise InputError(space.first_refusal)
-    if not ladders and request.global_batch is None:
+    if not ladders and request.options.global_batch is None:
         raise InputError("interleaving needs a grad_accum that is a multiple of pp. Give that, or --global-batch.")
     if not ladders:
         raise InputError(
-            f"global_batch {request.global_batch} cannot be split over {base.gpus} GPUs with these choices."
+            f"global_batch {request.options.global_batch} cannot be split over {base.gpus} GPUs with these choices."
         )
     fitting = []
     for ladder in progress(ladders, len(ladders), f"Searching {gpu.name}"):
@@ -115,9 +117,9 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
 
 def _nothing_fits(context: Context, found: _Found) -> DoesNotFitError:
     nearest = min(found.too_large, key=lambda candidate: candidate.memory_share)
-    setup, costs = resolve(context, nearest.case)
+    setup, costs = resolve_training(context, nearest.case)
     chosen = {name: getattr(nearest.case, name) for name in ("stack", *SEARCHED)}
-    flags = as_flags({name: value for name, value in chosen.items() if value not in (None, 1)})
+    flags = as_options({name: value for name, value in chosen.items() if value not in (None, 1)})
     return DoesNotFitError(
         f"none of {found.searched:,} configurations fits: memory binds. Nearest miss: {flags} needs"
         f" {nearest.placed.peak.total / GB:,.1f} GB per GPU, and {setup.gpu.name} has"
@@ -161,15 +163,13 @@ def _inputs(context: Context, request: TrainingRequest, precision: str) -> dict[
     if len(names) > 1:
         inputs["gpu"] = names
         inputs["gpu_price"] = [case.gpu_price for case in request.cases] if first.gpu_price else None
-    return inputs | {"global_batch": request.global_batch, "top": request.top}
+    return inputs | vars(request.options)
 
 
 def _estimate_command(case: TrainingCase) -> str:
     """The command that gives this configuration's breakdown."""
-    values = {each.name: getattr(case, each.name) for each in fields(case) if getattr(case, each.name) != each.default}
-    model = shlex.quote(str(values.pop("model")))
-    values["gpu"] = shlex.quote(str(case.gpu))
-    return f"opcost estimate training {model} {as_flags(values)}"
+    flags = case.given()
+    return f"opcost estimate training {shlex.quote(str(flags.pop('model')))} {as_options(flags)}"
 
 
 def _plan_on_stack(context: Context, request: TrainingRequest) -> Plan:
@@ -209,11 +209,12 @@ def _plan_on_stack(context: Context, request: TrainingRequest) -> Plan:
     gap = launch_gap(winner.placed.setup.architecture, winner.case)
     return Plan(
         inputs=_inputs(context, request, winner.case.precision),
-        best=tuple(map(row, _best(ranked, request.top))),
+        best=tuple(map(row, _best(ranked, request.options.top))),
         frontier=tuple(row(ranked[position]) for position in frontier),
         searched=found.searched,
         qualified=len(found.fitting),
         commands=(*launch_commands(winner.placed.setup), _estimate_command(winner.case)),
+        config=plain_values(winner.case.given()),
         notes=(*([gap] if gap else []), *estimated(winner.case).notes, *left_out),
     )
 

@@ -12,7 +12,8 @@ from opcost.errors import InputError
 from opcost.hardware.gpus import Gpu
 from opcost.plan.training.launch import stack_refusal
 from opcost.plan.training.request import TrainingRequest
-from opcost.training.case import CHOICES, TrainingCase
+from opcost.spec.cases import TrainingCase
+from opcost.spec.recipe import CHOICES
 from opcost.training.setup import set_up, stack_of
 
 _MAX_TP = 16
@@ -92,7 +93,7 @@ class TrainingSpace:
 
     def _batches(self, replicas: int) -> list[tuple[int, int]]:
         """Pairs of (micro-batch, accumulation steps), by rising micro-batch."""
-        global_batch = self._request.global_batch
+        global_batch = self._request.options.global_batch
         accumulation = self._request.pinned("grad_accum")
         if global_batch is None:
             return [(size, accumulation or 1) for size in self._options("micro_batch", _USUAL_MICRO_BATCHES)]

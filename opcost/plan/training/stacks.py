@@ -8,7 +8,7 @@ from opcost.context import Context
 from opcost.hardware.platforms import CUDA
 from opcost.plan.training.launch import launch_gap
 from opcost.plan.training.request import TrainingRequest
-from opcost.training.case import CHOICES
+from opcost.spec.recipe import CHOICES
 from opcost.training.costs import calibration_key, calibration_keys
 from opcost.training.stacks import FRAMEWORK_GPUS
 

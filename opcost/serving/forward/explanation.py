@@ -13,6 +13,7 @@ from opcost.models.bank import OpBank
 from opcost.models.catalog import Runtime
 from opcost.models.explanation import Explanation, explain_row
 from opcost.models.ranges import Basis
+from opcost.results import Estimate, ServingEstimate
 from opcost.serving.forward.calls import PARTS, Call, forward_calls
 from opcost.serving.forward.pricing import call_shape, price
 from opcost.serving.forward.substitutions import lookup
@@ -88,3 +89,25 @@ def _explain_phase(bank: OpBank, uses: list[Use]) -> list[ExplainedUse]:
             )
         )
     return explained
+
+
+def serving_uses(placement: Placement, estimate: Estimate) -> tuple[list[Use], dict[str, str]]:
+    """A step of each phase that stands for the whole estimate, and a title for each."""
+    groups = placement.layout.attention_dp * estimate.inputs.get("replicas", 1)
+    prompt_len = estimate.inputs["input_len"]
+    if isinstance(estimate, ServingEstimate):
+        prompts = 1
+        sequences = max(round(estimate.running_sequences / groups / placement.layout.pp), 1)
+        context_len = prompt_len + estimate.inputs["output_len"] // 2
+    else:
+        prompts = sequences = max(round(estimate.inputs["batch"] / groups), 1)
+        context_len = prompt_len + 1
+    uses = [
+        *phase_uses(placement, "prefill", prompts, prompt_len),
+        *phase_uses(placement, "decode", sequences, context_len),
+    ]
+    titles = {
+        "prefill": f"a prefill of {prompts:,} x {prompt_len:,} tokens",
+        "decode": f"a decode step of {sequences:,} x {context_len:,} cached tokens",
+    }
+    return uses, titles

@@ -10,6 +10,7 @@ from opcost.progress import progress
 from opcost.serving.simulate.log import Log, Sample
 from opcost.serving.simulate.request import Request
 from opcost.serving.simulate.worker import WorkerSpec, by_load, start_worker
+from opcost.serving.workloads.sending import workload_of
 from opcost.serving.workloads.traffic import Traffic
 
 _REQUESTS_BETWEEN_REPORTS = 10_000
@@ -43,7 +44,7 @@ class _Cluster:
     def __init__(self, spec: ClusterSpec, traffic: Traffic) -> None:
         self.log = Log.for_requests(len(traffic))
         self._spec = spec
-        self._due_ms: list[float] = traffic.arrival_ms.tolist()
+        self._workload = workload_of(traffic)
         self._input_lens: list[int] = traffic.input_len.tolist()
         self._output_lens: list[int] = traffic.output_len.tolist()
         self._front_end_ms = [0.0] * len(traffic) if traffic.front_end_ms is None else traffic.front_end_ms.tolist()
@@ -56,9 +57,6 @@ class _Cluster:
         self._numbers = {worker: number for number, worker in enumerate(self._workers)}
         self._busy: list[tuple[float, int]] = []  # (end, worker); entries of steps that were cut short stay until due
         self._in_transfer: list[tuple[float, int, Request]] = []
-        # When each client without a request is ready to send. None stands for any number of them.
-        self._clients_ms = [0.0] * min(traffic.clients, len(traffic)) if traffic.clients else None
-        self._sent = 0
         self._finished = 0
         self._next_sample_ms = 0.0
 
@@ -66,31 +64,21 @@ class _Cluster:
         """Take the earliest event, again and again. On a tie, arrivals come before a worker plans."""
         busy = self._busy
         in_transfer = self._in_transfer
-        send_ms = self._next_send_ms()
+        send_ms = self._workload.next_send_ms()
         while self._finished < finished:
             worker_ms = busy[0][0] if busy else inf
             if in_transfer and in_transfer[0][0] <= min(worker_ms, send_ms):
                 self._route(heappop(in_transfer)[2], to_prefiller=False)
             elif send_ms <= worker_ms:
                 self._send(send_ms)
-                send_ms = self._next_send_ms()
+                send_ms = self._workload.next_send_ms()
             else:
                 number = heappop(busy)[1]
                 if self._workers[number].end_ms == worker_ms and self._advance(number, send_ms):
-                    send_ms = self._next_send_ms()
-
-    def _next_send_ms(self) -> float:
-        if self._sent == len(self._due_ms):
-            return inf
-        if self._clients_ms is None:
-            return self._due_ms[self._sent]
-        return max(self._due_ms[self._sent], self._clients_ms[0]) if self._clients_ms else inf
+                    send_ms = self._workload.next_send_ms()
 
     def _send(self, now_ms: float) -> None:
-        index = self._sent
-        self._sent += 1
-        if self._clients_ms is not None:
-            heappop(self._clients_ms)
+        index = self._workload.send()
         self.log.sent_ms[index] = now_ms
         output_len = 1 if self._prefillers else self._output_lens[index]
         prefix = self._prefixes[index] if self._prefixes else ()
@@ -137,8 +125,7 @@ class _Cluster:
         self.log.first_token_ms[request.index] = request.first_token_ms + delay_ms
         self.log.finished_ms[request.index] = now_ms + delay_ms
         self._finished += 1
-        if self._clients_ms is not None:
-            heappush(self._clients_ms, now_ms + delay_ms)
+        self._workload.follow_up(request.index, now_ms + delay_ms)
 
     def _sample(self, now_ms: float) -> None:
         waiting = sum(len(scheduler.waiting) for worker in self._workers for scheduler in worker.schedulers)

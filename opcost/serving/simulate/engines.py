@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from opcost.context import Context
-from opcost.engines.deploy import deploy
-from opcost.engines.interface import Role, SchedulerRules
-from opcost.engines.memory import GB, cache_layout, weight_bytes
+from opcost.engines.deployment import Deployment
+from opcost.engines.interface import SchedulerRules
+from opcost.engines.memory import cache_layout, logged_token_bytes, weight_bytes
 from opcost.engines.placement import Placement
-from opcost.engines.refusals import Need, check_starts, no_room
-from opcost.engines.rules import default_scheduler
+from opcost.engines.placing import place_model
+from opcost.engines.refusals import Need, no_room
 from opcost.engines.whole_prompts import roomy_budget
-from opcost.errors import DoesNotFitError, InputError
+from opcost.errors import InputError
 from opcost.features.ops.declaration import Ints
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.request import CacheShape, StepLimits
 from opcost.serving.simulate.schedulers import SCHEDULERS
 from opcost.serving.simulate.speculation import Drafter, drafter_architecture
@@ -23,6 +22,7 @@ from opcost.serving.simulate.step_prices import StepPrices
 from opcost.serving.simulate.worker import WorkerSpec
 from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.table import build_step_table
+from opcost.spec.cases import SimulationCase
 
 # SGLang's factor on its guess at the output to come, with attention groups.
 _GROUPS_CAUTION = 0.3
@@ -34,15 +34,22 @@ _step_table = lru_cache(maxsize=32)(build_step_table)
 class StartedEngine:
     """One worker as it would stand after start-up. Limits and cache are one attention group's."""
 
-    placement: Placement
-    rules: SchedulerRules
+    deployment: Deployment
     limits: StepLimits
     prices: StepPrices
     kv_cache_tokens: int
 
+    @property
+    def placement(self) -> Placement:
+        return self.deployment.placement
+
+    @property
+    def rules(self) -> SchedulerRules:
+        return self.deployment.rules
+
     def with_room_beside(self, longest_prompt: int) -> StartedEngine:
         """An engine that does not chunk gets the budget to run its longest prompt while others decode."""
-        if self.rules.chunks_prompts:
+        if self.rules.chunked_prefill:
             return self
         limits = self.limits
         others = min(limits.cache.pool_bytes // limits.cache.sequence_bytes(longest_prompt), limits.max_seqs) - 1
@@ -69,15 +76,6 @@ class StartedEngine:
         )
 
 
-def _rules(placement: Placement, case: SimulationCase, need: Need) -> SchedulerRules:
-    rules = default_scheduler(placement, need)
-    return replace(
-        rules,
-        memory_fraction=case.memory_fraction or rules.memory_fraction,
-        prefix_cache=rules.prefix_cache if case.prefix_cache is None else case.prefix_cache,
-    )
-
-
 def _with_wider_graphs(rules: SchedulerRules, width: int) -> SchedulerRules:
     """Verify steps are captured for whole numbers of sequences, so their graphs reach further in tokens."""
     top = max(rules.graph_sizes, default=0)
@@ -85,116 +83,82 @@ def _with_wider_graphs(rules: SchedulerRules, width: int) -> SchedulerRules:
     return replace(rules, graph_sizes=tuple(sorted(sizes)))
 
 
-def _drafter_deployment(context: Context, target: Placement, case: SimulationCase) -> Placement | None:
-    if case.draft_method not in ("eagle", "mtp"):
+def _drafter_placement(target: Deployment) -> Placement | None:
+    method = target.given.draft_method
+    if method not in ("eagle", "mtp"):
         return None
-    architecture = drafter_architecture(target.architecture, case.draft_method)
-    own = replace(case, pp=1, kv_cache=target.formats.kv_cache, ep=case.ep if architecture.experts else 1)
-    if case.draft_method == "eagle":
-        own = replace(own, weights="bf16")
-    return deploy(architecture, context.gpu(case.gpu), own)
+    placement = target.placement
+    architecture = drafter_architecture(placement.architecture, method)
+    own = replace(placement.spec, pp=1, ep=placement.layout.ep if architecture.experts else 1)
+    return place_model(architecture, placement.gpu, replace(own, weights="bf16") if method == "eagle" else own)
 
 
-def _drafter_bytes(drafter: Placement | None, case: SimulationCase) -> float:
+def _drafter_bytes(drafter: Placement | None, target: Deployment) -> float:
     """On one GPU. It shares the target's embedding, and an MTP layer its output head too."""
     if drafter is None:
         return 0.0
-    shared_tables = 1 if drafter.architecture.tied_embeddings or case.draft_method == "eagle" else 2
-    return weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / case.tp
+    shared_tables = 1 if drafter.architecture.tied_embeddings or target.given.draft_method == "eagle" else 2
+    return weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / drafter.layout.tp
 
 
-def _cache(
-    placement: Placement, drafter: Placement | None, rules: SchedulerRules, case: SimulationCase, mean_tokens: float
-) -> tuple[CacheShape, int, int]:
-    """Return the cache, its size in tokens, and the sequences that fixed state slots allow."""
-    layout = cache_layout(placement, rules.token_budget, rules.max_seqs, rules.memory_fraction, mean_tokens=mean_tokens)
-    pool_bytes = layout.pool_bytes - _drafter_bytes(drafter, case)
-    token_bytes = layout.full_bytes_per_token
-    window_token_bytes = sum(each_bytes for _, each_bytes in layout.windows)
-    if drafter:
-        token_bytes += cache_layout(drafter).full_bytes_per_token
-    token_bytes = round(token_bytes)
-    window_token_bytes = round(window_token_bytes)
-    # An engine with several pools does not log all its bytes as tokens.
-    logged_token_bytes = float(token_bytes + window_token_bytes)
-    if layout.tokens > 0 and (layout.windows or layout.state_bytes):
-        logged_token_bytes = layout.pool_bytes / layout.tokens + token_bytes - layout.full_bytes_per_token
-    if case.kv_cache_tokens:
-        pool_bytes = case.kv_cache_tokens * logged_token_bytes
-        _check_given_cache(placement, pool_bytes, case.kv_cache_tokens)
+def _cache(deployment: Deployment, drafter: Placement | None, mean_tokens: float) -> tuple[CacheShape, int, int]:
+    """Return the KV cache, its size in tokens, and the sequences that fixed state slots allow."""
+    layout = cache_layout(deployment, mean_tokens)
+    use = layout.use
+    drafter_token_bytes = cache_layout(Deployment(drafter)).use.full_bytes_per_token if drafter else 0
+    if tokens := deployment.given.kv_cache_tokens:
+        pool_bytes = int(layout.pool_bytes + tokens * drafter_token_bytes)
+    else:
+        pool_bytes = max(int(layout.pool_bytes - _drafter_bytes(drafter, deployment)), 0)
+        tokens = int(pool_bytes / (logged_token_bytes(use, layout.pool_bytes, layout.tokens) + drafter_token_bytes))
     shape = CacheShape(
-        pool_bytes=max(int(pool_bytes), 0),
-        block_tokens=rules.block_tokens,
-        token_bytes=token_bytes,
-        window=max((window for window, _ in layout.windows), default=0),
-        window_token_bytes=window_token_bytes,
-        state_bytes=round(layout.state_bytes),
-        lookahead=case.draft_tokens or 0,
+        pool_bytes=pool_bytes,
+        block_tokens=deployment.rules.block_tokens,
+        token_bytes=round(use.full_bytes_per_token + drafter_token_bytes),
+        window=max((window for window, _ in use.windows), default=0),
+        window_token_bytes=round(use.window_bytes_per_token),
+        state_bytes=round(use.state_bytes),
+        lookahead=deployment.given.draft_tokens or 0,
     )
-    tokens = case.kv_cache_tokens or int(shape.pool_bytes / max(logged_token_bytes, 1))
-    slots = layout.max_sequences
-    if case.kv_cache_tokens:  # the other pools are larger or smaller in proportion
-        slots = max(slots * tokens // layout.tokens, 1) if layout.tokens > 0 else rules.max_seqs
-    return shape, tokens, slots
+    return shape, tokens, layout.max_sequences
 
 
-def _check_given_cache(placement: Placement, pool_bytes: float, tokens: int) -> None:
-    """A log may differ from our figures by some percent, but not exceed the GPU."""
-    needed_bytes = weight_bytes(placement) + pool_bytes
-    if needed_bytes > 1.1 * placement.gpu.memory_bytes:
-        raise DoesNotFitError(
-            f"kv_cache_tokens is {tokens:,}, which with the weights needs {needed_bytes / GB:,.1f} GB on each"
-            f" {placement.gpu.name}; it has {placement.gpu.memory_bytes / GB:,.1f} GB. Is the log from another"
-            " layout or cache dtype?"
-        )
-
-
-def start_engine(
-    context: Context, case: SimulationCase, costs: EngineCosts, request_tokens: Ints, role: Role
-) -> StartedEngine:
+def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, request_tokens: Ints) -> StartedEngine:
     """`request_tokens` is what each request will come to hold here."""
     shortest_request = int(request_tokens.min())
-    placement = context.placement(case)
-    check_starts(placement, role, case.draft_method)
-    need = Need(
-        tokens=shortest_request,
-        token_budget=case.token_budget,
-        max_seqs=case.max_seqs,
-        memory_fraction=case.memory_fraction,
-        role=role,
-        draft_method=case.draft_method,
-    )
-    rules = _rules(placement, case, need)
-    width = 1 + (case.draft_tokens or 0)
+    placement = deployment.placement
+    rules = deployment.rules
+    given = deployment.given
+    width = 1 + (given.draft_tokens or 0)
     if rules.token_budget < max(width, rules.block_tokens if SCHEDULERS[rules.policy].CUTS_AT_BLOCKS else 1):
         raise InputError(f"token_budget is {rules.token_budget}; a step needs more than that.")
-    drafter_placement = _drafter_deployment(context, placement, case)
-    cache, tokens, slots = _cache(placement, drafter_placement, rules, case, float(request_tokens.mean()))
+    drafter_placement = _drafter_placement(deployment)
+    cache, tokens, slots = _cache(deployment, drafter_placement, float(request_tokens.mean()))
     if slots < 1 or cache.sequence_bytes(shortest_request) > cache.pool_bytes:
-        if case.kv_cache_tokens:
-            raise DoesNotFitError(f"kv_cache_tokens is {tokens:,}; the shortest request needs {shortest_request:,}.")
-        raise no_room(placement, replace(need, drafter_bytes=case.tp * _drafter_bytes(drafter_placement, case)))
-    graphs = _with_wider_graphs(rules, width) if case.draft_tokens else rules
+        raise no_room(
+            deployment, Need(shortest_request, placement.layout.tp * _drafter_bytes(drafter_placement, deployment))
+        )
+    graphs = _with_wider_graphs(rules, width) if given.draft_tokens else rules
     table = _step_table(context.curve_cache, placement, costs, graphs)
     drafter = None
-    if case.draft_tokens:
+    if given.draft_tokens:
         # Its passes are part of the target's step, which already pays for scheduling.
         in_step = replace(costs, step_host_ms=0.0, sequence_host_ms=0.0)
         own_table = _step_table(context.curve_cache, drafter_placement, in_step, graphs) if drafter_placement else None
-        drafter = Drafter(case.draft_tokens, own_table)
+        drafter = Drafter(given.draft_tokens, own_table)
     max_seqs = min(rules.max_seqs, slots)
     limits = StepLimits(
         cache=replace(cache, window=max(cache.window, table.window)),
         token_budget=rules.token_budget,
         max_seqs=min(max_seqs, rules.token_budget // width) if rules.mixes_steps else max_seqs,
         prefix_cache=rules.prefix_cache,
-        chunks_prompts=rules.chunks_prompts,
+        chunked_prefill=rules.chunked_prefill,
         step_width=width,
-        accepted_length=case.accepted_length or 1.0,
+        accepted_length=given.accepted_length or 1.0,
         caution=_GROUPS_CAUTION if placement.layout.attention_dp > 1 else 1.0,
     )
     prices = StepPrices(table, drafter)
-    return StartedEngine(placement=placement, rules=rules, limits=limits, prices=prices, kv_cache_tokens=tokens)
+    return StartedEngine(deployment=deployment, limits=limits, prices=prices, kv_cache_tokens=tokens)
 
 
 def prefill_case(case: SimulationCase) -> SimulationCase:

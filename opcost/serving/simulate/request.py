@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-# The leading parts of a prompt that other prompts may share: (key, tokens). Equal keys mean equal text up to there.
-Prefix = tuple[tuple[int, int], ...]
+from opcost.serving.workloads.traffic import Prefix
 
 
 @dataclass(slots=True, eq=False)
@@ -68,7 +67,7 @@ class StepLimits:
     token_budget: int
     max_seqs: int
     prefix_cache: bool = False
-    chunks_prompts: bool = True
+    chunked_prefill: bool = True
     # Tokens that a decoding sequence puts through the model in a step, and the mean number that it keeps.
     step_width: int = 1
     accepted_length: float = 1.0

@@ -64,8 +64,8 @@ class Simulation(Estimate):
     duration_s: float
     total_gpus: int
     kv_cache_tokens: int
-    cost_per_hour: float | None
-    cost_per_million_tokens: float | None
+    cost_per_hour: float | None = None
+    cost_per_million_tokens: float | None = None
     timeline: tuple[Sample, ...] = field(repr=False)
     request_times: RequestTimes | None = field(repr=False, compare=False)
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from opcost.context import Context
 from opcost.engines.memory import GB, weight_bytes
-from opcost.engines.rules import engine_of
 from opcost.engines.whole_prompts import raised_budget_note
+from opcost.money import token_costs
 from opcost.progress import progress
-from opcost.results import Part
-from opcost.serving.description import deployment_inputs, deployment_notes
-from opcost.serving.simulate.case import SimulationCase
+from opcost.results import Part, range_ends, ranges_in
+from opcost.serving.description import deployment_notes
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import request_times
 from opcost.serving.simulate.profile import simulator_profile
@@ -24,7 +22,9 @@ from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.saturation import capacity_per_s
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once, settle
-from opcost.spec.limits import RATE_METRICS, parse_slo
+from opcost.spec.cases import SimulationCase
+from opcost.spec.fields import plain_values
+from opcost.spec.limits import RATE_METRICS
 
 _MADE_UP_LENGTHS = ("input_len", "input_len_std", "output_len", "output_len_std")
 _FEW_FOR_A_TAIL = 200
@@ -34,17 +34,9 @@ def _inputs(run: Run) -> dict[str, Any]:
     """Every flag with its default filled in, in a form that JSON can hold."""
     case = run.case
     scenario = run.scenario
-    rules = scenario.engine.rules
-    inputs: dict[str, Any] = dict(deployment_inputs(scenario.engine.placement))
-    inputs |= {field.name: getattr(case, field.name) for field in fields(case) if field.name not in inputs}
-    inputs |= {
-        "requests": len(scenario.traffic) + sum(scenario.refusals.values()),
-        "prefix_cache": rules.prefix_cache,
-        "token_budget": scenario.engine.limits.token_budget,
-        "max_seqs": rules.max_seqs,
-        "memory_fraction": rules.memory_fraction,
-        "slo": list(case.slo),
-    }
+    inputs = vars(case) | scenario.engine.deployment.inputs
+    inputs["requests"] = len(scenario.traffic) + sum(scenario.refusals.values())
+    inputs["token_budget"] = scenario.engine.limits.token_budget
     if scenario.prefiller:
         inputs["prefill_token_budget"] = scenario.prefiller.rules.token_budget
         inputs["prefill_max_seqs"] = scenario.prefiller.rules.max_seqs
@@ -52,9 +44,7 @@ def _inputs(run: Run) -> dict[str, Any]:
         inputs |= dict.fromkeys(_MADE_UP_LENGTHS)
     if not (case.trace or case.concurrency or case.request_rate):
         inputs["request_rate"] = math.inf
-    return {
-        name: str(value) if isinstance(value, Path) or value == math.inf else value for name, value in inputs.items()
-    }
+    return plain_values(inputs)
 
 
 def _length_notes(run: Run) -> Iterator[str]:
@@ -87,9 +77,8 @@ def _notes(context: Context, run: Run) -> tuple[str, ...]:
         notes.append(f"{count:,} of the requests are refused, and in no figure. They are {cause}.")
     if engine.limits.token_budget > engine.rules.token_budget:
         notes.append(raised_budget_note(engine.placement, engine.rules.token_budget, engine.limits.token_budget))
-    placement = engine.placement
     pool_bytes = engine.limits.cache.pool_bytes
-    notes += engine_of(placement).start_notes(placement, engine.kv_cache_tokens, pool_bytes, engine.rules.max_seqs)
+    notes += engine.deployment.engine.start_notes(engine.placement, engine.rules, engine.kv_cache_tokens, pool_bytes)
     if run.log.preemptions:
         notes.append(f"the cache ran out, and requests were preempted {run.log.preemptions:,} times.")
     if case.prefix_len and not engine.rules.prefix_cache:
@@ -118,7 +107,7 @@ def _sustained(run: Run, results: dict[str, float]) -> dict[str, float]:
     factor = served_per_s / results["requests_per_s"]
     rates = {metric: factor * results[metric] for metric in RATE_METRICS}
     rates["tokens_per_s_per_gpu"] = rates["output_tokens_per_s"] / _total_gpus(run)
-    if _queue_grows(run) and any(limit.counts_waiting for limit in parse_slo(run.case.slo)):
+    if _queue_grows(run) and any(limit.counts_waiting for limit in run.case.limits):
         rates["goodput_per_s"] = 0.0
     return results | rates
 
@@ -155,8 +144,11 @@ def summarise(context: Context, run: Run) -> Simulation:
         ranges = within_offered(ranges, results)
     figures: dict[str, Any] = {**results, **scenario.count(log), "queue_grows": _queue_grows(run)}
     figures["still_rising"] = tuple(limit.metric for limit in run.rising)
-    meets_slo = not any(limit.is_broken_by(figures) for limit in parse_slo(case.slo))
-    cost_per_hour = case.gpu_price and case.gpu_price * _total_gpus(run)
+    meets_slo = not any(limit.is_broken_by(figures) for limit in case.limits)
+    if case.gpu_price:
+        costs = token_costs(case.gpu_price, _total_gpus(run), results | range_ends(ranges))
+        figures |= {name: costs[name] for name in ("cost_per_hour", "cost_per_million_tokens")}
+        ranges |= ranges_in(costs)
     spent_ms = {"prefill": ("steps with prompts", log.prefill_ms), "decode": ("steps without", log.decode_ms)}
     return Simulation(
         inputs=_inputs(run),
@@ -175,8 +167,6 @@ def summarise(context: Context, run: Run) -> Simulation:
         verdict=verdict.text + (" This run ends before that load has built up." if _ends_early(run) else ""),
         total_gpus=_total_gpus(run),
         kv_cache_tokens=scenario.engine.kv_cache_tokens,
-        cost_per_hour=cost_per_hour,
-        cost_per_million_tokens=cost_per_hour and cost_per_hour / 3600 / results["output_tokens_per_s"] * 1e6,
         timeline=tuple(log.samples),
         request_times=request_times(log, scenario.traffic),
     )

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opcost.serving.simulate.case import MAX_REQUESTS
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s
-from opcost.serving.simulate.request import Prefix
+from opcost.serving.simulate.parts import part_of
 from opcost.serving.simulate.scenario import Scenario
-from opcost.serving.workloads.traffic import Traffic
-from opcost.spec.limits import parse_slo
+from opcost.serving.workloads.traffic import Prefix, Traffic
+from opcost.spec.workload import MAX_REQUESTS
 
 # The capacity is measured on this many times the requests that run at once, so that the last few weigh little.
 _PROBE_ROUNDS = 12
@@ -68,7 +67,7 @@ def smallest_like(scenario: Scenario) -> Scenario:
     """A part speaks for the whole fleet, unless a trace's prompts share text: a router scatters those."""
     if scenario.traffic.prefixes and not scenario.case.prefix_len:
         return scenario
-    part = scenario.case.part(1)
+    part = part_of(scenario.case, 1)
     cluster = replace(scenario.cluster, replicas=part.replicas, prefill_workers=part.prefill_workers)
     return replace(scenario, cluster=cluster, traffic=replace(scenario.traffic, clients=part.concurrency))
 
@@ -111,7 +110,7 @@ def longest_backlog(scenario: Scenario, log: Log) -> Backlog:
     queue_ends_ms = np.maximum.accumulate(due_ms + wait_ms - _IDLE_SHARE * patience_ms)
     found_no_queue = np.flatnonzero(queue_ends_ms[:last] <= due_ms[1 : last + 1])
     first = int(found_no_queue[-1]) + 1 if len(found_no_queue) else 0
-    limits_ms = [limit.value for limit in parse_slo(scenario.case.slo) if limit.counts_waiting]
+    limits_ms = [limit.value for limit in scenario.case.limits if limit.counts_waiting]
     return Backlog(
         wait_ms=float(wait_ms[last]),
         rows=range(first, last + 1),

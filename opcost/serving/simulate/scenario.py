@@ -9,22 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.context import Context
-from opcost.engines.interface import Role
 from opcost.engines.obstacles import can_hand_over
 from opcost.engines.refusals import NONE_SERVED
 from opcost.engines.whole_prompts import over_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
 from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
-from opcost.serving.simulate.case import SimulationCase
 from opcost.serving.simulate.cluster import ClusterSpec, Delay, serve
 from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_engine
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s, measure
 from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
-from opcost.serving.workloads.traffic import Traffic, make_traffic
-from opcost.spec.limits import parse_slo
+from opcost.serving.workloads.drawing import make_traffic
+from opcost.serving.workloads.traffic import Traffic
+from opcost.spec.cases import SimulationCase
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Scenario:
         return serve(self.cluster, self.traffic)
 
     def measure(self, log: Log) -> dict[str, float]:
-        return measure(log, self.traffic, parse_slo(self.case.slo), self.total_gpus)
+        return measure(log, self.traffic, self.case.limits, self.total_gpus)
 
     def count(self, log: Log) -> dict[str, Any]:
         """The results that have no ranges."""
@@ -75,7 +74,7 @@ def _refused(traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine |
         cause = f"longer than a prefill worker's cache, which holds {prefiller.kv_cache_tokens:,} tokens"
         refused[cause] = _beyond_cache(prefiller, traffic.input_len + 1)
     rules = (prefiller or engine).rules
-    if not rules.chunks_prompts:
+    if not rules.chunked_prefill:
         whole = whole_tokens(rules, traffic.input_len, traffic.output_len)
         refused[over_budget(engine.placement, rules.token_budget)] = whole > rules.token_budget
     return refused
@@ -106,7 +105,8 @@ def prepare(
     context: Context, case: SimulationCase, costs: EngineCosts | None = None, traffic: Traffic | None = None
 ) -> Scenario:
     """Start the engines and draw the traffic. `costs` stand in for the predictor's, and `traffic` for the case's."""
-    placement = context.placement(case)
+    deployment = context.resolve(case, "decode" if case.prefill_workers else "replica")
+    placement = deployment.placement
     profile = engine_profile(context.export.sections, placement.runtime)
     costs = costs or profile.costs
     traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
@@ -114,11 +114,10 @@ def prepare(
     if shortest > placement.architecture.max_positions:
         limit = placement.architecture.max_positions
         raise InputError(f"the shortest request is {shortest:,} tokens; the model's limit is {limit:,}.")
-    role: Role = "decode" if case.prefill_workers else "replica"
-    engine = start_engine(context, case, costs, traffic.input_len + traffic.output_len, role)
+    engine = start_engine(context, deployment, costs, traffic.input_len + traffic.output_len)
     prefiller = None
     if case.prefill_workers:
-        prefiller = start_engine(context, prefill_case(case), costs, traffic.input_len + 1, "prefill")
+        prefiller = start_engine(context, context.resolve(prefill_case(case), "prefill"), costs, traffic.input_len + 1)
         if not can_hand_over(prefiller.placement.layout, placement.layout):
             raise InputError(f"prefill_tp is {case.prefill_tp} and tp {case.tp}; one must divide the other.")
     traffic, refusals = _servable(traffic, engine, prefiller)

@@ -131,7 +131,7 @@ class Scheduler(ABC):
         new = request.known_tokens - computed
         if new <= budget or request.transferred:
             return budget
-        if self.limits.chunks_prompts:
+        if self.limits.chunked_prefill:
             return budget - budget % self.limits.cache.block_tokens if self.CUTS_AT_BLOCKS else budget
         # Only its own output, to be recomputed, makes a whole prompt longer than an empty step.
         return new if budget == self.limits.token_budget else 0

@@ -11,11 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from opcost.context import Context
-from opcost.serving.simulate.case import DEFAULT_REQUESTS, MAX_REQUESTS, SimulationCase
 from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.parts import part_of
 from opcost.serving.simulate.saturation import Verdict, judge, rate_verdict, requests_to_fill
 from opcost.serving.simulate.scenario import Scenario, prepare
-from opcost.spec.limits import Limit, latency_of, parse_slo
+from opcost.spec.cases import SimulationCase
+from opcost.spec.limits import Limit, latency_of
+from opcost.spec.workload import DEFAULT_REQUESTS, MAX_REQUESTS
 
 # A run's first and last requests meet a lighter load. Over this many latencies they lower its means by a few percent.
 SETTLED_LATENCIES = 20
@@ -125,7 +127,7 @@ def _examined(run: Run) -> tuple[Run, bool]:
     unseen_drift = _SLOW_DRIFT * run.settled_requests / len(run.scenario.traffic)
     undecided = []
     rising = []
-    for limit in parse_slo(run.case.slo):
+    for limit in run.case.limits:
         if limit.metric in spread and limit.value:
             value, drift, error, rise = spread[limit.metric]
             doubt = abs(drift) + _STANDARD_ERRORS * error + unseen_drift
@@ -151,10 +153,10 @@ def _past_the_ramp(context: Context, case: SimulationCase, part: SimulationCase,
 
 def settle(context: Context, case: SimulationCase) -> Run:
     """The smallest part of the fleet shows how long the run must be, and whether the load can be served at all."""
-    run = _past_the_ramp(context, case, case.part(1), DEFAULT_REQUESTS)
+    run = _past_the_ramp(context, case, part_of(case, 1), DEFAULT_REQUESTS)
     if run.copies > 1 and not run.verdict.saturated:
         per_replica = _SPARE * run.settled_requests / run.scenario.case.replicas
-        part = case.part(int(np.clip(_MOST_REQUESTS_TO_SETTLE / per_replica, 1, _MOST_REPLICAS)))
+        part = part_of(case, int(np.clip(_MOST_REQUESTS_TO_SETTLE / per_replica, 1, _MOST_REPLICAS)))
         run = _past_the_ramp(context, case, part, per_replica * part.replicas)
     while not run.verdict.saturated:
         run, drifts = _examined(run)

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from opcost.context import Context
 from opcost.engines.memory import cache_layout
 from opcost.engines.refusals import Need, no_room
-from opcost.engines.rules import default_scheduler
 from opcost.errors import InputError
 from opcost.serving.description import deployment_notes
 from opcost.serving.step.costs import engine_profile
 from opcost.serving.step.table import StepTable, build_step_table
-from opcost.spec.cases import DeploymentCase
+from opcost.spec.deployment import DeploymentSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +55,12 @@ class StepTimer:
         return step_ms
 
 
-def make_step_timer(context: Context, case: DeploymentCase) -> StepTimer:
-    placement = context.placement(case)
-    cache = cache_layout(placement)
-    if cache.pool_bytes < cache.sequence_bytes(1):
-        raise no_room(placement, Need())
+def make_step_timer(context: Context, case: DeploymentSpec) -> StepTimer:
+    deployment = context.resolve(case)
+    placement = deployment.placement
+    cache = cache_layout(deployment)
+    if cache.pool_bytes < cache.use.sequence_bytes(1):
+        raise no_room(deployment, Need())
     costs = engine_profile(context.export.sections, placement.runtime).costs
-    table = build_step_table(context.curve_cache, placement, costs, default_scheduler(placement))
+    table = build_step_table(context.curve_cache, placement, costs, deployment.rules)
     return StepTimer(table, cache.tokens, tuple(deployment_notes(context.bank, placement)))

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
 
-from opcost.engines.interface import Given, MemoryLimits, Role, SchedulerRules
+from opcost.engines.deployment import Deployment
 from opcost.engines.memory import cache_room
-from opcost.engines.placement import Placement, check_length
-from opcost.engines.refusals import NONE_SERVED, Need, no_room
-from opcost.engines.rules import default_scheduler
+from opcost.engines.placement import check_length
+from opcost.engines.refusals import NONE_SERVED, Need, check_starts, no_room
 from opcost.engines.whole_prompts import over_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Floats, Ints
@@ -26,46 +24,30 @@ Failure = InputError | DoesNotFitError
 
 @dataclass(frozen=True, kw_only=True)
 class Loads(CaseArrays):
-    """What the cases of one deployment ask for, with the engine's defaults filled in."""
+    """What the cases of one deployment ask for. Clients and requests are those of all replicas."""
 
-    concurrency: Floats
+    clients: Floats
     input_len: Floats
     output_len: Floats
-    token_budget: Floats
-    max_seqs: Floats
-    memory_fraction: Floats
+    replicas: Floats
     # NaN where not given.
     requests: Floats
     gpu_price: Floats
 
     @classmethod
-    def of(cls, placement: Placement, cases: Sequence[ServingCase], role: Role = "replica") -> Self:
-        @cache
-        def rules_with(token_budget: int | None, max_seqs: int | None) -> SchedulerRules:
-            return default_scheduler(placement, Given(token_budget=token_budget, max_seqs=max_seqs, role=role))
-
-        rules = [rules_with(case.token_budget, case.max_seqs) for case in cases]
-        fractions = [case.memory_fraction or its.memory_fraction for case, its in zip(cases, rules, strict=True)]
-        return cls(
-            concurrency=np.array([case.concurrency for case in cases], dtype=float),
-            input_len=np.array([case.input_len for case in cases], dtype=float),
-            output_len=np.array([case.output_len for case in cases], dtype=float),
-            token_budget=np.array([each.token_budget for each in rules], dtype=float),
-            max_seqs=np.array([each.max_seqs for each in rules], dtype=float),
-            memory_fraction=np.array(fractions, dtype=float),
-            requests=np.array([case.requests for case in cases], dtype=float),
-            gpu_price=np.array([case.gpu_price for case in cases], dtype=float),
-        )
+    def of(cls, cases: Sequence[ServingCase]) -> Self:
+        names = [each.name for each in fields(cls)]
+        return cls(**{name: np.array([getattr(case, name) for case in cases], dtype=float) for name in names})
 
     @property
     def active_clients(self) -> Floats:
         """A run with fewer requests than clients leaves the others idle."""
-        return np.fmin(self.concurrency, self.requests)
+        return np.fmin(self.clients, self.requests)
 
     def at(self, concurrencies: Floats) -> Self:
         """The first case, at each of these concurrencies."""
         repeated = self.take(np.zeros(len(concurrencies), dtype=np.int64))
-        return replace(repeated, concurrency=np.asarray(concurrencies, dtype=float))
+        return replace(repeated, clients=np.asarray(concurrencies, dtype=float))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,26 +68,27 @@ class Admission(CaseArrays):
     memory: MemoryUse
     total_gpus: Ints
     cache_tokens: Floats  # as the engine logs them
-    max_sequences: Floats  # that the cache holds, over all attention groups
+    max_sequences: Floats  # that the cache holds, over all replicas and DP attention ranks
     # Whether the engine starts more sequences than the cache holds at their full length.
     may_preempt: Flags
 
 
-def admit(placement: Placement, loads: Loads) -> Admission:
+def admit(deployment: Deployment, loads: Loads) -> Admission:
     """Sequences run while the cache has room for them and the engine's caps allow one more.
 
     An engine that reserves needs room for each prompt and its whole output. One that preempts hands out room as
     sequences grow, and those running have on average half of their output behind them.
     """
-    scheduler = default_scheduler(placement)
-    layout = placement.layout
-    count = len(loads.concurrency)
-
-    step_tokens = loads.token_budget
-    if not scheduler.chunks_prompts:
+    scheduler = deployment.rules
+    # The fitted costs hold for the CUDA graphs of the default limits.
+    graphs = deployment.default_rules
+    layout = deployment.placement.layout
+    ranks = layout.attention_dp * loads.replicas
+    count = len(loads.clients)
+    step_tokens = token_budget = np.full(count, float(scheduler.token_budget))
+    if not scheduler.chunked_prefill:
         step_tokens = np.maximum(step_tokens, whole_tokens(scheduler, loads.input_len, loads.output_len))
-    limits = MemoryLimits(step_tokens=step_tokens, max_seqs=loads.max_seqs, memory_fraction=loads.memory_fraction)
-    room = cache_room(placement, limits, loads.input_len + loads.output_len)
+    room = cache_room(deployment, loads.input_len + loads.output_len, step_tokens)
     held = room.footprint
     memory = MemoryUse(
         weights=np.full(count, held.weights),
@@ -117,10 +100,10 @@ def admit(placement: Placement, loads: Loads) -> Admission:
 
     cache_holds = room.sequences
     if scheduler.policy != "reserve":
-        half_grown = cache_room(placement, limits, loads.input_len + loads.output_len / 2).sequences
+        half_grown = cache_room(deployment, loads.input_len + loads.output_len / 2, step_tokens).sequences
         cache_holds = np.where(room.sequences > 1, half_grown, room.sequences)
-    caps_allow = np.minimum(loads.max_seqs, loads.token_budget * layout.pp)
-    clients = np.maximum(loads.active_clients / layout.attention_dp, 1)
+    caps_allow = min(scheduler.max_seqs, scheduler.token_budget * layout.pp)
+    clients = np.maximum(loads.active_clients / ranks, 1)
     work = GroupLoad(
         clients=clients,
         admitted=np.minimum(clients, np.minimum(cache_holds, caps_allow)),
@@ -128,38 +111,37 @@ def admit(placement: Placement, loads: Loads) -> Admission:
         input_len=loads.input_len,
         output_len=loads.output_len,
         pipeline_depth=np.full(count, float(layout.pp)),
-        token_budget=loads.token_budget,
-        chunks_prompts=np.full(count, scheduler.chunks_prompts),
+        token_budget=token_budget,
+        chunked_prefill=np.full(count, scheduler.chunked_prefill),
         mixes_steps=np.full(count, scheduler.mixes_steps),
-        graph_prefill_tokens=np.full(count, float(scheduler.graph_prefill_tokens)),
-        graph_batch=np.full(count, float(max(scheduler.graph_sizes, default=0))),
+        graph_prefill_tokens=np.full(count, float(graphs.graph_prefill_tokens)),
+        graph_batch=np.full(count, float(max(graphs.graph_sizes, default=0))),
         overlaps_host=np.full(count, scheduler.overlaps_host),
     )
     return Admission(
         loads=loads,
         work=work,
         memory=memory,
-        total_gpus=np.full(count, layout.gpus),
+        total_gpus=layout.gpus * loads.replicas.astype(np.int64),
         cache_tokens=np.full(count, room.tokens),
-        max_sequences=room.sequences * layout.attention_dp,
+        max_sequences=room.sequences * ranks,
         may_preempt=np.round(work.admitted) > room.sequences,
     )
 
 
-def explain_failure(placement: Placement, case: ServingCase) -> Failure:
+def explain_failure(deployment: Deployment, case: ServingCase) -> Failure:
     """Why a case that admits no sequence has no answer."""
     tokens = case.input_len + case.output_len
     try:
-        check_length(placement.architecture, "input_len", case.input_len)
-        check_length(placement.architecture, "input_len + output_len", tokens)
-    except InputError as error:
+        check_starts(deployment)
+        check_length(deployment.placement.architecture, "input_len", case.input_len)
+        check_length(deployment.placement.architecture, "input_len + output_len", tokens)
+    except (InputError, DoesNotFitError) as error:
         return error
-    scheduler = default_scheduler(placement)
-    token_budget = case.token_budget
-    if not scheduler.chunks_prompts:
-        whole = whole_tokens(scheduler, case.input_len, case.output_len)
-        if token_budget and token_budget < whole:
-            return DoesNotFitError(f"{NONE_SERVED} {over_budget(placement, token_budget)}.")
-        token_budget = max(token_budget or scheduler.token_budget, whole)
-    need = Need(tokens=tokens, token_budget=token_budget, max_seqs=case.max_seqs, memory_fraction=case.memory_fraction)
-    return no_room(placement, need)
+    rules = deployment.rules
+    if not rules.chunked_prefill:
+        whole = whole_tokens(rules, case.input_len, case.output_len)
+        if deployment.given.token_budget and rules.token_budget < whole:
+            return DoesNotFitError(f"{NONE_SERVED} {over_budget(deployment.placement, rules.token_budget)}.")
+        deployment = deployment.started_with(token_budget=max(rules.token_budget, whole))
+    return no_room(deployment, Need(tokens))

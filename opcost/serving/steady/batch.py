@@ -9,10 +9,10 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from opcost.context import Context
-from opcost.engines.placement import Placement
-from opcost.engines.rules import default_scheduler
+from opcost.engines.deployment import Deployment
+from opcost.engines.resolve import deployment_key
 from opcost.engines.whole_prompts import whole_tokens
-from opcost.errors import InputError
+from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.steady.admission import Admission, Failure, Loads, admit, explain_failure
@@ -26,7 +26,7 @@ class ServingBatch:
     """Arrays cover the cases that have an answer."""
 
     positions: Ints  # each case's place among those given
-    placements: list[Placement]
+    deployments: list[Deployment]
     profiles: list[EngineProfile]  # one per deployment
     index: Ints  # each case's deployment
     stack: CurveStack
@@ -46,28 +46,28 @@ class ServingBatch:
         return EngineCosts(**columns)
 
 
-def assemble(context: Context, groups: Sequence[tuple[Placement, Admission]]) -> ServingBatch:
+def assemble(context: Context, groups: Sequence[tuple[Deployment, Admission]]) -> ServingBatch:
     """Join the admitted cases of several deployments."""
-    placements = [placement for placement, _ in groups]
+    deployments = [deployment for deployment, _ in groups]
     admissions = [admission for _, admission in groups]
     index = np.repeat(np.arange(len(groups)), [len(admission.total_gpus) for admission in admissions])
     return ServingBatch(
         positions=np.arange(len(index)),
-        placements=placements,
-        profiles=[engine_profile(context.export.sections, placement.runtime) for placement in placements],
+        deployments=deployments,
+        profiles=[engine_profile(context.export.sections, deployment.placement.runtime) for deployment in deployments],
         index=index,
-        stack=CurveStack([context.curve_cache.curves(placement) for placement in placements], index),
+        stack=CurveStack([context.curve_cache.curves(deployment.placement) for deployment in deployments], index),
         admission=Admission.join(admissions),
     )
 
 
-def _explain_failures(placement: Placement, cases: Sequence[ServingCase]) -> list[Failure]:
+def _explain_failures(deployment: Deployment, cases: Sequence[ServingCase]) -> list[Failure]:
     """Concurrency has no part in the cause, so a sweep over it is explained once."""
     explained: dict[ServingCase, Failure] = {}
     alone = [replace(case, concurrency=1) for case in cases]
     for case in alone:
         if case not in explained:
-            explained[case] = explain_failure(placement, case)
+            explained[case] = explain_failure(deployment, case)
     return [explained[case] for case in alone]
 
 
@@ -75,30 +75,29 @@ def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatc
     """Return the cases that can be answered, and by position why each of the others cannot."""
     positions_by_deployment: dict[object, list[int]] = defaultdict(list)
     for position, case in enumerate(cases):
-        positions_by_deployment[case.deployment_key].append(position)
+        positions_by_deployment[deployment_key(case)].append(position)
 
     failures: dict[int, Failure] = {}
     groups = []
     answered_positions = []
     for members in positions_by_deployment.values():
         try:
-            placement = context.placement(cases[members[0]])
-        except InputError as error:
+            deployment = context.resolve(cases[members[0]])
+        except (InputError, DoesNotFitError) as error:
             failures |= dict.fromkeys(members, error)
             continue
-        loads = Loads.of(placement, [cases[position] for position in members])
-        admission = admit(placement, loads)
-        short_enough = loads.input_len + loads.output_len <= placement.architecture.max_positions
-        if not (rules := default_scheduler(placement)).chunks_prompts:
-            given_budgets = np.array([cases[position].token_budget or np.inf for position in members])
-            short_enough &= whole_tokens(rules, loads.input_len, loads.output_len) <= given_budgets
+        loads = Loads.of([cases[position] for position in members])
+        admission = admit(deployment, loads)
+        short_enough = loads.input_len + loads.output_len <= deployment.placement.architecture.max_positions
+        if (token_budget := deployment.given.token_budget) and not deployment.rules.chunked_prefill:
+            short_enough &= whole_tokens(deployment.rules, loads.input_len, loads.output_len) <= token_budget
         answered = short_enough & (admission.work.admitted >= 1)
         positions = np.array(members)
         refused = positions[~answered].tolist()
-        causes = _explain_failures(placement, [cases[position] for position in refused])
+        causes = _explain_failures(deployment, [cases[position] for position in refused])
         failures.update(zip(refused, causes, strict=True))
         if answered.any():
-            groups.append((placement, admission.take(answered)))
+            groups.append((deployment, admission.take(answered)))
             answered_positions.append(positions[answered])
 
     if not groups:

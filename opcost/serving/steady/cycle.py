@@ -25,7 +25,7 @@ class GroupLoad(CaseArrays):
     output_len: Floats
     pipeline_depth: Floats
     token_budget: Floats
-    chunks_prompts: Flags
+    chunked_prefill: Flags
     mixes_steps: Flags
     graph_prefill_tokens: Floats
     graph_batch: Floats
@@ -86,7 +86,7 @@ def _prompt_room(work: GroupLoad, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
     room = np.maximum(work.token_budget - np.where(work.mixes_steps, decoding, 0), 1)
     whole_prompts = np.maximum(np.floor(room / work.input_len), 1)
-    return np.asarray(np.where(work.chunks_prompts, room, whole_prompts * work.input_len))
+    return np.asarray(np.where(work.chunked_prefill, room, whole_prompts * work.input_len))
 
 
 def _prompt_tokens_per_step(work: GroupLoad, costs: EngineCosts) -> Floats:

@@ -41,7 +41,7 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
     return Workers(
         step_ms=total_ms(parts),
         bound_ms=bound_ms(batch.stack, load),
-        sequences=batch.admission.loads.concurrency,
+        sequences=batch.admission.loads.clients,
         gpus=batch.admission.total_gpus,
         delay_ms=delay_ms,
         wave_share=np.asarray(costs.wave_share),
@@ -66,7 +66,7 @@ def decode_workers(batch: ServingBatch) -> Workers:
         context_len=work.input_len + work.output_len / 2,
         graph_batch=work.graph_batch,
     )
-    bytes_per_ms = np.array([transfer_bytes_per_ms(placement.gpu) for placement in batch.placements])[batch.index]
+    bytes_per_ms = np.array([transfer_bytes_per_ms(each.placement.gpu) for each in batch.deployments])[batch.index]
     prompt_bytes = batch.admission.memory.per_sequence * work.input_len / (work.input_len + work.output_len)
     return _workers(batch, load, HANDOVER_MS + prompt_bytes / bytes_per_ms)
 

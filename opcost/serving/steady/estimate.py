@@ -6,12 +6,12 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.engines.memory import GB
-from opcost.engines.rules import default_scheduler, engine_of
 from opcost.engines.whole_prompts import raised_budget_note, roomy_budget, whole_tokens
 from opcost.features.ops.declaration import Floats
 from opcost.models.ranges import Basis
-from opcost.results import Part, Range, ServingEstimate
-from opcost.serving.description import deployment_inputs, deployment_notes
+from opcost.money import token_costs
+from opcost.results import Part, ServingEstimate, ranges_in
+from opcost.serving.description import deployment_notes
 from opcost.serving.forward.calls import PARTS, forward_calls
 from opcost.serving.forward.curves import BASIS
 from opcost.serving.steady.batch import ServingBatch
@@ -23,16 +23,6 @@ from opcost.spec.cases import ServingCase
 
 _NEGLIGIBLE_MS = 1e-4
 _NOTABLE_SHARE = 0.15
-
-
-def _cost_columns(cost_per_hour: Floats, metrics: dict[str, Floats]) -> dict[str, Floats]:
-    per_million_seconds = 1e6 * cost_per_hour / 3600
-    return {
-        "cost_per_hour": cost_per_hour,
-        "cost_per_million_tokens": per_million_seconds / metrics["output_tokens_per_s"],
-        "cost_per_million_tokens_low": per_million_seconds / metrics["output_tokens_per_s_high"],
-        "cost_per_million_tokens_high": per_million_seconds / metrics["output_tokens_per_s_low"],
-    }
 
 
 def _bounds(batch: ServingBatch, cycle: Cycle) -> Bounds:
@@ -74,12 +64,12 @@ def evaluate(batch: ServingBatch, result: Schedule, sure: Sureness | None = None
         "basis": sure.basis,
     }
     if not np.isnan(loads.gpu_price).all():
-        columns |= _cost_columns(loads.gpu_price * admission.total_gpus, metrics)
+        columns |= token_costs(loads.gpu_price, admission.total_gpus, metrics)
     return columns
 
 
 def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
-    calls = forward_calls(batch.placements[0])
+    calls = forward_calls(batch.deployments[0].placement)
     ops = {part: "+".join(dict.fromkeys(call.op for call in calls if call.part == part)) for part in PARTS}
     parts = []
     for phase, steps in (("prefill", cycle.mixed), ("decode", cycle.decode)):
@@ -95,9 +85,9 @@ def _breakdown(batch: ServingBatch, cycle: Cycle) -> tuple[Part, ...]:
 def _token_budget(batch: ServingBatch) -> int:
     """The one that the estimate holds for."""
     work = batch.work
-    if work.chunks_prompts[0]:
+    if work.chunked_prefill[0]:
         return int(work.token_budget[0])
-    whole = whole_tokens(default_scheduler(batch.placements[0]), work.input_len, work.output_len)
+    whole = whole_tokens(batch.deployments[0].rules, work.input_len, work.output_len)
     return roomy_budget(int(work.token_budget[0]), int(whole[0]), work.running[0] - 1)
 
 
@@ -123,10 +113,10 @@ def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
             " exactly equal length share those steps and run faster: `opcost simulate` takes the lengths' spread."
         )
     if (token_budget := _token_budget(batch)) > work.token_budget[0]:
-        notes.append(raised_budget_note(batch.placements[0], int(work.token_budget[0]), token_budget))
-    placement = batch.placements[0]
-    return notes + engine_of(placement).start_notes(
-        placement, int(admission.cache_tokens[0]), admission.memory.cache_pool[0], int(admission.loads.max_seqs[0])
+        notes.append(raised_budget_note(batch.deployments[0].placement, int(work.token_budget[0]), token_budget))
+    deployment = batch.deployments[0]
+    return notes + deployment.engine.start_notes(
+        deployment.placement, deployment.rules, int(admission.cache_tokens[0]), admission.memory.cache_pool[0]
     )
 
 
@@ -134,24 +124,14 @@ def describe(context: Context, case: ServingCase, batch: ServingBatch, result: S
     """Of a batch that holds this one case."""
     columns = evaluate(batch, result)
     values = {name: float(column[0]) for name, column in columns.items()}
-    loads = batch.admission.loads
     memory = batch.admission.memory
     running = int(values["running_sequences"])
-    workload = {
-        "concurrency": int(case.concurrency),
-        "input_len": int(case.input_len),
-        "output_len": int(case.output_len),
-        "token_budget": _token_budget(batch),
-        "max_seqs": int(loads.max_seqs[0]),
-        "memory_fraction": float(loads.memory_fraction[0]),
-    }
-    optional = {"requests": case.requests, "gpu_price": case.gpu_price}
-    given = {name: value for name, value in optional.items() if value is not None}
-    ranged = [name for name in values if f"{name}_low" in values]
+    asked = {name: value for name, value in vars(case).items() if value is not None}
+    filled = {"concurrency": case.clients, "token_budget": _token_budget(batch)}
     return ServingEstimate(
-        inputs=deployment_inputs(batch.placements[0]) | workload | given,
+        inputs=asked | batch.deployments[0].inputs | filled,
         basis=Basis(int(values["basis"])).label,
-        ranges={name: Range(values[f"{name}_low"], values[f"{name}_high"]) for name in ranged},
+        ranges=ranges_in(values),
         breakdown=_breakdown(batch, result.cycle),
         memory_gb={
             "weights": values["weights_gb"],
@@ -160,7 +140,7 @@ def describe(context: Context, case: ServingCase, batch: ServingBatch, result: S
             "reserve": float(memory.reserve[0]) / GB,
             "free": float(memory.cache_pool[0]) / GB - values["kv_cache_gb"],
         },
-        notes=(*deployment_notes(context.bank, batch.placements[0]), *_load_notes(batch, result.cycle)),
+        notes=(*deployment_notes(context.bank, batch.deployments[0].placement), *_load_notes(batch, result.cycle)),
         **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
         total_gpus=int(values["total_gpus"]),
         running_sequences=running,

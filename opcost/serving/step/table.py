@@ -12,21 +12,19 @@ import numpy as np
 from opcost.architectures.attention import Attention
 from opcost.engines.interface import SchedulerRules
 from opcost.engines.placement import Placement
-from opcost.features.ops.declaration import Floats
 from opcost.serving.forward.calls import Axis
 from opcost.serving.forward.curves import CurveCache, CurveStack, lattice
 from opcost.serving.forward.tiled_decode import tile_times
 from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.time import (
     launching_ms,
-    part_scale,
     piecewise_ms,
-    routed_tokens,
     scheduling_ms,
+    tabled_ms,
     total_ms,
     untabled_by_sequences,
     untabled_by_tokens,
-    with_launches,
+    with_host,
 )
 
 # A part of a prompt in one step: (new tokens, tokens already in the cache).
@@ -129,11 +127,8 @@ class StepTable:
                 tokens += new
         padded = graphs.get(tokens)
         device_ms += _listed(self.token_ms, padded or tokens) + _listed(self.sequence_ms, sampled)
-        if padded is None:
-            device_ms = with_launches(device_ms, self.launching_ms)
-        elif chunks:
-            device_ms = with_launches(device_ms, self.piecewise_ms)
-        return device_ms + _listed(self.scheduling_ms, decoding + len(chunks))
+        launches_ms = self.launching_ms if padded is None else self.piecewise_ms if chunks else 0.0
+        return with_host(device_ms, launches_ms, _listed(self.scheduling_ms, decoding + len(chunks)))
 
     def prefill_attention_ms(self, chunks: Sequence[Chunk]) -> float:
         """New tokens attend to each other in one kernel, and each chunk then pays for the tokens before it.
@@ -172,18 +167,11 @@ def _stack(curves: CurveCache, placement: Placement) -> CurveStack:
     return CurveStack([curves.curves(placement)], np.zeros(1, dtype=np.int64))
 
 
-def _scaled_parts(stack: CurveStack, axis: Axis, sizes: Floats, costs: EngineCosts) -> dict[str, Floats]:
-    parts = stack.read(axis, sizes)
-    if "experts" in parts:
-        parts["experts"] = stack.read(axis, routed_tokens(sizes, costs))["experts"]
-    return {part: ms * part_scale(part, sizes, costs) for part, ms in parts.items()}
-
-
 def _surface(stack: CurveStack, axis: Axis, costs: EngineCosts) -> Surface:
     sequences, lengths = lattice(axis)
-    each_sequences = np.repeat(sequences, len(lengths))
-    parts = stack.read(axis, each_sequences, np.tile(lengths, len(sequences)))
-    times_ms = total_ms({part: ms * part_scale(part, each_sequences, costs) for part, ms in parts.items()})
+    times_ms = total_ms(
+        tabled_ms(stack, axis, np.repeat(sequences, len(lengths)), np.tile(lengths, len(sequences)), costs)
+    )
     log_ms = np.log(times_ms).reshape(len(sequences), len(lengths))
     return Surface(np.log(sequences).tolist(), np.log(lengths).tolist(), log_ms.tolist())
 
@@ -210,12 +198,12 @@ def _padding(graph_sizes: Sequence[int], largest: int) -> dict[int, int]:
 
 
 def build_step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rules: SchedulerRules) -> StepTable:
-    """Evaluate each term of `step_time` once along its own axis."""
+    """Evaluate each term of a step once along its own axis."""
     stack = _stack(curves, placement)
     tokens = np.arange(_LISTED_TOKENS + 1.0)
-    by_tokens = _scaled_parts(stack, "tokens", tokens, costs) | untabled_by_tokens(tokens, stack.uncovered, costs)
+    by_tokens = tabled_ms(stack, "tokens", tokens, None, costs) | untabled_by_tokens(tokens, stack.uncovered, costs)
     sequences = np.arange(_LISTED_SEQUENCES + 1.0)
-    by_sequences = _scaled_parts(stack, "sequences", sequences, costs)
+    by_sequences = tabled_ms(stack, "sequences", sequences, None, costs)
     by_sequences |= untabled_by_sequences(sequences, stack.uncovered, costs)
     pooled = placement.layout.attention_dp > 1 and placement.architecture.experts is not None
     window, windowed = _windowed_layers(placement)

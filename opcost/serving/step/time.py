@@ -2,18 +2,22 @@
 
 The time on the device is separable: a function of the step's tokens, one of its sequences, decode attention and
 prefill attention. The host adds its scheduling, and its launches where a step runs outside a CUDA graph.
+
+Every term is defined here. `step_parts` adds them up for the closed form's mean steps, and `StepTable` lists each along
+its axis for the simulator's single ones.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from opcost.features.ops.declaration import Floats
-from opcost.serving.forward.curves import BOUND, MS, CurveStack
+from opcost.serving.forward.calls import Axis
+from opcost.serving.forward.curves import BOUND, CurveStack
 from opcost.serving.forward.small_kernels import Uncovered
 from opcost.serving.step.costs import Cost, EngineCosts
 
@@ -21,6 +25,7 @@ from opcost.serving.step.costs import Cost, EngineCosts
 _COMPUTE_BOUND_TOKENS = 512
 _GRAPH_STEP = 8
 _USUAL_GRAPH_BATCH = 512
+_AXES: tuple[Axis, ...] = ("tokens", "sequences", "decode", "prefill")
 Time = TypeVar("Time", float, Floats)
 
 
@@ -32,6 +37,14 @@ class HostRules(Protocol):
 
     @property
     def overlaps_host(self) -> bool | NDArray[np.bool_] | Floats: ...
+
+
+class Sizes(NamedTuple):
+    """Where an axis is read, and the share of that time which a step takes: a chunk is part of one prompt."""
+
+    first: Floats
+    second: Floats | None
+    share: Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,20 +76,26 @@ class StepLoad:
             return np.zeros_like(self.decoding)
         return self.prompt_tokens / self.prompt_len
 
+    def sizes(self, axis: Axis) -> Sizes:
+        whole = np.ones_like(self.decoding)
+        match axis:
+            case "tokens":
+                return Sizes(self.tokens, None, whole)
+            case "sequences":
+                return Sizes(np.maximum(self.decoding + self.prompts, 1), None, whole)
+            case "decode":
+                return Sizes(np.maximum(self.decoding, 1), self.context_len, np.minimum(self.decoding, 1))
+            case "prefill":
+                return Sizes(np.maximum(self.prompts, 1), self.prompt_len, np.minimum(self.prompts, 1))
 
-def read_tables(stack: CurveStack, load: StepLoad, field: int = MS) -> dict[str, Floats]:
-    """Each part's benchmark time, or with `field` its width, basis or bound."""
-    prompts = load.prompts
-    parts = stack.read("tokens", load.tokens, field=field)
-    parts |= stack.read("sequences", load.decoding + prompts, field=field)
-    parts |= stack.read("decode", load.decoding, load.context_len, field)
-    if prompts.any():
-        parts |= stack.read("prefill", prompts, load.prompt_len, field)
-    else:
-        parts["prefill_attention"] = prompts
-    if field in (MS, BOUND):
-        parts["decode_attention"] *= np.minimum(load.decoding, 1)
-        parts["prefill_attention"] = parts["prefill_attention"] * np.minimum(prompts, 1)
+
+def read_tables(stack: CurveStack, load: StepLoad, field: int) -> dict[str, Floats]:
+    """Each part's width, basis or bound."""
+    parts: dict[str, Floats] = {}
+    for axis in _AXES:
+        first, second, share = load.sizes(axis)
+        values = stack.read(axis, first, second, field)
+        parts |= {part: share * ms for part, ms in values.items()} if field == BOUND else values
     return parts
 
 
@@ -105,6 +124,16 @@ def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
     return light + (costs.prefill_scale - light) * compute_bound
 
 
+def tabled_ms(
+    stack: CurveStack, axis: Axis, first: Floats, second: Floats | None, costs: EngineCosts
+) -> dict[str, Floats]:
+    """The time in a model of each part along one axis."""
+    parts = stack.read(axis, first, second)
+    if "experts" in parts:
+        parts["experts"] = stack.read(axis, routed_tokens(first, costs))["experts"]
+    return {part: ms * part_scale(part, first, costs) for part, ms in parts.items()}
+
+
 def untabled_by_tokens(tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
     floors_ms = uncovered.small_kernels * costs.small_kernel_ms + uncovered.glue_kernels * costs.glue_kernel_ms
     return {
@@ -128,10 +157,10 @@ def piecewise_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
     return uncovered.graph_pieces * costs.graph_piece_ms
 
 
-def with_launches(device_ms: Time, launches_ms: Time) -> Time:
-    """Launches run ahead of the GPU, but not perfectly: a soft maximum."""
-    slower_ms: Time = (device_ms**4 + launches_ms**4) ** 0.25
-    return slower_ms
+def with_host(device_ms: Time, launches_ms: Time, scheduling_ms: Time) -> Time:
+    """A whole step. Launches run ahead of the GPU, but not perfectly, which makes a soft maximum."""
+    step_ms: Time = (device_ms**4 + launches_ms**4) ** 0.25 + scheduling_ms
+    return step_ms
 
 
 def scheduling_ms(sequences: Floats, costs: EngineCosts, rules: HostRules) -> Floats:
@@ -152,15 +181,14 @@ def untabled_ms(
     else:
         is_eager = tokens > rules.graph_prefill_tokens
         launches_ms = np.where(is_eager, launching_ms(uncovered, costs), piecewise_ms(uncovered, costs))
-    starved_ms = with_launches(device_ms, launches_ms) - device_ms
-    return parts | {"host": starved_ms + scheduling_ms(sequences, costs, rules)}
+    return parts | {"host": with_host(device_ms, launches_ms, scheduling_ms(sequences, costs, rules)) - device_ms}
 
 
 def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: HostRules) -> dict[str, Floats]:
-    tokens = load.tokens
-    parts = read_tables(stack, load)
-    parts["experts"] = stack.read("tokens", routed_tokens(tokens, costs))["experts"]
-    parts = {part: ms * part_scale(part, tokens, costs) for part, ms in parts.items()}
+    parts: dict[str, Floats] = {}
+    for axis in _AXES:
+        first, second, share = load.sizes(axis)
+        parts |= {part: share * ms for part, ms in tabled_ms(stack, axis, first, second, costs).items()}
     if load.prompt_tokens is not None:
         tiled_ms = stack.uncovered.tiled_ms_per_cached_token * load.decoding * load.context_len
         parts["decode_attention"] = np.maximum(parts["decode_attention"], tiled_ms)

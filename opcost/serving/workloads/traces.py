@@ -10,16 +10,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from opcost.context import file_stamp
 from opcost.errors import InputError
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.files.reads import file_stamp
 from opcost.files.sheet import Sheet, header_key
 from opcost.files.tabular import read_sheet
 from opcost.files.trace_times import MS_PER_UNIT, describe_span, read_arrivals_ms
-from opcost.serving.simulate.case import MAX_REQUESTS
-from opcost.serving.simulate.request import Prefix
-from opcost.serving.workloads.traffic import Traffic
-from opcost.spec.cases import MAX_COUNT
+from opcost.serving.workloads.traffic import Prefix, Traffic
+from opcost.spec.fields import MAX_COUNT
+from opcost.spec.workload import MAX_REQUESTS
 
 _TIME_NAMES = ("arrival", "arrival_time", "arrived_at", "timestamp")
 # The formats whose time column states no unit: the columns that mark each, and its unit in milliseconds.

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from opcost.architectures.layers import Architecture
 from opcost.plan.training.launch import megatron, torchtitan, torchtune, transformers
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup, unoffered
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from opcost.architectures.layers import Architecture
 from opcost.plan.training.launch import common
 from opcost.plan.training.launch.megatron_model import is_describable, model_arguments
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup
 
 _BLACKWELL = 100

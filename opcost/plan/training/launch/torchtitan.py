@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opcost.architectures.attention import LatentAttention
 from opcost.architectures.layers import Architecture
 from opcost.plan.training.launch import common
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup
 
 

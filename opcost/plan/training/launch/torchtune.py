@@ -8,7 +8,7 @@ import yaml
 
 from opcost.architectures.layers import Architecture
 from opcost.plan.training.launch import common
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from opcost.architectures.attention import LatentAttention
 from opcost.architectures.layers import Architecture
 from opcost.plan.training.launch import common
-from opcost.training.case import TrainingCase
+from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup, checkpoint_base_weights
 
 # The families that Liger has kernels for. It leaves any other as it is, without an error.

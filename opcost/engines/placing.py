@@ -11,10 +11,10 @@ from opcost.engines.interface import Engine
 from opcost.engines.placement import FOUR_BIT, Formats, Layout, Placement, check_layout
 from opcost.engines.rules import ENGINE_RULES
 from opcost.features.dtypes import DTYPES
-from opcost.features.engine_names import NEWEST, engine_name, release
+from opcost.features.engine_names import NEWEST, release
 from opcost.hardware.gpus import Gpu
 from opcost.models.catalog import Runtime
-from opcost.spec.cases import CACHE_DTYPES, WEIGHT_DTYPES, DeploymentCase, ScheduledCase, checked_dtype
+from opcost.spec.deployment import CACHE_FORMATS, WEIGHT_FORMATS, PlacementSpec
 
 _MIXER_MODULES: tuple[Module, ...] = ("attention", "attention_output", "recurrent")
 
@@ -45,10 +45,10 @@ def _format_notes(formats: Formats, gpu: Gpu) -> list[str]:
 
 
 def _choose_formats(
-    architecture: Architecture, gpu: Gpu, engine: Engine, case: DeploymentCase, notes: list[str]
+    architecture: Architecture, gpu: Gpu, engine: Engine, case: PlacementSpec, notes: list[str]
 ) -> Formats:
     checkpoint = architecture.quantization
-    weights = checked_dtype("weights", case.weights or checkpoint.weights, (*WEIGHT_DTYPES, "int8_wo"))
+    weights = WEIGHT_FORMATS.parse("weights", case.weights or checkpoint.weights)
     kv_cache = case.kv_cache or checkpoint.kv_cache
     if kv_cache is None:
         kv_cache = engine.default_cache_dtype(architecture, gpu)
@@ -56,7 +56,7 @@ def _choose_formats(
             notes.append(f"{engine.title} keeps this model's KV cache in {kv_cache} here. Choose with --kv-cache.")
     formats = Formats(
         weights=weights,
-        kv_cache=checked_dtype("kv_cache", kv_cache, CACHE_DTYPES),
+        kv_cache=CACHE_FORMATS.parse("kv_cache", kv_cache),
         modules=_module_formats(architecture, weights, notes),
     )
     notes += _format_notes(formats, gpu)
@@ -73,19 +73,19 @@ def _version_notes(engine: Engine, version: str) -> list[str]:
     return []
 
 
-def deploy(architecture: Architecture, gpu: Gpu, case: DeploymentCase) -> Placement:
+def place_model(architecture: Architecture, gpu: Gpu, case: PlacementSpec) -> Placement:
     """Check a layout, then take each format from the user, else the checkpoint, else the engine."""
     layout = Layout(case.tp, case.pp, case.ep, case.attention_dp)
     check_layout(architecture, layout)
-    version = (case.engine_version or "").strip().lower()
+    version = case.engine_version
     if release(version) != NEWEST:
         version = version.removeprefix("v")
-    runtime = Runtime(gpu, engine_name(case.engine), version)
+    runtime = Runtime(gpu, case.engine, version)
     engine = ENGINE_RULES[runtime.engine]
     notes = [*architecture.assumptions, *_version_notes(engine, version)]
     formats = _choose_formats(architecture, gpu, engine, case, notes)
     if layout.pp > 1 or layout.attention_dp > 1:
-        notes.append("no body of measured runs validates pipeline or attention-data parallelism.")
-    chunked_prefill = case.chunked_prefill if isinstance(case, ScheduledCase) else None
-    placement = Placement(architecture, runtime, layout, formats, chunked_prefill=chunked_prefill)
+        notes.append("no body of measured runs validates pipeline parallelism or DP attention.")
+    filled = PlacementSpec.of(case, engine_version=version, weights=formats.weights, kv_cache=formats.kv_cache)
+    placement = Placement(filled, architecture, runtime, formats)
     return replace(placement, notes=(*notes, *engine.cache_notes(placement)))

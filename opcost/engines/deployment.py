@@ -1,0 +1,53 @@
+"""A server as its engine would start it, with no blanks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from opcost.engines.interface import Engine, Role, SchedulerRules
+from opcost.engines.placement import Placement
+from opcost.engines.rules import engine_of
+from opcost.spec.deployment import EngineSpec
+
+_NOTHING_GIVEN = EngineSpec()
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    """Estimates, simulations, plans and launch commands all read this. Limits are one DP attention rank's."""
+
+    placement: Placement
+    # None leaves a setting to the engine, so that a launch command can too.
+    given: EngineSpec = _NOTHING_GIVEN
+    role: Role = "replica"
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.placement)
+
+    @property
+    def release(self) -> str:
+        """The one that is priced, and that launch commands are for."""
+        return f"{self.engine.title} {self.engine.version(self.placement)}"
+
+    @cached_property
+    def rules(self) -> SchedulerRules:
+        """The given settings, and the release's defaults that go with them."""
+        rules = self.engine.scheduler(self.placement, self.given, self.role)
+        return replace(rules, **{name: value for name, value in self.given.given().items() if hasattr(rules, name)})
+
+    @cached_property
+    def default_rules(self) -> SchedulerRules:
+        """Those of the same placement, started with no flags."""
+        return self.engine.scheduler(self.placement, _NOTHING_GIVEN, "replica")
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """By flag, with every default filled in."""
+        settings = {name: getattr(self.rules, name, value) for name, value in vars(self.given).items()}
+        return self.placement.inputs | {name: value for name, value in settings.items() if value is not None}
+
+    def started_with(self, **flags: Any) -> Deployment:
+        return replace(self, given=replace(self.given, **flags))

@@ -1,0 +1,128 @@
+"""One configuration of a serving plan with its results, whichever search found it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from opcost.engines.deployment import Deployment
+from opcost.engines.placement import LAYOUT_NAMES, Layout
+from opcost.money import token_costs
+from opcost.plan.result import Row
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Equal workers of one role."""
+
+    deployment: Deployment
+    count: int
+
+    @property
+    def layout(self) -> Layout:
+        return self.deployment.placement.layout
+
+
+def has_flags(prefill: Layout, decode: Layout) -> bool:
+    """Flags can give prefill workers the replicas' layout, or one that splits every layer as the replicas do."""
+    return prefill in (decode, Layout(tp=prefill.tp, ep=prefill.tp if decode.ep > 1 else 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanRow:
+    """Counts, rates and costs are those of the whole fleet."""
+
+    # The workers that decode, which in aggregated serving prefill too.
+    replicas: Pool
+    prefill: Pool | None = None
+    simulated: bool
+    # The factor by which it ranks worse than it looks.
+    doubt: float
+    gpu_price: float | None = None
+    # By name, with the `_low` and `_high` ends of their ranges.
+    results: Mapping[str, Any] = field(default_factory=dict)
+    meets_limits: bool = False
+    in_flight: int = 0
+    # Whether `in_flight` is a number of clients, and not a consequence of the rate.
+    has_clients: bool = False
+    # The output tokens that are asked for, if the results say what it could serve beyond them.
+    asked_tokens_per_s: float = math.inf
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return (self.prefill, self.replicas) if self.prefill else (self.replicas,)
+
+    @property
+    def total_gpus(self) -> int:
+        return sum(pool.count * pool.layout.gpus for pool in self.pools)
+
+    @property
+    def has_flags(self) -> bool:
+        return not self.prefill or has_flags(self.prefill.layout, self.replicas.layout)
+
+    def _prefill_flags(self) -> dict[str, int]:
+        if not self.prefill:
+            return {}
+        rules = self.prefill.deployment.rules
+        return {
+            "prefill_workers": self.prefill.count,
+            "prefill_token_budget": rules.token_budget,
+            "prefill_max_seqs": rules.max_seqs,
+        }
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """The fleet as `simulate` takes it, if it `has_flags`."""
+        deployment = self.replicas.deployment
+        flags = vars(deployment.placement.spec) | vars(deployment.given) | {"replicas": self.replicas.count}
+        if self.prefill and self.prefill.layout != self.replicas.layout:
+            flags["prefill_tp"] = self.prefill.layout.tp
+        return flags | self._prefill_flags()
+
+    @cached_property
+    def flat(self) -> Row:
+        """As a plan shows it."""
+        row: dict[str, Any] = {"mode": "disaggregated" if self.prefill else "aggregated"}
+        row |= self.replicas.deployment.inputs | {"replicas": self.replicas.count, "total_gpus": self.total_gpus}
+        if self.prefill:
+            row |= {"decode_workers": self.replicas.count, **self._prefill_flags()}
+            row |= {f"prefill_{name}": size for name, size in asdict(self.prefill.layout).items()}
+        if self.has_clients:
+            row["concurrency"] = max(round(self.in_flight / self.replicas.count), 1)
+        row |= self.results
+        if self.gpu_price:
+            rates = (name for name in row if name.startswith("output_tokens_per_s"))
+            row |= token_costs(
+                self.gpu_price, self.total_gpus, {name: min(row[name], self.asked_tokens_per_s) for name in rates}
+            )
+        return row | {"simulated": self.simulated, "meets_limits": self.meets_limits, "margin": self.doubt - 1}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def describe_ways(row: Row, prefix: str = "") -> str:
+    sizes = {name.replace("_", "-"): row[prefix + name] for name in LAYOUT_NAMES}
+    return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "tp 1"
+
+
+def _describe_pool(row: Row, count: int, noun: str, prefix: str = "") -> str:
+    gpus = row[f"{prefix}tp"] * row[f"{prefix}pp"] * row[f"{prefix}attention_dp"]
+    ways = f" ({describe_ways(row, prefix)})" if gpus > 1 else ""
+    return f"{counted(count, noun)} of {counted(gpus, 'GPU')}{ways}"
+
+
+def describe_workers(row: Row) -> str:
+    """Such as `4 replicas of 2 GPUs (tp 2)`, or `3 prefill workers of 1 GPU and 1 decode worker of 1 GPU`."""
+    if row["mode"] == "aggregated":
+        return _describe_pool(row, row["replicas"], "replica")
+    prefill = _describe_pool(row, row["prefill_workers"], "prefill worker", "prefill_")
+    return f"{prefill} and {_describe_pool(row, row['replicas'], 'decode worker')}"
+
+
+def describe_fleet(row: Row) -> str:
+    return f"{row['engine']} with {describe_workers(row)} on {row['total_gpus']:,} x {row['gpu']}"

@@ -1,0 +1,51 @@
+"""Traffic as the few numbers that the closed form reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opcost.features.ops.declaration import Ints
+from opcost.serving.workloads.traffic import Traffic
+from opcost.spec.limits import PERCENTILES
+
+# A run's own percentile may lie this far below the sample's.
+_PERCENTILE_SLACK = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrafficSummary:
+    """Lengths are means, in tokens."""
+
+    input_len: float
+    output_len: float
+    input_len_std: float = 0.0
+    output_len_std: float = 0.0
+    # Of a prompt: what an earlier one began with too, so that a KV cache of any size might hold it.
+    shared_len: float = 0.0
+    # By percentile of TTFT: uncached tokens that so many prompts surely have. Only a simulated search needs them.
+    new_len_at: Mapping[int, float] = field(default_factory=dict)
+
+
+def shared_lens(traffic: Traffic) -> Ints:
+    seen: set[int] = set()
+    shared = np.zeros(len(traffic), dtype=np.int64)
+    for row, prefix in enumerate(traffic.prefixes):
+        shared[row] = sum(tokens for key, tokens in prefix if key in seen)
+        seen.update(key for key, _ in prefix)
+    return shared
+
+
+def summarise_traffic(traffic: Traffic) -> TrafficSummary:
+    shared = shared_lens(traffic)
+    new_lens = traffic.input_len - shared
+    return TrafficSummary(
+        input_len=float(traffic.input_len.mean()),
+        output_len=float(traffic.output_len.mean()),
+        input_len_std=float(traffic.input_len.std()),
+        output_len_std=float(traffic.output_len.std()),
+        shared_len=float(shared.mean()),
+        new_len_at={each: float(np.percentile(new_lens, each - _PERCENTILE_SLACK)) for each in PERCENTILES},
+    )

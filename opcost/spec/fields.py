@@ -1,0 +1,209 @@
+"""How a spec declares a field. Flags, columns, config files and Python's arguments all derive from the declaration."""
+
+import math
+import shlex
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
+
+# pydantic's own validator. Its front end would add a quarter to the time of a cold estimate.
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+from opcost.errors import InputError, unknown_name
+
+MAX_COUNT = 2**24
+
+
+@dataclass(frozen=True)
+class Values:
+    """What a field takes. Text stands for a number or a switch, as on a command line."""
+
+    kind: type
+    schema: core_schema.CoreSchema
+    # They complete "it must be".
+    words: str
+    choices: Sequence[str] = ()
+    most: float = 0
+
+    def parse(self, name: str, value: object) -> Any:
+        try:
+            return SchemaValidator(self.schema).validate_python(value)
+        except ValidationError as error:
+            raise self.refusal(name, error) from None
+
+    def refusal(self, name: str, error: ValidationError) -> InputError:
+        first = error.errors()[0]
+        if self.choices:
+            return unknown_name(name, first["input"], self.choices)
+        if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+            return cause
+        return InputError(f"{name} is {str(first['input'])[:60] or 'blank'}; it must be {self.words}.")
+
+
+def count(most: int = MAX_COUNT, *, least: int = 1) -> Values:
+    words = f"a whole number, at least {least} and at most {most:,}"
+    return Values(int, core_schema.int_schema(ge=least, le=most), words)
+
+
+def amount(most: float = 1e18, *, least: float | None = None) -> Values:
+    """Above 0, unless it has a `least` value."""
+    schema = core_schema.float_schema(gt=0 if least is None else None, ge=least, le=most)
+    words = "a number above 0" if least is None else f"a number, at least {least:g}"
+    return Values(float, schema, words + (f" and at most {most:g}" if most < math.inf else ""), most=most)
+
+
+def one_of(choices: Sequence[str], spelling: Callable[[str], str] = str.lower) -> Values:
+    """`spelling` turns a label into one of the choices, if it stands for one."""
+    text = core_schema.str_schema(strip_whitespace=True)
+
+    @cache
+    def chosen(label: str) -> str:
+        if (choice := spelling(label)) not in choices:
+            raise ValueError(label)
+        return choice
+
+    return Values(str, core_schema.no_info_after_validator_function(chosen, text), "", choices)
+
+
+SWITCH = Values(bool, core_schema.bool_schema(), "true or false")
+TEXT = Values(str, core_schema.str_schema(strip_whitespace=True, to_lower=True), "text")
+NAME_OR_FILE = Values(
+    Path, core_schema.union_schema([core_schema.is_instance_schema(Path), core_schema.str_schema()]), "a name or a path"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag:
+    name: str
+    default: Any
+    # The heading that it is listed under.
+    topic: str
+    values: Values
+    help: str
+    # What applies when it is left as None.
+    unset: str
+    # What engines, trainers and load generators call it.
+    other_names: Sequence[str]
+    # Whether an estimate takes a list of values, and compares them.
+    compared: bool
+
+    @property
+    def option(self) -> str:
+        return option_of(self.name)
+
+    @property
+    def description(self) -> str:
+        return f"{self.help} One of {', '.join(self.values.choices)}." if self.values.choices else self.help
+
+    def parse(self, value: object) -> Any:
+        return self.values.parse(self.name, value)
+
+
+def option_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def as_options(flags: Mapping[str, Any]) -> str:
+    """As they are typed in a shell."""
+    words = []
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(option_of(name if value else f"no_{name}"))
+        else:
+            words += [option_of(name), f"{value:.12g}" if isinstance(value, float) else str(value)]
+    return shlex.join(words)
+
+
+def flag(
+    values: Values,
+    help: str,
+    *,
+    default: Any = MISSING,
+    unset: str = "",
+    also: str = "",
+    compared: bool = False,
+    kw_only: bool = True,
+) -> Any:
+    """A field of a spec. `also` lists its other names."""
+    declared = {"values": values, "help": help, "unset": unset, "other_names": also.split(), "compared": compared}
+    return field(default=default, kw_only=kw_only, metadata=declared)
+
+
+class Spec:
+    """A group of fields that checks itself as it is made. None stands for a field's default."""
+
+    TOPIC: ClassVar[str]
+    FLAGS: ClassVar[Mapping[str, Flag]] = {}
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        try:
+            values |= _validator(cast(Hashable, type(self))).validate_python(
+                {k: v for k, v in values.items() if v is not None}
+            )
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            if values[name] is None:
+                raise InputError(f"{name} is missing.") from None
+            raise self.FLAGS[name].values.refusal(name, error) from None
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse fields that contradict each other."""
+
+    @classmethod
+    def of(cls, other: "Spec | Mapping[str, Any]", **changes: Any) -> Self:
+        """From the fields that another spec, or some flags, share with this one."""
+        values = vars(other) if isinstance(other, Spec) else other
+        return cls(**{name: values[name] for name in cls.FLAGS if name in values} | changes)
+
+    def given(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != self.FLAGS[name].default}
+
+
+AnySpec = TypeVar("AnySpec", bound=Spec)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(flag,))
+def spec(cls: type[AnySpec]) -> type[AnySpec]:
+    inherited = {name: each for base in cls.__mro__ if issubclass(base, Spec) for name, each in base.FLAGS.items()}
+    cls.FLAGS = {
+        each.name: inherited.get(each.name)
+        or Flag(name=each.name, default=each.default, topic=cls.TOPIC, **each.metadata)
+        for each in fields(dataclass(frozen=True, kw_only=True)(cls))
+    }
+    return cls
+
+
+@cache
+def _validator(cls: type[Spec]) -> SchemaValidator:
+    members = {}
+    for name, each in cls.FLAGS.items():
+        schema = each.values.schema
+        if each.default is not MISSING:
+            schema = core_schema.with_default_schema(schema, default=each.default)
+        members[name] = core_schema.typed_dict_field(schema)
+    return SchemaValidator(core_schema.typed_dict_schema(members))
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """In a form that JSON and YAML can hold."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, tuple):
+            return list(value)
+        return str(value) if isinstance(value, Path) or value == math.inf else value
+
+    return {name: plain(value) for name, value in values.items()}
+
+
+def listed(value: object) -> list[Any]:
+    """One value, several or none, as a list."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return list(value)
+    return [] if value is None else [value]

@@ -1,0 +1,40 @@
+"""How many servers there are, and which of them prefill."""
+
+from opcost.errors import InputError
+from opcost.spec.fields import Spec, count, flag, spec
+from opcost.spec.model import MAX_WAYS
+
+MAX_WORKERS = 4096
+_REPLICAS_OWN = "the replicas' if they have as many DP attention ranks, else the engine's"
+
+
+@spec
+class ReplicaSpec(Spec):
+    TOPIC = "Fleet"
+
+    replicas: int = flag(count(MAX_WORKERS), "Copies of the deployment behind a least-loaded router.", default=1)
+
+
+@spec
+class FleetSpec(ReplicaSpec):
+    prefill_workers: int = flag(
+        count(MAX_WORKERS, least=0), "Workers that only prefill. The replicas then only decode.", default=0
+    )
+    prefill_tp: int | None = flag(
+        count(MAX_WAYS), "Tensor-parallel size of a prefill worker.", default=None, unset="the replicas' layout"
+    )
+    prefill_token_budget: int | None = flag(
+        count(), "Most tokens in one step of a prefill worker.", default=None, unset=_REPLICAS_OWN
+    )
+    prefill_max_seqs: int | None = flag(
+        count(), "Most sequences on a prefill worker.", default=None, unset=_REPLICAS_OWN
+    )
+
+    def _check(self) -> None:
+        super()._check()
+        for name in () if self.prefill_workers else PREFILL_FLAGS:
+            if getattr(self, name):
+                raise InputError(f"{name} is for disaggregated serving; give prefill_workers too.")
+
+
+PREFILL_FLAGS = tuple(name for name in FleetSpec.FLAGS if name.startswith("prefill_"))

@@ -1,0 +1,53 @@
+"""What a plan is asked beside its case. Any flag of the case that is given pins that choice."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opcost.errors import unknown_name
+from opcost.spec.fields import SWITCH, Spec, count, flag, one_of, spec
+from opcost.spec.model import PriceSpec, priced_gpus
+
+MODES = ("aggregated", "disaggregated")
+MAX_GPU_KINDS = 16
+
+
+@spec
+class SearchSpec(Spec):
+    TOPIC = "Search"
+
+    top: int = flag(count(), "Configurations to list.", default=5)
+
+
+@spec
+class ServingSearch(SearchSpec):
+    max_gpus: int = flag(count(4096), "Most GPUs to use.", default=8)
+    search: str | None = flag(
+        one_of(("simulate", "closed-form"), lambda label: label.lower().replace("_", "-")),
+        "How configurations are judged.",
+        default=None,
+        unset="simulate, given a limit or traffic",
+    )
+    mode: str | None = flag(one_of(MODES), "Whether prefill has workers of its own.", default=None, unset="both")
+    pessimistic: bool = flag(SWITCH, "Judge limits by the worse end of each range.", default=False)
+
+
+@spec
+class TrainingSearch(SearchSpec):
+    global_batch: int | None = flag(
+        count(), "Sequences per optimizer step.", default=None, unset="one micro-batch per rank"
+    )
+
+
+def gpu_kinds(gpu: object, gpu_price: object) -> list[dict[str, Any]]:
+    """The `gpu` and `gpu_price` of each kind that a plan compares."""
+    kinds = priced_gpus(gpu, gpu_price)
+    count(MAX_GPU_KINDS).parse("the number of GPU kinds", len(kinds))
+    return [kind | vars(PriceSpec.of(kind)) for kind in kinds]
+
+
+def pins_of(flags: Mapping[str, Any], case: type[Spec], search: type[Spec]) -> dict[str, Any]:
+    """The flags of the case that were given."""
+    known = {**case.FLAGS, **search.FLAGS}
+    if unknown := sorted(flags.keys() - known.keys()):
+        raise unknown_name("argument", unknown[0], known)
+    return {name: value for name, value in flags.items() if value is not None and name in case.FLAGS}

@@ -1,0 +1,117 @@
+"""The requests that a deployment gets."""
+
+import math
+from pathlib import Path
+
+from opcost.errors import InputError
+from opcost.spec.fields import NAME_OR_FILE, Spec, amount, count, flag, spec
+
+DEFAULT_REQUESTS = 1000
+REQUESTS_PER_CLIENT = 10
+MAX_REQUESTS = 2_000_000
+SLOWEST_RATE = 1e-4
+_SPREAD = amount(1e7, least=0)
+_PACE = amount(math.inf, least=SLOWEST_RATE)
+
+
+@spec
+class PromptSpec(Spec):
+    TOPIC = "Workload"
+
+    input_len: int = flag(
+        count(),
+        "Prompt tokens, a shared prefix included.",
+        default=1024,
+        also="isl random_input_len input_length input_sequence_length",
+        compared=True,
+    )
+
+
+@spec
+class BatchSpec(PromptSpec):
+    batch: int = flag(count(), "Sequences in the batch.", default=1, also="batch_size", compared=True)
+
+
+@spec
+class ClientSpec(PromptSpec):
+    """Equal requests in a closed loop, which is all that the closed form knows of a workload."""
+
+    output_len: int = flag(
+        count(),
+        "Generated tokens.",
+        default=256,
+        also="osl random_output_len output_length output_sequence_length",
+        compared=True,
+    )
+    concurrency: int | None = flag(
+        count(),
+        "Clients that each send a new request when their last one ends. With a rate, the most requests in flight.",
+        default=None,
+        also="max_concurrency",
+        compared=True,
+    )
+    requests: int | None = flag(
+        count(),
+        "Requests in the whole run. The fewer, the more its opening counts.",
+        default=None,
+        unset="ten a client, a whole trace, or until a rate has settled",
+        also="num_prompts num_requests request_count",
+    )
+
+
+@spec
+class PrefixSpec(Spec):
+    TOPIC = PromptSpec.TOPIC
+
+    prefix_len: int = flag(count(least=0), "Tokens that prompts share at their start.", default=0)
+    prefix_count: int = flag(count(), "Different shared prefixes.", default=1)
+
+
+@spec
+class WorkloadSpec(PrefixSpec, ClientSpec):
+    request_rate: float | None = flag(_PACE, "Requests a second; inf sends all at once.", default=None)
+    burstiness: float = flag(
+        _PACE, "Shape of the gaps between requests: below 1 is bursty, 1 Poisson, inf even.", default=1.0
+    )
+    input_len_std: float = flag(_SPREAD, "Standard deviation of the prompt tokens.", default=0.0)
+    output_len_std: float = flag(_SPREAD, "Standard deviation of the generated tokens.", default=0.0)
+    lengths: str | Path | None = flag(NAME_OR_FILE, "A table or trace to draw length pairs from.", default=None)
+    trace: str | Path | None = flag(
+        NAME_OR_FILE,
+        "A trace to replay: arrival_s, input_len and output_len, or Azure's, Mooncake's or BurstGPT's.",
+        default=None,
+    )
+    speed_up: float = flag(amount(least=SLOWEST_RATE), "Replay the trace this many times faster.", default=1.0)
+    seed: int = flag(count(2**32, least=0), "The same seed gives the same traffic.", default=0)
+
+    def _check(self) -> None:
+        super()._check()
+        if self.requests and self.requests > MAX_REQUESTS:
+            raise InputError(f"requests is {self.requests:,}; a simulation takes at most {MAX_REQUESTS:,}.")
+        if self.trace and (self.request_rate or self.lengths):
+            raise InputError(
+                "a trace has its own arrivals and lengths. Change its pace with speed_up, or give it as lengths"
+                " to draw only its lengths at a request_rate."
+            )
+        if self.speed_up != 1 and not self.trace:
+            raise InputError("speed_up changes the pace of a trace; give a trace too, or use request_rate.")
+        if self.prefix_len > self.input_len and not (self.trace or self.lengths):
+            raise InputError(f"prefix_len is {self.prefix_len:,}, but input_len, {self.input_len:,}, includes it.")
+
+    @property
+    def request_count(self) -> int:
+        """How many requests are made up, when no trace gives them."""
+        if self.requests:
+            return self.requests
+        if self.concurrency and not self.request_rate:
+            return min(REQUESTS_PER_CLIENT * max(self.concurrency, REQUESTS_PER_CLIENT), MAX_REQUESTS)
+        return DEFAULT_REQUESTS
+
+    @property
+    def is_sustained(self) -> bool:
+        """Whether the question is about a rate that goes on, and not about a run of some length."""
+        return not self.requests and (self.request_rate or math.inf) < math.inf
+
+
+# What a load test's result says of its workload. None records a shared prefix.
+RECORDED_FLAGS = WorkloadSpec.FLAGS.keys() - PrefixSpec.FLAGS.keys()
