@@ -20,7 +20,7 @@ stages:
       - pipeline/stages/fetch.py
       - pipeline/workspace.py
     params:
-      - outputs/dvc/config.yaml: [source.requirement, source.sha256, data.public, data.skip, data.paths]
+      - outputs/dvc/config.yaml: [data.wheel, data.public, data.skip, data.paths]
     outs:
       - outputs/dvc/public
 

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from opcost.context import Context, open_context
+from opcost.engines.resolve import deployment_key
 from opcost.pipeline.runs.calibrate import calibrate
 from opcost.pipeline.runs.calibration_runs import read_measured_runs
 from opcost.pipeline.runs.kept_runs import MeasuredRun
@@ -27,13 +28,13 @@ TRAFFIC = Path(__file__).parents[1] / "data" / "runs" / "traffic.csv"
 CHOSEN_RATES = 3
 
 
-def placements(path: Path) -> list[list[MeasuredRun]]:
+def deployments(path: Path) -> list[list[MeasuredRun]]:
     """The runs of each deployment that has a rate to spare."""
     groups = defaultdict(list)
     for run in read_measured_runs([path], {})["serving"]:
         case = run.case
         if isinstance(case, SimulationCase) and (case.request_rate or math.inf) < math.inf:
-            groups[case.deployment_key, case.token_budget, case.max_seqs].append(run)
+            groups[deployment_key(case)].append(run)
     return [runs for runs in groups.values() if len({run.case.request_rate for run in runs}) > CHOSEN_RATES]
 
 
@@ -60,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     context = open_context()
     scores = []
-    for runs in placements(arguments.runs):
+    for runs in deployments(arguments.runs):
         case = runs[0].case
         before = errors_pct(context, runs)
         for draw in range(arguments.draws):
@@ -79,7 +80,7 @@ def main() -> None:
                     **after.mean().add_suffix("_after_pct"),
                 }
             )
-            print(f"Scored draw {draw} of {scores[-1]['placement']}.", file=sys.stderr)
+            print(f"Scored draw {draw} of {scores[-1]['deployment']}.", file=sys.stderr)
     table = pd.DataFrame(scores)
     print(table.round(1).to_string(index=False))
     print("\nMean over deployments and draws:")

@@ -133,7 +133,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("figures", choices=figures)
     chosen = figures[parser.parse_args().figures]
-    with zipfile.ZipFile(cached_wheel(compose_config([]).runtime)) as wheel:
+    with zipfile.ZipFile(cached_wheel(compose_config([]).data.wheel, None)) as wheel:
         chosen(wheel)
 
 

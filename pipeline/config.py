@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hydra import compose, initialize_config_module
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
@@ -26,9 +28,7 @@ _MAX_SWEEP_RUNS = 1000
 
 
 @dataclass(frozen=True)
-class PublicSource:
-    requirement: str
-    sha256: str
+class Download:
     cache_dir: str | None
 
 
@@ -100,7 +100,7 @@ class Config:
     seed: NonNegativeInt
     output_dir: str
     fit_cache: str | None
-    source: PublicSource
+    source: Download
     data: Data
     features: FeatureSet
     model: Model
@@ -183,20 +183,15 @@ def expand_sweep(overrides: Sequence[str], *, multirun: bool) -> list[list[str]]
     """One list of overrides for each run of a sweep such as `model=boosted,forest`."""
     try:
         parsed = OverridesParser.create().parse_overrides(list(overrides))
-        choices = []
-        for override in parsed:
-            if not override.is_sweep_override():
-                choices.append([str(override.input_line)])
-            elif not multirun:
-                raise InputError(f"'{override.input_line}' lists several values; add -m to run each of them.")
-            else:
-                values = itertools.islice(override.sweep_string_iterator(), _MAX_SWEEP_RUNS + 1)
-                choices.append([f"{override.get_key_element()}={value}" for value in values])
+        sweeps = [each for each in parsed if each.is_sweep_override()]
+        if sweeps and not multirun:
+            raise InputError(f"'{sweeps[0].input_line}' lists several values; add -m to run each of them.")
+        sizes = (len(list(itertools.islice(each.sweep_string_iterator(), _MAX_SWEEP_RUNS + 1))) for each in sweeps)
+        if math.prod(sizes) > _MAX_SWEEP_RUNS:
+            raise InputError(f"the sweep has more runs than the limit of {_MAX_SWEEP_RUNS:,}.")
+        (runs,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
     except HydraException as error:
         raise _explain(error) from error
-    runs = [list(run) for run in itertools.islice(itertools.product(*choices), _MAX_SWEEP_RUNS + 1)]
-    if len(runs) > _MAX_SWEEP_RUNS:
-        raise InputError(f"the sweep has more runs than the limit of {_MAX_SWEEP_RUNS:,}.")
     return runs
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +25,20 @@ from opcost.cases.tables import (
 )
 from opcost.cli.output import Destination
 from opcost.context import Context
-from opcost.errors import InputError
+from opcost.errors import DoesNotFitError, InputError
 from opcost.files.op_tables.rows import TableDefaults, read_op_table
 from opcost.files.op_tables.tables import check_units
 from opcost.files.row_writing import for_json, write_rows
 from opcost.files.sheet import Sheet
 from opcost.models.grid import chunks_of
-from opcost.report.comparison import Comparison, compare_rows, row_listing, telling_columns
-from opcost.report.page import Page
+from opcost.predictor import Predictor
+from opcost.report.comparison import COST_COLUMNS, SHOWN_ROWS, Comparison, compare_rows, row_listing, telling_columns
+from opcost.report.labels import settings_text
+from opcost.report.page import Page, merged_notes
 from opcost.report.terminal import print_page
 from opcost.spec.fields import option_of
 
 _JSON_CHUNK_ROWS = 20_000
-_COST_COLUMNS = ["cost_per_hour", "cost_per_million_tokens"]
 # Further off than this, a typical measurement is in seconds where milliseconds were meant, or the like.
 _UNIT_MISTAKE = 100
 _logger = logging.getLogger(__name__)
@@ -59,9 +61,9 @@ def _warn_of_units(sheet: Sheet, errors: Mapping[str, Any]) -> None:
             _logger.warning("%s: the measured %s looks about %s. Check its unit.", sheet.origin, metric, gap)
 
 
-def _print_rows_as_json(errors: Mapping[str, Any], rows: pd.DataFrame) -> None:
+def _print_rows_as_json(errors: Mapping[str, Any], notes: Sequence[str], rows: pd.DataFrame) -> None:
     """A row a line, and a chunk at a time: as Python objects, a million rows would take gigabytes."""
-    print(f'{{"errors": {json.dumps(errors)},\n"rows": [')
+    print(f'{{"errors": {json.dumps(errors)}, "notes": {json.dumps(notes)},\n"rows": [')
     for part in chunks_of(len(rows), _JSON_CHUNK_ROWS):
         lines = for_json(rows.iloc[part]).to_json(orient="records", lines=True).rstrip("\n")
         print(lines.replace("\n", ",\n") + ("," if part.stop < len(rows) else ""))
@@ -69,7 +71,12 @@ def _print_rows_as_json(errors: Mapping[str, Any], rows: pd.DataFrame) -> None:
 
 
 def _deliver(
-    sheet: Sheet, answers: pd.DataFrame, shown: Sequence[str], comparisons: Mapping[str, Comparison], to: Destination
+    sheet: Sheet,
+    answers: pd.DataFrame,
+    shown: Sequence[str],
+    comparisons: Mapping[str, Comparison],
+    to: Destination,
+    notes: Sequence[str] = (),
 ) -> None:
     rows = join_answers(sheet.cells, answers)
     errors, comparison_tables = compare_rows(sheet.cells, comparisons)
@@ -77,14 +84,14 @@ def _deliver(
     _warn_of_units(sheet, errors)
     inputs = [name for name in telling_columns(sheet.cells) if name in rows and name not in shown]
     listing = row_listing(rows, [*inputs, *shown])
-    to.write_report(Page(sheet.origin, [*comparison_tables, listing]))
+    to.write_report(Page(sheet.origin, [*comparison_tables, listing], notes=notes))
     if to.out:
         write_rows(rows, to.out)
         _logger.info("Wrote %s rows to %s.", f"{len(rows):,}", to.out)
     if to.as_json:
-        _print_rows_as_json(errors, rows)
+        _print_rows_as_json(errors, notes, rows)
     else:
-        print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables]))
+        print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables], notes=notes))
 
 
 def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: Destination) -> None:
@@ -112,11 +119,22 @@ def estimate_table(
 ) -> None:
     """The same for cases that a command made, such as every pairing of its comma lists."""
     sheet = Sheet("cases", pd.DataFrame(cases, index=pd.RangeIndex(1, len(cases) + 1)))
-    _answer_sheet(context, KINDS[kind], sheet, flags, None, to)
+    notes_by_case = []
+    for case in cases[:SHOWN_ROWS]:  # a table's answers come without notes
+        with suppress(InputError, DoesNotFitError):
+            estimate = getattr(Predictor(context), kind)(**flags, **case)
+            notes_by_case.append((settings_text(case, in_full=True), estimate.notes))
+    _answer_sheet(context, KINDS[kind], sheet, flags, None, to, merged_notes(notes_by_case))
 
 
 def _answer_sheet(
-    context: Context, kind: RunKind, sheet: Sheet, flags: dict[str, Any], folder: Path | None, to: Destination
+    context: Context,
+    kind: RunKind,
+    sheet: Sheet,
+    flags: dict[str, Any],
+    folder: Path | None,
+    to: Destination,
+    notes: Sequence[str] = (),
 ) -> None:
     measured_columns(kind, sheet)  # a bad cell should stop the command before the long work
     answers = estimate_cases(context, kind, parse_cases(kind, sheet, flags, folder))
@@ -125,5 +143,5 @@ def _answer_sheet(
     for name, measured in measured_columns(kind, sheet, results).items():
         predicted, low, high = answers.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(dtype=float).T
         comparisons[name] = Comparison(measured, predicted, low, high)
-    shown = [*kind.metrics[:4], *answers.columns.intersection(_COST_COLUMNS), "basis"]
-    _deliver(sheet, answers, shown, comparisons, to)
+    shown = [*kind.metrics[:4], *answers.columns.intersection(COST_COLUMNS), "basis"]
+    _deliver(sheet, answers, shown, comparisons, to, notes)

@@ -93,4 +93,4 @@ def training(
     context = open_context(predictor)
     plan = Predictor(context).plan_training(**flags)
     details = breakdown_tables(Predictor(context).training(**plan.config)) if report else ()
-    to.show_plan(training_plan_page(plan, context.gpu(plan.config["gpu"]), details), plan, predictor)
+    to.show_plan(training_plan_page(plan, details), plan, predictor)

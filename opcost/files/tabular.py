@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -20,7 +21,9 @@ from opcost.files.text import MAX_TABLE_BYTES, decode, json_text, json_values, r
 MAX_ROWS = 20_000_000
 PARQUET_MARK = b"PAR1"
 XLSX_MARK = b"PK\x03\x04"
-_SEPARATORS = (",", "\t", ";", "|", " ")
+_SEPARATORS = ",\t;|"
+_HEAD_CHARACTERS = 65536
+_SAMPLED_ROWS = 10
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".jsonl", ".ndjson", ".xlsx", ".log", ".out", ".dat", "")
 
 
@@ -137,10 +140,17 @@ def _read_json_lines(text: str, path: Path) -> Sheet:
     return Sheet(str(path), pd.concat(chunks).fillna("").astype("str"))
 
 
-def _separator_score(head: str, separator: str, path: Path, known_headers: Collection[str]) -> tuple[bool, int]:
-    score = find_header(list(islice(split_rows(head, separator, path), TITLE_ROWS)), known_headers)[0]
+def _separator(text: str, known_headers: Collection[str]) -> str:
+    """It is detected from the header on, since a title follows no dialect."""
+    from clevercsv import Detector
+
+    lines = text[:_HEAD_CHARACTERS].split("\n")
+    names, header = find_header([(0, re.split(f"[{_SEPARATORS}]", line)) for line in lines], known_headers)
     # Spaces also split titles and headers such as `batch size`, so they are the last resort.
-    return score >= 2 and separator != " ", score
+    if names < 2 and find_header([(0, line.split()) for line in lines], known_headers)[0] > names:
+        return " "
+    dialect = Detector().detect("\n".join(lines[header : header + _SAMPLED_ROWS]), delimiters=list(_SEPARATORS))
+    return (dialect and dialect.delimiter) or ","
 
 
 def _check_ending(text: str, separator: str, path: Path, known_headers: Collection[str]) -> None:
@@ -159,8 +169,7 @@ def _check_ending(text: str, separator: str, path: Path, known_headers: Collecti
 def _read_delimited(text: str, path: Path, known_headers: Collection[str]) -> Sheet:
     if text.count("\n") > MAX_ROWS:
         raise InputError(f"{path}: there are more rows than the limit of {MAX_ROWS:,}.")
-    head = text[:65536]
-    separator = max(_SEPARATORS, key=lambda mark: _separator_score(head, mark, path, known_headers))
+    separator = _separator(text, known_headers)
     sheet = to_sheet(split_rows(text, separator, path), str(path), known_headers)
     _check_ending(text, separator, path, known_headers)
     return sheet

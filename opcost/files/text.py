@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,17 +15,12 @@ from opcost.files.reads import record_read
 MAX_TABLE_BYTES = 2 * 2**30
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_NESTING = 64
+# What editors, shells and spreadsheets save.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FENCE = re.compile(r"^ {0,3}```[\w ]*$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\[\s*)?\{")
 _JSON_TITLE = re.compile(r'(?:[^\n]{0,200}\n){1,5}?(?=(?:\[\s*)?\{\s*")')
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 
 
 def read_bytes(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> bytes:
@@ -47,19 +42,13 @@ def read_bytes(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> bytes:
 
 
 def decode(content: bytes, path: Path) -> str:
-    """Decode UTF-8, UTF-16 or Windows-1252, and make every line end in a newline character."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    head = content[:400]
-    if encoding is None and head.count(0) > len(head) / 3:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        text = content.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding:
-            raise InputError(f"{path}: the {encoding} text is damaged or cut short at byte {error.start}.") from error
-        text = content.decode("cp1252", errors="replace")
+    """Every line of the text ends in a newline character."""
+    from charset_normalizer import from_bytes
+
+    # Logs and tables hold escape codes and little prose, so no text is too untidy.
+    text = str(from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf).best() or "\0")
     if "\0" in text:
-        raise InputError(f"{path}: this is a binary file of a kind that opcost does not read.")
+        raise InputError(f"{path}: it is damaged, or a binary file of a kind that opcost does not read.")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -24,8 +23,6 @@ MS_PER_UNIT = {
 }
 # The Unix times of 2014 to 2039. A number that falls among them in one unit does so in no other.
 _UNIX_MS = (1.4e12, 2.2e12)
-# The years 1982 to 2064 as a spreadsheet counts them, in days.
-_SPREADSHEET_DAYS = (30_000, 60_000)
 
 
 def describe_span(span_ms: float) -> str:
@@ -65,17 +62,11 @@ def _from_numbers(sheet: Sheet, header: str, ms_per_unit: float | None) -> Float
             f"{sheet.origin}: the column '{header}' states no unit, so the trace could span"
             f" {describe_span(1000 * span)} or {describe_span(span)}. Name it arrival_s or arrival_ms."
         )
-    if _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] and 0 < np.ptp(numbers) < len(numbers) / 1000:
-        cause = "{value} could be seconds, or a date as a spreadsheet counts days. Write dates, or seconds from 0"
-        raise sheet.error(numbers == first, header, cause)
     return np.asarray((numbers - first) * ms_per_unit)
 
 
 def _parse(text: pd.Series, *, day_first: bool) -> Floats:
-    with warnings.catch_warnings(action="ignore"):
-        dates = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-        if dates.isna().any():
-            dates = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+    dates = pd.to_datetime(text, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
     return np.asarray(((dates - dates.min()) / pd.Timedelta(milliseconds=1)).to_numpy(dtype=float, na_value=np.nan))
 
 
@@ -85,13 +76,9 @@ def _from_dates(sheet: Sheet, header: str) -> Floats:
     if text.str.fullmatch(r"\d\d?:\d\d\.\d*").any():
         cause = "{value} has lost its date and hour, as spreadsheets do when they save. Use the original file"
         raise sheet.error(text.str.fullmatch(r"\d\d?:\d\d\.\d*"), header, cause)
-    if not re.search(_YEAR_LAST, str(text.iloc[0])):
-        return _parse(text, day_first=False)
-    fields = text.str.extract(r"^(\d+)\D(\d+)").astype(float)
-    if (fields > 12).any().any():
-        return _parse(text, day_first=bool((fields[0] > 12).any()))
-    month_first_ms = _parse(text, day_first=False)
-    differs = np.abs(month_first_ms - _parse(text, day_first=True)) > _MS_PER_DAY / 2
-    if differs.any():
-        raise sheet.error(differs, header, "{value} could have its day or its month first; write it as YYYY-MM-DD")
-    return month_first_ms
+    times_ms = _parse(text, day_first=False)
+    if re.search(_YEAR_LAST, str(text.iloc[0])):
+        differs = np.abs(times_ms - _parse(text, day_first=True)) > _MS_PER_DAY / 2
+        if differs.any():
+            raise sheet.error(differs, header, "{value} could have its day or its month first; write it as YYYY-MM-DD")
+    return times_ms

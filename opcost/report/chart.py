@@ -94,6 +94,8 @@ class _Plot:
         shape = '<path class="cross" d="M-4-4 4 4M-4 4 4-4"/>' if point.mark == "failing" else '<circle r="4"/>'
         if point.mark == "winner":
             shape += '<circle class="winner" r="9"/>'
+        if point.tag:
+            shape += f'<text class="tag" x="7" y="-7">{escape(point.tag)}</text>'
         tip = escape(f"{name}: {number(point.x)}, {number(point.y)}")
         return f'<svg x="{self.x.percent(point.x)}%" y="{self.down(point.y)}%"><g><title>{tip}</title>{shape}</g></svg>'
 

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from opcost.features.ops.declaration import Floats
-from opcost.report.page import Table, number
+from opcost.report.page import Table, figure, number
 
-_SHOWN_ROWS = 50
+SHOWN_ROWS = 50
+COST_COLUMNS = ["cost_per_hour", "cost_per_million_tokens"]
 _WORST_ROWS = 5
 _WORST_METRICS = 4
 _SHOWN_COLUMNS = 8
@@ -93,7 +94,12 @@ def compare_rows(cells: pd.DataFrame, comparisons: Mapping[str, Comparison]) -> 
     return summaries, [Table("Against the measurements", header, rows), *worst[:_WORST_METRICS]]
 
 
+def _listed_cell(column: object, value: Any) -> str:
+    is_cost = column in COST_COLUMNS and isinstance(value, float) and np.isfinite(value)
+    return figure(str(column), value) if is_cost else _cell(value)
+
+
 def row_listing(rows: pd.DataFrame, columns: list[Any]) -> Table:
-    title = f"First {_SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > _SHOWN_ROWS else ""
-    cells = [list(map(_cell, row)) for row in rows[columns].head(_SHOWN_ROWS).to_numpy()]
+    title = f"First {SHOWN_ROWS} of {len(rows):,} rows; --out writes them all" if len(rows) > SHOWN_ROWS else ""
+    cells = [list(map(_listed_cell, columns, row)) for row in rows[columns].head(SHOWN_ROWS).to_numpy()]
     return Table(title, list(map(str, columns)), cells, 0)

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opcost.report.labels import metric_label, part_label, settings_text
-from opcost.report.page import Page, Table, number, span
+from opcost.report.labels import basis_label, metric_label, part_label, settings_text
+from opcost.report.page import Page, Table, figure, figure_range, number
 from opcost.results import Estimate, Part, ServingEstimate, StepEstimate, flat_result
 from opcost.training.result import TrainingEstimate
 
@@ -18,13 +18,9 @@ _MINOR_SHARE = 0.005
 def figures_table(title: str, figures: Mapping[str, Any], names: Sequence[str] = ()) -> Table:
     """Of a flat result: the named figures, or else all that have a range, and the cost of an hour."""
     names = names or [name.removesuffix("_low") for name in figures if name.endswith("_low")]
-    rows = [
-        [metric_label(name), number(figures[name]), span(figures[f"{name}_low"], figures[f"{name}_high"])]
-        for name in names
-    ]
-    if figures.get("cost_per_hour"):
-        rows.append(["cost per hour", f"{figures['cost_per_hour']:,.2f}", ""])
-    return Table(title, [f"basis: {figures['basis']}", "estimate", "90% range"], rows)
+    shown = [*names, "cost_per_hour"] if figures.get("cost_per_hour") else names
+    rows = [[metric_label(name), figure(name, figures[name]), figure_range(name, figures)] for name in shown]
+    return Table(title, [basis_label(figures["basis"]), "estimate", "90% range"], rows)
 
 
 def time_table(title: str, parts: Sequence[Part]) -> Table:
@@ -60,12 +56,21 @@ def breakdown_tables(estimate: Estimate) -> list[Table]:
     elif isinstance(estimate, ServingEstimate):
         times = [time_table("Engine time during one request", estimate.breakdown)]
         room = (
-            f"The cache pool is {estimate.cache_pool_gb:,.1f} GB a GPU, or {estimate.kv_cache_tokens:,} tokens:"
+            f"The KV cache has {estimate.cache_pool_gb:,.1f} GB a GPU, or {estimate.kv_cache_tokens:,} tokens:"
             f" room for {estimate.max_sequences:,} sequences."
         )
     else:
         times = [time_table("Step time", estimate.breakdown)]
     return [*times, memory_table("Memory per GPU", estimate.memory_gb, room)]
+
+
+def training_time(figures: Mapping[str, Any]) -> str:
+    """Of the whole run, or without its length, of a billion tokens."""
+    tokens = figures["tokens"] or 1e9
+    hours = tokens / figures["tokens_per_s"] / 3600
+    duration = f"{number(hours / 24)} days" if hours >= 48 else f"{number(hours)} hours"
+    cost = f" and cost {figure('cost', hours * figures['cost_per_hour'])}" if "cost_per_hour" in figures else ""
+    return f"{f'{tokens:,.0f}' if figures['tokens'] else 'a billion'} tokens take {duration}{cost}"
 
 
 def _answer(estimate: Estimate) -> str:
@@ -81,11 +86,11 @@ def _answer(estimate: Estimate) -> str:
             " tokens/s in all."
         )
     if isinstance(estimate, TrainingEstimate):
-        is_tight = any(note.startswith("memory is tight") for note in estimate.notes)
+        figures = {**estimate.inputs, **flat_result(estimate)}
+        verdict = "It fits, but tightly, so it may run out" if estimate.memory_tight else "It fits"
         return (
-            f"A step takes {number(estimate.step_ms)} ms, which is {number(estimate.tokens_per_s)} tokens/s, and"
-            f" peaks at {number(estimate.peak_memory_gb)} GB a GPU, for which the device needs"
-            f" {number(estimate.device_memory_gb)} GB.{' That is tight, so it may run out.' if is_tight else ''}"
+            f"{verdict}: each GPU needs {estimate.device_memory_gb:,.1f} of its {estimate.gpu_memory_gb:,.1f} GB."
+            f" At {number(estimate.tokens_per_s)} tokens/s, {training_time(figures)}."
         )
     return ""
 

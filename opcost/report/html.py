@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from html import escape
 from pathlib import Path
 from typing import assert_never
@@ -60,19 +61,31 @@ def _table(table: Table) -> str:
     )
 
 
+def _text(text: str) -> str:
+    """A browser would break a line at any of a flag's hyphens."""
+    return re.sub(r"(?<![\w-])--[\w-]+", r'<span class="flag">\g<0></span>', escape(text))
+
+
 def _paragraph(kind: str, text: str) -> str:
-    return f'<p class="{kind}">{escape(text)}</p>' if text else ""
+    return f'<p class="{kind}">{_text(text)}</p>' if text else ""
 
 
-def _block(block: Block) -> str:
-    heading = f"<h2>{escape(block.title)}</h2>" if block.title else ""
+def _links(page: Page) -> str:
+    """To the commands, which a reader comes back for."""
+    scripts = [(place, block) for place, block in enumerate(page.blocks) if isinstance(block, Script)]
+    links = [f'<a href="#part-{place}">{escape(block.title)}</a>' for place, block in scripts]
+    return f"<nav>{''.join(links)}</nav>" if links else ""
+
+
+def _block(place: int, block: Block) -> str:
+    heading = f'<h2 id="part-{place}">{escape(block.title)}</h2>' if block.title else ""
     match block:
         case Table():
             return heading + _table(block) + _paragraph("soft", block.caption)
         case Chart():
             return heading + render_chart(block) + _paragraph("soft", block.caption)
         case Script():
-            shown = (f"{_paragraph('comment', each.comment)}<pre>{escape(each.text)}</pre>" for each in block.commands)
+            shown = (f"{_paragraph('comment', each.comment)}<pre>{_text(each.text)}</pre>" for each in block.commands)
             return heading + "".join(shown)
         case _:
             assert_never(block)
@@ -85,10 +98,11 @@ def _list(title: str, items: list[str]) -> str:
 def render_html(page: Page) -> str:
     body = [
         _paragraph("lead", page.lead),
+        _links(page),
         f"<h1>{escape(page.title)}</h1>",
         _paragraph("soft", page.subtitle),
-        *map(_block, page.blocks),
-        _list("Notes", [escape(note) for note in page.notes]),
+        *(_block(*each) for each in enumerate(page.blocks)),
+        _list("Notes", [_text(note) for note in page.notes]),
         _list("Terms", [f"<b>{term}</b>: {escape(meaning)}" for term, meaning in terms_on(page).items()]),
     ]
     style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")

@@ -24,13 +24,20 @@ _METRICS = {
     "cost_per_million_tokens": "cost per million tokens",
     "cost": "cost of the run",
 }
-_PARTS = {"qkv": "query, key and value", "output": "attention output", "kv_cache": "KV cache", "mlp": "feed-forward"}
+_PARTS = {
+    "cache_pool": "KV cache",
+    "qkv": "query, key and value",
+    "output": "attention output",
+    "kv_cache": "KV cache",
+    "mlp": "feed-forward",
+}
 # Settings that say nothing at these values.
 _UNREMARKABLE = {
     **dict.fromkeys(("pp", "ep", "cp", "attention_dp", "virtual_stages", "replicas"), 1),
     **dict.fromkeys(("burstiness", "speed_up", "prefix_count"), 1),
     "base_weights": "bf16",
     "optimizer": "adamw",
+    **dict.fromkeys(("chunked_prefill", "prefix_cache"), True),
 }
 _SHOWN_WHEN_OFF = ("chunked_prefill", "prefix_cache")
 _IN_THE_TITLE = ("model", "gpu", "top")
@@ -74,3 +81,12 @@ def settings_text(inputs: Mapping[str, Any], *, in_full: bool = False) -> str:
         and name not in _IN_THE_TITLE
         and value != _UNREMARKABLE.get(name)
     )
+
+
+def basis_label(basis: str) -> str:
+    """It describes the kernels. No one has benchmarked the deployment itself."""
+    return f"basis: {basis} kernel times"
+
+
+def axis_label(name: str, label: str = "") -> str:
+    return (label or metric_label(name)) + " ($)" * name.startswith("cost")

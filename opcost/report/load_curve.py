@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from opcost.report.labels import LATENCY_NAMES, metric_label, metric_name
-from opcost.report.page import Chart, Guide, Point, Series, Table, number
+from opcost.report.page import Chart, Guide, Point, Series, Table, figure
 from opcost.spec.limits import WAITING_LATENCIES, Limit, latency_of
 
 # A flat result, with `meets_limits` and with its load under `load`.
@@ -90,7 +90,7 @@ def _load_text(load: float) -> str:
 
 
 def _cell(row: Row, metric: str) -> str:
-    return GROWING if keeps_growing(row, metric) else number(row[metric])
+    return GROWING if keeps_growing(row, metric) else figure(metric, row[metric])
 
 
 def load_table(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -30,6 +30,8 @@ class Point:
     y_range: tuple[float, float] | None = None
     label: str = ""
     mark: Literal["plain", "failing", "winner"] = "plain"
+    # A few characters beside the dot. The label is shown on hovering.
+    tag: str = ""
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,17 @@ def merged_notes(notes_by_place: Sequence[tuple[str, Sequence[str]]]) -> list[st
         if note not in merged:
             merged.append(f"at {first}{f' and {len(others):,} more' if others else ''}, {note}")
     return merged
+
+
+NUMBERS_CAPTION = "A dot's number is its row in the table below."
+
+
+def numbered(table: Table) -> Table:
+    return replace(
+        table, rows=[[f"{place}. {first}", *rest] for place, (first, *rest) in enumerate(table.rows, start=1)]
+    )
+
+
+def row_number(row: object, listed_rows: Sequence[object]) -> str:
+    """In a `numbered` table of these rows, if it is there."""
+    return str(listed_rows.index(row) + 1) if row in listed_rows else ""

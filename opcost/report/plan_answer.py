@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.labels import metric_name
-from opcost.report.page import number, span
+from opcost.report.page import figure, number, span
 from opcost.spec.limits import Limit, parse_slo
 
 
@@ -18,8 +18,8 @@ def plan_limits(plan: ServingPlan) -> tuple[Limit, ...]:
 def _money(winner: Row) -> str:
     if "cost_per_hour" not in winner:
         return ""
-    per_million = number(winner["cost_per_million_tokens"])
-    return f" for ${winner['cost_per_hour']:,.2f} an hour (${per_million} per million output tokens)"
+    per_hour, per_million = (figure(name, winner[name]) for name in ("cost_per_hour", "cost_per_million_tokens"))
+    return f" for {per_hour} an hour ({per_million} per million output tokens)"
 
 
 def _service(plan: ServingPlan, *, has_limits: bool) -> str:

@@ -10,9 +10,24 @@ from opcost.plan.frontier import evenly_thinned
 from opcost.plan.result import Row, ServingPlan, WorkerGroup
 from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.estimate_pages import figures_table
-from opcost.report.labels import metric_label, metric_name, part_label, settings_text
+from opcost.report.labels import axis_label, metric_label, metric_name, part_label, settings_text
 from opcost.report.load_curve import load_charts, load_table, status
-from opcost.report.page import Block, Chart, Command, Guide, Page, Point, Script, Series, Table, number, span
+from opcost.report.page import (
+    NUMBERS_CAPTION,
+    Block,
+    Chart,
+    Command,
+    Guide,
+    Page,
+    Point,
+    Script,
+    Series,
+    Table,
+    figure,
+    number,
+    row_number,
+    span,
+)
 from opcost.report.plan_answer import plan_answer, plan_limits
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
 
@@ -43,17 +58,14 @@ def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:
     return sorted(shown, key=LATENCY_METRICS.index)
 
 
-def _cell(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else number(value)
-
-
 def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: str = "") -> Table:
     names = ["total_gpus", "cost_per_hour", "cost_per_million_tokens", plan.ranked_by]
     if not rows[0]["simulated"] or plan.inputs["concurrency"]:
         names.append("concurrency")
     names = [name for name in dict.fromkeys([*names, *_latencies(rows[0], plan_limits(plan))]) if name in rows[0]]
     cells = [
-        [_configuration(row) + (" *" if row["margin"] else ""), *(_cell(row[name]) for name in names)] for row in rows
+        [_configuration(row) + (" *" if row["margin"] else ""), *(figure(name, row[name]) for name in names)]
+        for row in rows
     ]
     if margins := [row["margin"] for row in rows if row["margin"]]:
         shares = dict.fromkeys(f"{margin:.0%}" for margin in (min(margins), max(margins)))
@@ -88,26 +100,37 @@ def _frontier(plan: ServingPlan) -> list[Block]:
     winner = plan.best[0]
     limits = plan_limits(plan)
     economy = "cost_per_million_tokens" if "cost_per_hour" in winner else "tokens_per_s_per_gpu"
+    rows = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
     points = defaultdict(list)
     for row in [*(each for each in plan.frontier if each != winner), winner]:
         bounds = (row[f"{economy}_low"], row[f"{economy}_high"])
-        point = Point(row["tokens_per_s_per_user"], row[economy], bounds, describe_workers(row))
+        point = Point(
+            row["tokens_per_s_per_user"], row[economy], bounds, describe_workers(row), tag=row_number(row, rows)
+        )
         if row is winner or not row["meets_limits"]:
             point = replace(point, mark="winner" if row is winner else "failing")
         points[f"{row['gpu']}, {row['engine']}" + (", separate workers" if "prefill_tp" in row else "")].append(point)
     series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
-    rows = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
     load = "requests_per_s" if winner["simulated"] else "concurrency"
     names = ["total_gpus", load, "tokens_per_s_per_user", economy]
-    cells = [[_configuration(row), status(row, limits), *(_cell(row[name]) for name in names)] for row in rows]
+    cells = [[_configuration(row), status(row, limits), *(figure(name, row[name]) for name in names)] for row in rows]
     return [
-        Chart("Frontier, with 90% ranges", _label("tokens_per_s_per_user"), _label(economy), series, may_be_log=True),
-        Table(
-            f"Frontier: speed per user against {_label(economy)}",
-            ["configuration", "verdict", *map(_label, names)],
-            cells,
-            text_columns=2,
-            failing=[not row["meets_limits"] for row in rows],
+        Chart(
+            "Frontier, with 90% ranges",
+            _label("tokens_per_s_per_user"),
+            axis_label(economy, _label(economy)),
+            series,
+            may_be_log=True,
+            caption=NUMBERS_CAPTION,
+        ),
+        numbered(
+            Table(
+                f"Frontier: speed per user against {_label(economy)}",
+                ["configuration", "verdict", *map(_label, names)],
+                cells,
+                text_columns=2,
+                failing=[not row["meets_limits"] for row in rows],
+            )
         ),
     ]
 
@@ -122,7 +145,7 @@ def _winner_table(plan: ServingPlan) -> Table:
 
 
 def _memory_table(workers: Sequence[WorkerGroup]) -> Table:
-    header = ["role", *(f"{part_label(name)} (GB)" for name in workers[0].memory_gb), "cache (tokens)"]
+    header = ["role", *(f"{part_label(name)} (GB)" for name in workers[0].memory_gb), "KV cache (tokens)"]
     rows = [
         [_ROLES[each.role], *(f"{size:,.1f}" for size in each.memory_gb.values()), f"{each.kv_cache_tokens:,}"]
         for each in workers
@@ -175,8 +198,8 @@ def plan_page(plan: ServingPlan, winner_details: Sequence[Table] = ()) -> Page:
     if plan.worth_a_trial:
         caption = "It looks better than the winner, but by less than its uncertainty: measure it before you rely on it."
         blocks.append(_options_table(plan, "Worth a trial", plan.worth_a_trial, caption))
-    blocks += [*_load_curve(plan), *_frontier(plan), _winner_table(plan), *winner_details]
-    blocks += [_memory_table(plan.workers), *_scripts(plan)]
+    blocks += [*_scripts(plan), *_load_curve(plan), *_frontier(plan), _winner_table(plan), *winner_details]
+    blocks += [_memory_table(plan.workers)]
     hidden = ("gpus", "input_len", "output_len") if plan.inputs["trace"] or plan.inputs["lengths"] else ("gpus",)
     settings = {name.replace("prices", "price"): value for name, value in plan.inputs.items() if name not in hidden}
     title = f"{plan.inputs['model']} on {', '.join(plan.inputs['gpus'])}"

@@ -9,10 +9,22 @@ import numpy as np
 
 from opcost.features.ops.declaration import Floats
 from opcost.report.estimate_pages import memory_table
-from opcost.report.labels import LATENCY_NAMES, metric_label, metric_name, settings_text
+from opcost.report.labels import LATENCY_NAMES, basis_label, metric_label, metric_name, settings_text
 from opcost.report.load_curve import GROWING, keeps_growing, limit_guide, load_charts, load_table, throughput_chart
-from opcost.report.page import Block, Chart, Guide, Page, Point, Series, Table, number, span
-from opcost.results import flat_result
+from opcost.report.page import (
+    Block,
+    Chart,
+    Guide,
+    Page,
+    Point,
+    Series,
+    Table,
+    figure,
+    figure_range,
+    merged_notes,
+    number,
+)
+from opcost.results import flat_result, range_ends
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of, parse_slo
 
@@ -29,20 +41,14 @@ def _title(result: Simulation) -> str:
 
 
 def _row(result: Simulation, metric: str, label: str) -> list[str]:
-    bounds = result.ranges.get(metric)
-    value = getattr(result, metric)
     if keeps_growing(vars(result), metric):
         return [label, GROWING, ""]
-    return [
-        label,
-        f"{value:,}" if isinstance(value, int) else number(value),
-        span(bounds.low, bounds.high) if bounds else "",
-    ]
+    return [label, figure(metric, getattr(result, metric)), figure_range(metric, range_ends(result.ranges))]
 
 
 def _latency_table(result: Simulation) -> Table:
     rows = [_row(result, metric, metric_name(metric)) for metric in LATENCY_METRICS]
-    return Table("Latency", [f"basis: {result.basis}", "ms", "90% range"], rows)
+    return Table("Latency", [basis_label(result.basis), "ms", "90% range"], rows)
 
 
 def _totals_table(result: Simulation, limits: Sequence[Limit]) -> Table:
@@ -53,7 +59,7 @@ def _totals_table(result: Simulation, limits: Sequence[Limit]) -> Table:
     rows = [_row(result, metric, metric_label(metric)) for metric in metrics]
     rows.append(["prefix hit rate", f"{result.prefix_hit_rate:.0%}", ""])
     if result.cost_per_hour:
-        rows.append(["cost per hour", f"{result.cost_per_hour:,.2f}", ""])
+        rows.append(_row(result, "cost_per_hour", "cost per hour"))
         rows.append(_row(result, "cost_per_million_tokens", "cost per million output tokens"))
     return Table("Throughput, of the whole deployment", ["", "estimate", "90% range"], rows)
 
@@ -154,6 +160,5 @@ def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
         blocks += [*load_charts(drawn, label, limits, guides), throughput_chart(drawn, label, limits, guides)]
     varying = (load, "requests") if len({each.inputs["requests"] for each in results}) > 1 else (load,)
     settings = settings_text({name: value for name, value in results[0].inputs.items() if name not in varying})
-    notes = [note for note in results[0].notes if all(note in result.notes for result in results)]
-    notes += [f"at {each.inputs[load]} {label}, {note}" for each in results for note in each.notes if note not in notes]
+    notes = merged_notes([(f"{each.inputs[load]} {label}", each.notes) for each in results])
     return Page(_title(results[0]), blocks, settings, answer, notes)

@@ -17,9 +17,16 @@ _TERMS = (
     (r"\bpp\b", "pp", "pipeline stages"),
     (r"\bep\b", "ep", "GPUs that the experts are spread over"),
     (r"\bcp\b", "cp", "GPUs that split each sequence"),
-    (r"attention.dp\b", "attention-dp", "groups of GPUs that each attend to their own requests"),
+    (r"attention.dp\b", "attention-dp", "DP attention ranks, which each attend to their own requests"),
     (r"\bkv[ _]", "KV cache", "attention's stored keys and values"),
     (r"\bmfu\b", "MFU", "share of the GPUs' peak arithmetic that is put to use"),
+    (r"\bdisaggregated\b", "disaggregated", "prefill and decode run on different workers"),
+    (
+        r"\bbasis\b",
+        "basis",
+        "where single kernels' times come from, since the whole was not benchmarked: measured on this GPU, extrapolated"
+        " past the measured sizes, transferred from other tables, or analytic, from the data sheet",
+    ),
     (r"90% range", "90% range", "a measurement should fall in it nine times out of ten"),
 )
 

@@ -7,13 +7,25 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opcost.engines.memory import GB
-from opcost.hardware.gpus import Gpu
 from opcost.plan.frontier import evenly_thinned
 from opcost.plan.result import Plan, Row
-from opcost.report.estimate_pages import figures_table
-from opcost.report.labels import metric_label, settings_text
-from opcost.report.page import Block, Chart, Command, Page, Point, Script, Series, Table, figure, number, span
+from opcost.report.estimate_pages import figures_table, training_time
+from opcost.report.labels import axis_label, metric_label, settings_text
+from opcost.report.page import (
+    NUMBERS_CAPTION,
+    Block,
+    Chart,
+    Command,
+    Page,
+    Point,
+    Script,
+    Series,
+    Table,
+    figure,
+    figure_range,
+    number,
+    row_number,
+)
 
 _WAYS = ("tp", "pp", "cp", "ep", "virtual_stages")
 _BATCH = ("micro_batch", "grad_accum")
@@ -21,23 +33,14 @@ _FRONTIER_ROWS = 8
 _SWEEP_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb", "device_memory_gb", "days", "gpu_hours", "cost")
 
 
-def _duration(days: float) -> str:
-    return f"{number(days)} days" if days >= 2 else f"{number(24 * days)} hours"
-
-
-def _answer(winner: Row, gpu: Gpu) -> str:
-    """One sentence: what to rent, what it achieves and how surely, what it costs, and the memory to spare."""
-    sentence = (
-        f"Train on {winner['gpus']:,} x {gpu.name} at {number(winner['tokens_per_s'])} tokens/s"
-        f" (90% range {span(winner['tokens_per_s_low'], winner['tokens_per_s_high'])})"
+def _answer(winner: Row) -> str:
+    """One sentence: what to rent, the memory to spare, what it achieves and how surely, and what it costs."""
+    return (
+        f"Train on {winner['gpus']:,} x {winner['gpu']}: it fits{' tightly' if winner['memory_tight'] else ''} in"
+        f" {winner['device_memory_gb']:,.1f} of each GPU's {winner['gpu_memory_gb']:,.1f} GB, and at"
+        f" {number(winner['tokens_per_s'])} tokens/s (90% range {figure_range('tokens_per_s', winner)}),"
+        f" {training_time(winner)}."
     )
-    if "days" in winner:
-        sentence += f": {winner['tokens']:,.0f} tokens take {_duration(winner['days'])}"
-        if "cost" in winner:
-            sentence += f" and cost ${number(winner['cost'])}"
-    elif "cost_per_hour" in winner:
-        sentence += f" for ${winner['cost_per_hour']:,.2f} an hour"
-    return f"{sentence}, using {winner['device_memory_gb']:,.1f} of each GPU's {gpu.memory_bytes / GB:,.1f} GB."
 
 
 def _configuration(row: Row, several_gpus: bool) -> str:
@@ -54,12 +57,12 @@ def _options_table(title: str, rows: Sequence[Row], several_gpus: bool, caption:
         warning = " (memory is tight)" if row["memory_tight"] else ""
         if not warning and row["margin"] > 1:
             warning = f" (margin {row['margin']:.2f})"
-        cells.append([_configuration(row, several_gpus) + warning, *(number(row[name]) for name in figures)])
+        cells.append([_configuration(row, several_gpus) + warning, *(figure(name, row[name]) for name in figures)])
     header = ["configuration", *map(metric_label, figures)]
     return Table(title, header, cells, failing=[row["memory_tight"] for row in rows], caption=caption)
 
 
-def _chart(plan: Plan, several_gpus: bool) -> Chart:
+def _chart(plan: Plan, listed_rows: Sequence[Row], several_gpus: bool) -> Chart:
     winner = plan.best[0]
     y = "cost_per_million_tokens" if several_gpus and "cost_per_hour" in winner else "tokens_per_s"
     points = defaultdict(list)
@@ -70,10 +73,13 @@ def _chart(plan: Plan, several_gpus: bool) -> Chart:
             (row[f"{y}_low"], row[f"{y}_high"]),
             _configuration(row, several_gpus),
             "winner" if row is winner else "failing" if row["memory_tight"] else "plain",
+            row_number(row, listed_rows),
         )
         points[row["gpu"] if several_gpus else f"recompute {row['recompute']}"].append(point)
     series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
-    return Chart("Frontier, with 90% ranges", "peak memory per GPU (GB)", metric_label(y), series)
+    return Chart(
+        "Frontier, with 90% ranges", "peak memory per GPU (GB)", axis_label(y), series, caption=NUMBERS_CAPTION
+    )
 
 
 def _script(commands: Sequence[str]) -> Script:
@@ -85,8 +91,7 @@ def _script(commands: Sequence[str]) -> Script:
     return Script("The winner's settings", steps)
 
 
-def training_plan_page(plan: Plan, gpu: Gpu, winner_details: Sequence[Table] = ()) -> Page:
-    """`gpu` is the winner's."""
+def training_plan_page(plan: Plan, winner_details: Sequence[Table] = ()) -> Page:
     winner = plan.best[0]
     several_gpus = isinstance(plan.inputs["gpu"], list)
     measure = "cost" if "cost_per_hour" in winner else "speed"
@@ -99,13 +104,13 @@ def training_plan_page(plan: Plan, gpu: Gpu, winner_details: Sequence[Table] = (
         _options_table(title, plan.best, several_gpus, caption),
         figures_table("The winner", winner),
         _script(plan.commands),
-        _chart(plan, several_gpus),
-        _options_table(f"Frontier: memory against {measure}", frontier, several_gpus),
+        _chart(plan, frontier, several_gpus),
+        numbered(_options_table(f"Frontier: memory against {measure}", frontier, several_gpus)),
         *winner_details,
     ]
-    gpus = ", ".join(plan.inputs["gpu"]) if several_gpus else gpu.name
+    gpus = ", ".join(plan.inputs["gpu"]) if several_gpus else winner["gpu"]
     heading = f"{plan.inputs['model']} on {gpus}"
-    return Page(heading, blocks, settings_text(plan.inputs), lead=_answer(winner, gpu), notes=plan.notes)
+    return Page(heading, blocks, settings_text(plan.inputs), lead=_answer(winner), notes=plan.notes)
 
 
 def _remark(row: Mapping[str, Any]) -> str:

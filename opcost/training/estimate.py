@@ -178,6 +178,8 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
         mfu=timed["mfu"],
         peak_memory_gb=placed.peak.total / GB,
         device_memory_gb=placed.device_bytes(placed.peak.total) / GB,
+        gpu_memory_gb=setup.gpu.memory_bytes / GB,
+        memory_tight=not placed.fits_safely or on_device.high > setup.gpu.memory_bytes,
         tokens_per_step=setup.tokens_per_step,
         trainable_parameters=trainable_parameters(setup.architecture, case.lora_rank, setup.case.lora_targets),
         days=timed.get("days"),

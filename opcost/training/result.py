@@ -16,7 +16,10 @@ class TrainingEstimate(Estimate):
     mfu: float
     # What PyTorch allocates, and what the device needs with fragmentation and the CUDA context.
     peak_memory_gb: float
-    device_memory_gb: float | None = None
+    device_memory_gb: float
+    # What the device has, and whether it may run out: with fragmentation, or at the top of the range.
+    gpu_memory_gb: float
+    memory_tight: bool
     tokens_per_step: int
     trainable_parameters: int | None = None
     days: float | None

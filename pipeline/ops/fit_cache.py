@@ -7,21 +7,19 @@ import hashlib
 import inspect
 import json
 import logging
-import zipfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import import_module, metadata
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from joblib import Memory
 
 from opcost.features.ops.declaration import Op
 from opcost.files.op_tables.rows import label_groups
 from opcost.files.op_tables.tables import OpTable
-from opcost.files.writing import replace_bytes
 from opcost.models.base import term_matrix, term_names
 from opcost.models.model_files import fitted_figures
 from opcost.models.training import Recipe, stream_parallel
@@ -114,39 +112,22 @@ class Task:
     arguments: Callable[[], tuple[object, ...]]
 
 
-@dataclass(frozen=True)
-class FitCache:
-    """One zip file a result. With no folder, nothing is kept."""
+def _kept(key: str, files: Files | None = None) -> Files | None:
+    return files
 
-    folder: Path | None
 
-    def get(self, key: str) -> Files | None:
-        if self.folder is None:
-            return None
-        try:
-            with zipfile.ZipFile(self.folder / f"{key}.zip") as archive:
-                return {name: archive.read(name) for name in archive.namelist()}
-        except (OSError, zipfile.BadZipFile):  # absent or damaged: the fit is made again
-            return None
-
-    def put(self, key: str, files: Mapping[str, bytes]) -> None:
-        if self.folder is None:
-            return
-        buffer = BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, content in files.items():
-                archive.writestr(name, content)
-        replace_bytes(self.folder / f"{key}.zip", buffer.getvalue())
-
-    def run(self, function: Callable[..., Files], tasks: Sequence[Task], title: str, jobs: int) -> list[Files]:
-        """Each task's result. A new one is stored as soon as it is ready, so a killed run resumes."""
-        results = {task.key: files for task in tasks if (files := self.get(task.key)) is not None}
-        to_do = [task for task in tasks if task.key not in results]
-        if tasks:
-            _logger.info("%s: %d to fit, %d from the cache.", title, len(to_do), len(tasks) - len(to_do))
-        if to_do:
-            fresh = stream_parallel(function, (task.arguments() for task in to_do), len(to_do), title, jobs)
-            for task, files in zip(to_do, fresh, strict=True):
-                self.put(task.key, files)
-                results[task.key] = files
-        return [results[task.key] for task in tasks]
+def cached_fits(
+    folder: Path | None, function: Callable[..., Files], tasks: Sequence[Task], title: str, jobs: int
+) -> list[Files]:
+    """Each task's result. A new one is stored as soon as it is ready, so a killed run resumes."""
+    kept = Memory(folder, verbose=0).cache(_kept, ignore=["files"])
+    results = {task.key: files for task in tasks if (files := kept(task.key)) is not None}
+    to_do = [task for task in tasks if task.key not in results]
+    if tasks:
+        _logger.info("%s: %d to fit, %d from the cache.", title, len(to_do), len(tasks) - len(to_do))
+    if to_do:
+        fresh = stream_parallel(function, (task.arguments() for task in to_do), len(to_do), title, jobs)
+        for task, files in zip(to_do, fresh, strict=True):
+            kept.call(task.key, files)
+            results[task.key] = files
+    return [results[task.key] for task in tasks]

@@ -11,7 +11,6 @@ from opcost.files.gpu_specs import find_gpu
 from opcost.models.estimators import ESTIMATORS
 from opcost.models.training import Recipe
 from opcost.pipeline.config import Config
-from opcost.pipeline.ops.fit_cache import FitCache
 from opcost.pipeline.tracking.store import project_folder
 
 
@@ -56,8 +55,6 @@ def recipe_from(config: Config) -> Recipe:
     )
 
 
-def fit_cache_of(config: Config) -> FitCache:
+def fit_cache_folder(config: Config) -> Path | None:
     """A relative path starts at the project, so that experiments in temporary copies share the cache."""
-    if config.fit_cache is None:
-        return FitCache(None)
-    return FitCache(project_folder() / Path(config.fit_cache).expanduser())
+    return None if config.fit_cache is None else project_folder() / Path(config.fit_cache).expanduser()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.optimize import least_squares
 
 from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
@@ -37,9 +39,8 @@ _SLOPE_LATENCIES = 8
 _MIN_SLOPE_REQUESTS = 200
 # Slopes are taken anew once a cost has moved this many spreads.
 _SLOPE_REACH = 1.0
-_MAX_ROUNDS = 8
-_MAX_MOVE = 2.5
-_STEP_SHARES = (1.0, 0.4, 0.1)
+_MAX_TRIALS = 12
+_FIRST_MOVE = 2.5
 _MIN_GAIN = 0.03
 _TRIAL_SLOWDOWN = 1.1
 
@@ -113,36 +114,8 @@ def _shortened(run: MeasuredRun) -> SimulationCase:
     return replace(case, requests=min(case.request_count, enough))
 
 
-@dataclass(frozen=True)
-class _Point:
-    """`shifts` are in spreads from the start. `errors` are log errors, of shape (runs, 2)."""
-
-    shifts: Floats
-    errors: Floats
-    # Of each run's TPOT and TTFT.
-    trust: Floats
-
-    @property
-    def loss(self) -> float:
-        """The Cauchy loss, and the pull."""
-        misfit = (self.trust * _OUTLIER_ERRORS) ** 2 * np.log1p((self.errors / _OUTLIER_ERRORS) ** 2)
-        return float(np.sum(misfit) + np.sum((_PULL * self.shifts) ** 2))
-
-    @property
-    def weights(self) -> Floats:
-        """Those under which least squares has the same slope here as `loss`."""
-        return np.asarray(self.trust / np.sqrt(1 + (self.errors / _OUTLIER_ERRORS) ** 2))
-
-
-def _linear_optimum(point: _Point, slopes: Floats, used: Mask) -> Floats:
-    """The best shifts if the errors of the `used` runs were linear around `point`. `slopes` is (runs, 2, costs)."""
-    design = (point.weights[:, :, None] * slopes)[used].reshape(-1, len(NAMES))
-    target = design @ point.shifts - (point.weights * point.errors)[used].ravel()
-    return np.asarray(np.linalg.solve(design.T @ design + _PULL**2 * np.eye(len(NAMES)), design.T @ target))
-
-
 class _Fit:
-    """Gauss-Newton on log errors, with a pull towards the predictor's costs.
+    """Least squares on log errors, with a pull towards the predictor's costs.
 
     A simulation is slow and not quite smooth, so slopes come from long steps on short runs, and each move is checked
     on the whole runs. To leave runs out, the last linear model is solved again without them.
@@ -153,7 +126,6 @@ class _Fit:
         self._measured = measured
         self._start = to_vector(start)
         self._all = np.ones(len(measured), dtype=bool)
-        self._solution: tuple[_Point, Floats] | None = None
 
     def _costs(self, shifts: Floats) -> EngineCosts:
         return to_costs(self._start + _SPREAD * shifts)
@@ -170,38 +142,44 @@ class _Fit:
             slopes[:, :, cost] = (self._errors(moved, shortened=True) - here) / _SLOPE_STEP
         return slopes
 
-    def _improved(self, point: _Point, slopes: Floats) -> _Point:
-        move = _linear_optimum(point, slopes, self._all) - point.shifts
-        move /= max(1, np.abs(move).max() / _MAX_MOVE)
-        for share in _STEP_SHARES:
-            shifts = point.shifts + share * move
-            tried = _Point(shifts, self._errors(shifts), point.trust)
-            if tried.loss < point.loss:
-                return tried
-        return point
-
-    def _solve(self) -> tuple[_Point, Floats]:
-        shifts = np.zeros(len(NAMES))
-        errors = self._errors(shifts)
+    @cached_property
+    def _solution(self) -> tuple[Floats, Floats, Floats]:
+        """The shifts from the start, in spreads, with their weighted residuals and slopes. The pull comes last."""
+        sloped_at = np.zeros(len(NAMES))
+        slopes = self._slopes(sloped_at, np.ones(len(NAMES), dtype=bool))
         # Near saturation a run says little about step times, and much about whatever else limits that server.
-        trust = _WEIGHTS / self._estimators.feedback(self._costs(shifts))[:, None] ** 2
-        point = _Point(shifts, errors, trust)
-        slopes = self._slopes(shifts, np.ones(len(NAMES), dtype=bool))
-        for _ in progress(range(_MAX_ROUNDS), _MAX_ROUNDS, "Fitting the engine's costs"):
-            if np.abs(point.shifts - shifts).max() > _SLOPE_REACH:
-                shifts = point.shifts
+        trust = _WEIGHTS / self._estimators.feedback(self._costs(sloped_at))[:, None] ** 2
+        # The pull has no outliers.
+        outlier_squares = np.concatenate([((trust * _OUTLIER_ERRORS) ** 2).ravel(), np.full(len(NAMES), 1e6)])
+        trials = progress(range(_MAX_TRIALS), _MAX_TRIALS, "Fitting the engine's costs")
+
+        def residuals(shifts: Floats) -> Floats:
+            next(trials)
+            return np.concatenate([(trust * self._errors(shifts)).ravel(), _PULL * shifts])
+
+        def jacobian(shifts: Floats) -> Floats:
+            nonlocal sloped_at, slopes
+            if np.abs(shifts - sloped_at).max() > _SLOPE_REACH:
+                sloped_at = shifts
                 slopes = self._slopes(shifts, np.asarray(np.any(slopes != 0, axis=(0, 1))))
-            previous_loss = point.loss
-            point = self._improved(point, slopes)
-            if point.loss >= (1 - _MIN_GAIN) * previous_loss:
-                break
-        return point, slopes
+            return np.vstack([(trust[:, :, None] * slopes).reshape(-1, len(NAMES)), _PULL * np.eye(len(NAMES))])
+
+        def cauchy(squares: Floats) -> Floats:
+            ratios = squares / outlier_squares
+            return np.stack([outlier_squares * np.log1p(ratios), 1 / (1 + ratios), 0 * ratios])
+
+        found = least_squares(
+            residuals, sloped_at, jacobian, loss=cauchy, ftol=_MIN_GAIN, x_scale=_FIRST_MOVE, max_nfev=_MAX_TRIALS
+        )
+        list(trials)
+        return found.x, found.fun * np.sqrt(cauchy(found.fun**2)[1]), found.jac
 
     def costs(self, used: Mask) -> EngineCosts:
-        if self._solution is None:
-            self._solution = self._solve()
-        point, slopes = self._solution
-        return self._costs(point.shifts if used.all() else _linear_optimum(point, slopes, used))
+        shifts, residuals, slopes = self._solution
+        if used.all():
+            return self._costs(shifts)
+        rows = np.concatenate([np.repeat(used, 2), np.ones(len(NAMES), dtype=bool)])
+        return self._costs(shifts - np.linalg.lstsq(slopes[rows], residuals[rows])[0])
 
 
 def serving_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> Problem:

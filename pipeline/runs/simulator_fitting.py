@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 
 import numpy as np
+from scipy.optimize import brute
 
 from opcost.context import Context
 from opcost.features.ops.declaration import Floats
@@ -20,7 +20,7 @@ from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.spec.cases import SimulationCase
 
 METRICS = ("tpot_ms", "tpot_p99_ms", "ttft_ms", "ttft_p99_ms")
-_SHARES = np.linspace(0, 1, 11).tolist()
+_GRID_POINTS = 11
 _ROBUST_SCALE = 0.1
 # Moving a share by a half from its default costs as much as one run that is 10% off.
 _PULL = 4 * np.log(2)
@@ -78,18 +78,20 @@ def fit_front_end(runs: Sequence[SimulatedRun]) -> SimulatorProfile:
     """A grid search under a Cauchy loss, since a run near saturation says little about the front end."""
     prior = SimulatorProfile()
 
-    def loss(profile: SimulatorProfile) -> float:
+    def profile_at(shares: Floats) -> SimulatorProfile:
+        front_end_share, random_share = np.round(shares, 1).tolist()
+        return replace(prior, front_end_share=front_end_share, random_share=random_share)
+
+    def loss(shares: Floats) -> float:
+        profile = profile_at(shares)
         errors = []
         for run in runs:
             predicted = run.predicted(profile)
             errors += [np.log(predicted[metric] / run.measured[metric]) for metric in ("ttft_ms", "ttft_p99_ms")]
-        moved = (profile.front_end_share - prior.front_end_share) ** 2 + (
-            profile.random_share - prior.random_share
-        ) ** 2
+        moved = np.sum((shares - [prior.front_end_share, prior.random_share]) ** 2)
         return float(np.nansum(np.log1p((np.array(errors) / _ROBUST_SCALE) ** 2)) + _PULL * moved)
 
-    grid = product(_SHARES, _SHARES)
-    return min((replace(prior, front_end_share=round(a, 1), random_share=round(b, 1)) for a, b in grid), key=loss)
+    return profile_at(brute(loss, [(0, 1), (0, 1)], Ns=_GRID_POINTS, finish=None))
 
 
 Predictions = Sequence[tuple[SimulatedRun, Mapping[str, float]]]

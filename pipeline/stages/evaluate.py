@@ -17,9 +17,9 @@ from opcost.models.training import Recipe, scored_sample
 from opcost.pipeline.backends import joblib_backend
 from opcost.pipeline.config import Config
 from opcost.pipeline.ops import table_fits
-from opcost.pipeline.ops.fit_cache import Task, code_fingerprint, fit_key
+from opcost.pipeline.ops.fit_cache import Task, cached_fits, code_fingerprint, fit_key
 from opcost.pipeline.ops.left_out_gpus import score_left_out_gpus
-from opcost.pipeline.ops.recipes import fit_cache_of, recipe_from
+from opcost.pipeline.ops.recipes import fit_cache_folder, recipe_from
 from opcost.pipeline.ops.split_metrics import nested_means, split_metrics
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, read_json
 
@@ -61,7 +61,9 @@ def score_splits(files: list[TableFile], ours: Recipe, config: Config) -> pd.Dat
                 with_ranges = recipe is ours and split in settings.range_splits
                 tasks.append(_task(file, table_key, recipe, split, settings.max_rows, with_ranges))
                 labels.append({"op": file.op, "table": file.name, "split": split, "model": recipe.name})
-    results = fit_cache_of(config).run(table_fits.split_files, tasks, "Scoring splits", config.parallel.jobs)
+    results = cached_fits(
+        fit_cache_folder(config), table_fits.split_files, tasks, "Scoring splits", config.parallel.jobs
+    )
     scores = [json.loads(result["scores.json"]) for result in results]
     rows = [label | score for label, score in zip(labels, scores, strict=True) if score]
     return pd.DataFrame(rows, columns=SPLIT_COLUMNS)

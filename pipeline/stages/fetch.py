@@ -12,7 +12,7 @@ import zipfile
 from pathlib import Path, PurePosixPath
 
 from opcost.errors import InputError
-from opcost.pipeline.config import Config, Data, PublicSource
+from opcost.pipeline.config import Config, Data, Wheel
 from opcost.pipeline.workspace import Workspace, file_sha256
 
 RUNS_FILE = "silicon_sample.csv"
@@ -22,23 +22,23 @@ _PIP_DOWNLOAD = "pip download --no-deps --only-binary=:all: --platform manylinux
 _logger = logging.getLogger(__name__)
 
 
-def cached_wheel(source: PublicSource) -> Path:
+def cached_wheel(pinned: Wheel, cache_dir: str | None) -> Path:
     default_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opcost"
-    cache = Path(source.cache_dir).expanduser() if source.cache_dir else default_cache
-    wheel = cache / f"{source.sha256[:16]}.whl"
-    if wheel.exists() and file_sha256(wheel) == source.sha256:
+    cache = Path(cache_dir).expanduser() if cache_dir else default_cache
+    wheel = cache / f"{pinned.sha256[:16]}.whl"
+    if wheel.exists() and file_sha256(wheel) == pinned.sha256:
         return wheel
-    _logger.info("Downloading %s to %s", source.requirement, cache)
+    _logger.info("Downloading %s to %s", pinned.requirement, cache)
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         command = [sys.executable, "-m", *_PIP_DOWNLOAD.split(), "--retries", "2", "--dest", scratch]
-        done = subprocess.run([*command, "--", source.requirement], capture_output=True, text=True, check=False)
+        done = subprocess.run([*command, "--", pinned.requirement], capture_output=True, text=True, check=False)
         downloaded = next(Path(scratch).glob("*.whl"), None)
         if done.returncode or downloaded is None:
             cause = (done.stderr.strip().splitlines() or ["pip gave no reason"])[-1].removeprefix("ERROR: ")
-            raise InputError(f"downloading {source.requirement} failed: {cause}. `data=sample` needs no network.")
-        if (actual := file_sha256(downloaded)) != source.sha256:
-            raise InputError(f"{downloaded.name} has SHA-256 {actual}, not the pinned {source.sha256}; it is not used.")
+            raise InputError(f"downloading {pinned.requirement} failed: {cause}. `data=sample` needs no network.")
+        if (actual := file_sha256(downloaded)) != pinned.sha256:
+            raise InputError(f"{downloaded.name} has SHA-256 {actual}, not the pinned {pinned.sha256}; it is not used.")
         downloaded.replace(wheel)
     return wheel
 
@@ -63,10 +63,12 @@ def run(config: Config, workspace: Workspace) -> None:
     if config.data.paths or not config.data.public:
         workspace.fresh_folder("public")
         return
-    with zipfile.ZipFile(cached_wheel(config.source)) as wheel:
+    with zipfile.ZipFile(cached_wheel(config.data.wheel, config.source.cache_dir)) as wheel:
         runs_members = fnmatch.filter(wheel.namelist(), _RUNS_MEMBER)
         if not runs_members:
-            raise InputError(f"{config.source.requirement} has no {_RUNS_MEMBER}, so it is no wheel of public tables.")
+            raise InputError(
+                f"{config.data.wheel.requirement} has no {_RUNS_MEMBER}, so it is no wheel of public tables."
+            )
         prefix = f"{runs_members[0].removesuffix(RUNS_FILE)}data/"
         names = [name for name in wheel.namelist() if name.startswith(prefix) and name.endswith("_perf.parquet")]
         tables = [PurePosixPath(name.removeprefix(prefix)) for name in names if ".." not in name]

@@ -17,8 +17,8 @@ from opcost.models.training import Recipe, describe
 from opcost.pipeline.backends import joblib_backend
 from opcost.pipeline.config import Config
 from opcost.pipeline.ops import table_fits
-from opcost.pipeline.ops.fit_cache import Files, Task, code_fingerprint, fit_key
-from opcost.pipeline.ops.recipes import fit_cache_of, recipe_from
+from opcost.pipeline.ops.fit_cache import Files, Task, cached_fits, code_fingerprint, fit_key
+from opcost.pipeline.ops.recipes import fit_cache_folder, recipe_from
 from opcost.pipeline.ops.tune import tune
 from opcost.pipeline.workspace import TableFile, Workspace, read_index, write_json
 from opcost.progress import progress
@@ -35,7 +35,7 @@ def fit_tables(files: list[TableFile], recipe: Recipe, config: Config) -> dict[s
     """Results by table name. The largest go first, so that no core idles at the end."""
     ordered = sorted(files, key=lambda file: -file.rows)
     tasks = [_task(file, recipe) for file in progress(ordered, len(ordered), "Looking for cached fits")]
-    results = fit_cache_of(config).run(table_fits.fit_table, tasks, "Fitting tables", config.parallel.jobs)
+    results = cached_fits(fit_cache_folder(config), table_fits.fit_table, tasks, "Fitting tables", config.parallel.jobs)
     return {file.name: result for file, result in zip(ordered, results, strict=True)}
 
 

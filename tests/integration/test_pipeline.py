@@ -266,20 +266,20 @@ def local_index(tmp_path, monkeypatch, sample):
 
 def test_fetch_checks_the_hash_caches_and_feeds_the_serving_fit(cli, local_index, tmp_path):
     flags = "pipeline data=all data.contributed=false source.cache_dir=cache output_dir=out " + " ".join(QUICK)
-    cli(flags, "source.requirement=absent").assert_refused("downloading absent failed", "data=sample")
-    cli(flags, "source.requirement=tables").assert_refused("not the pinned")
-    pinned = f"source.sha256={hashlib.sha256(local_index.read_bytes()).hexdigest()}"
+    cli(flags, "data.wheel.requirement=absent").assert_refused("downloading absent failed", "data=sample")
+    cli(flags, "data.wheel.requirement=tables").assert_refused("not the pinned")
+    pinned = f"data.wheel.sha256={hashlib.sha256(local_index.read_bytes()).hexdigest()}"
     stages = [f"--stage {name}" for name in ("fetch", "clean_runs", "fit_engines", "export")]
-    first = cli(flags, "source.requirement=tables", pinned, *OP_STAGES, *stages)
+    first = cli(flags, "data.wheel.requirement=tables", pinned, *OP_STAGES, *stages)
     assert (first.code, "Skipped 1 tables of ops that are not modelled: oneccl" in first.err) == (0, True), first.err
     metrics = json.loads((tmp_path / "out/metrics/serving.json").read_text())
     assert (metrics["runs"], set(metrics["tpot_median_pct_by_family"])) == (8, {"Llama", "Qwen3"})
     assert metrics["in_sample"]["tpot_mean_pct"] != metrics["out_of_fold"]["tpot_mean_pct"]
     assert set(read_export(tmp_path / "out/export").sections["engines"]) == {"vllm"}
     local_index.unlink()
-    assert cli(flags, "source.requirement=tables --stage fetch", pinned).code == 0
+    assert cli(flags, "data.wheel.requirement=tables --stage fetch", pinned).code == 0
 
 
 def test_only_data_all_needs_the_pre_release():
-    assert "dev" in compose_config(["data=all"]).source.requirement
-    assert compose_config([]).source.requirement == "aiconfigurator-core==0.12.0"
+    assert "dev" in compose_config(["data=all"]).data.wheel.requirement
+    assert compose_config([]).data.wheel.requirement == "aiconfigurator-core==0.12.0"

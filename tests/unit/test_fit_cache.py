@@ -12,7 +12,7 @@ from opcost.files.gpu_specs import find_gpu
 from opcost.files.op_tables.tables import OpTable
 from opcost.models.training import Recipe
 from opcost.pipeline.ops import fit_cache
-from opcost.pipeline.ops.fit_cache import FITTING_MODULES, FitCache, Task, code_fingerprint, fit_key
+from opcost.pipeline.ops.fit_cache import FITTING_MODULES, Task, cached_fits, code_fingerprint, fit_key
 from opcost.pipeline.ops.table_fits import fit_table
 from opcost.pipeline.stages.featurize import with_features
 
@@ -116,10 +116,10 @@ def test_a_stopped_run_resumes_and_a_damaged_entry_is_made_again(tmp_path):
             raise KeyboardInterrupt
         return {"model": name.encode()}
 
-    cache = FitCache(tmp_path)
     tasks = [Task(name, lambda name=name: (name,)) for name in "abc"]
     with pytest.raises(KeyboardInterrupt):
-        cache.run(fit, tasks, "Fitting", jobs=1)
-    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes()[:40])
-    assert [files["model"] for files in cache.run(fit, tasks, "Fitting", jobs=1)] == [b"a", b"b", b"c"]
+        cached_fits(tmp_path, fit, tasks, "Fitting", jobs=1)
+    first = next(file for file in tmp_path.rglob("output.pkl") if b"C\x01a" in file.read_bytes())
+    first.write_bytes(first.read_bytes()[:10])
+    assert [files["model"] for files in cached_fits(tmp_path, fit, tasks, "Fitting", jobs=1)] == [b"a", b"b", b"c"]
     assert "".join(calls) == "abcac"
