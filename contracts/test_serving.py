@@ -146,7 +146,7 @@ def test_the_sample_covers_each_kind_of_plan(sample):
             each.row["mode"]: True,
             "speculation": "draft_method" in each.request,
             "expert parallelism": each.row["ep"] > 1,
-            "attention groups": each.row["attention_dp"] > 1,
+            "DP attention": each.row["attention_dp"] > 1,
             "AMD": each.row["gpu"].startswith("mi"),
             "a router": each.plan.router,
         }.items()

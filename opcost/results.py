@@ -62,7 +62,7 @@ class ServingEstimate(Estimate):
     total_gpus: int
     running_sequences: int
     max_sequences: int
-    # The cache as the engine logs it at start-up: its memory on one GPU, and the tokens of one attention group.
+    # The cache as the engine logs it at start-up: its memory on one GPU, and the tokens of one DP attention rank.
     cache_pool_gb: float = 0.0
     kv_cache_tokens: int = 0
     # With a `gpu_price`, in its currency. The tokens are output tokens.

@@ -16,7 +16,7 @@ from opcost.files.sheet import Sheet, header_key
 from opcost.spec.fields import Flag
 
 _ENGINE_VALUES = {"quantization": weights_format, "kv_cache_dtype": cache_dtype}
-# SGLang's options that count all attention groups together, where opcost's count one.
+# SGLang's options that count all DP attention ranks together, where opcost's count one.
 _SGLANG_TOTALS = {"tp": "tp_size", "token_budget": "chunked_prefill_size", "max_seqs": "max_running_requests"}
 _TRUE_WORDS = ("true", "yes", "y", "1", "1.0", "on")
 _FALSE_WORDS = ("false", "no", "n", "0", "0.0", "off")
@@ -67,9 +67,9 @@ def _read_column(sheet: Sheet, header: str, setting: Flag, folder: Path | None) 
     return _isolating_errors(sheet, header, lambda part: _parse_cells(part, header, setting, folder))
 
 
-def _per_group(totals: list[Any], groups: list[Any]) -> list[Any]:
+def _per_rank(totals: list[Any], ranks: list[Any]) -> list[Any]:
     shares = []
-    for total, count in zip(totals, groups, strict=True):
+    for total, count in zip(totals, ranks, strict=True):
         known = isinstance(total, int) and isinstance(count, int) and count > 0
         shares.append(total // count if known else total)
     return shares
@@ -84,7 +84,7 @@ def read_columns(
     if spelling.get("attention_dp") == "attn_dp_size":
         for name, option in _SGLANG_TOTALS.items():
             if spelling.get(name) == option:
-                columns[name] = _per_group(columns[name], columns["attention_dp"])
+                columns[name] = _per_rank(columns[name], columns["attention_dp"])
     return columns
 
 

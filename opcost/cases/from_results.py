@@ -43,8 +43,8 @@ def _reason_to_skip(test: LoadTest, flags: Mapping[str, Any], simulated: bool, f
     if test.failed_share > MAX_FAILED_SHARE:
         counts = f"{test.failed:,.0f} of {test.failed + (test.completed or 0):,.0f}"
         return f"{test.failed_share:.0%} of the requests failed ({counts}), so the rest met another load"
-    if test.server.separate_workers and not (simulated and {**flags, **test.server.flags}.get("prefill_workers")):
-        return "the server had separate prefill and decode workers; `simulate` and `calibrate` take --prefill-workers"
+    if test.server.disaggregated and not (simulated and {**flags, **test.server.flags}.get("prefill_workers")):
+        return "the server was disaggregated; `simulate` and `calibrate` take --prefill-workers"
     if test.speculates and for_calibration:
         return "the server used speculative decoding, which would bend the costs of plain steps"
     if for_calibration and not test.measured.keys() & {"ttft_ms", "tpot_ms"}:

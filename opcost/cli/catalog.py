@@ -138,7 +138,9 @@ def _describe(layer: Layer) -> list[str]:
 
 def inspect_model(
     model: Annotated[str, typer.Argument(help="A built-in name, a config.json or its folder, or a Hugging Face id.")],
-    seq_len: Annotated[int | None, o.option("Tokens in the sequence whose cache is sized.", _DEFAULT_SEQ_LEN)] = None,
+    seq_len: Annotated[
+        int | None, o.option("Tokens in the sequence whose KV cache is sized.", _DEFAULT_SEQ_LEN)
+    ] = None,
     kv_cache: Annotated[str | None, o.option("bf16 or fp8.", "the checkpoint's, else bf16")] = None,
     as_json: o.Json = False,
 ) -> None:
@@ -161,7 +163,7 @@ def inspect_model(
     facts = [
         ["parameters", f"{summary['parameters']:,}"],
         ["active per token", f"{summary['active_parameters']:,}"],
-        [f"{dtype} cache of {tokens:,} tokens", f"{number(cache_bytes / 2**30)} GiB"],
+        [f"{dtype} KV cache of {tokens:,} tokens", f"{number(cache_bytes / 2**30)} GiB"],
         ["context limit", f"{architecture.max_positions:,}"],
         ["checkpoint weights", summary["weights"]],
     ]

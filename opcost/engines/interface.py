@@ -30,7 +30,7 @@ FINEST_GROUP = 32
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerRules:
-    """Limits of one attention group. `max_seqs` covers all stages of a pipeline together."""
+    """Limits of one DP attention rank. `max_seqs` covers all stages of a pipeline together."""
 
     token_budget: int
     max_seqs: int

@@ -24,7 +24,7 @@ DRAFTER_PLACEHOLDER = "YOUR_EAGLE3_CHECKPOINT"
 class Address:
     host: str
     port: int
-    # For the cache's transfer between separate workers.
+    # For the KV cache's transfer in disaggregated serving.
     side_port: int
 
     @property

@@ -26,5 +26,5 @@ def with_logged_cache(placement: Placement, sections: Mapping[str, Any]) -> Plac
     stored = sections[SECTION].get(cache_key(placement))
     if stored is None:
         return placement
-    notes = (*placement.notes, "the cache's size is corrected by your engine's start-up log.")
+    notes = (*placement.notes, "the KV cache's size is corrected by your engine's start-up log.")
     return replace(placement, pool_correction_bytes=stored["pool_correction_bytes"], notes=notes)

@@ -86,7 +86,7 @@ def _divide(deployment: Deployment, lengths: Floats, step_tokens: Floats | None)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheRoom:
-    """What one attention group holds. Arrays are over cases, and bytes are on the fullest GPU."""
+    """What one DP attention rank holds. Arrays are over cases, and bytes are on the fullest GPU."""
 
     footprint: Footprint
     sequence_bytes: Floats

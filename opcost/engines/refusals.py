@@ -40,7 +40,7 @@ class Need:
 
 
 def _layouts(placement: Placement, gpus: int) -> Iterator[Layout]:
-    """Of exactly this many GPUs: attention groups like the user's, then those with the least pipelining first."""
+    """Of exactly this many GPUs: DP attention ranks like the user's, then those with the least pipelining first."""
     own = placement.layout
     if own.attention_dp > 1 and gpus > own.tp and gpus % own.tp == 0:
         yield Layout(tp=own.tp, attention_dp=gpus // own.tp, ep=gpus if own.ep > 1 else 1)
@@ -144,10 +144,10 @@ def _setting_at_fault(deployment: Deployment, need: Need) -> str:
     while smaller >= (_LEAST_SUGGESTED_BUDGET if rules.chunked_prefill else need.tokens):
         max_seqs = min(rules.max_seqs, smaller)  # vLLM refuses a cap above the budget
         if need.is_met_by(deployment.started_with(token_budget=smaller, max_seqs=max_seqs)):
-            groups = deployment.placement.layout.attention_dp
+            ranks = deployment.placement.layout.attention_dp
             return (
                 f"The activations of a token budget of {budget:,}"
-                f"{f' in each of {groups} attention groups' if groups > 1 else ''} are the cause: it fits with"
+                f"{f' in each of {ranks} DP attention ranks' if ranks > 1 else ''} are the cause: it fits with"
                 f" --token-budget {smaller}{f' --max-seqs {max_seqs}' if max_seqs < rules.max_seqs else ''}. "
             )
         smaller //= 2

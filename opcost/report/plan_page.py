@@ -25,6 +25,7 @@ from opcost.report.page import (
     Table,
     figure,
     number,
+    numbered,
     row_number,
     span,
 )
@@ -70,7 +71,7 @@ def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: 
     if margins := [row["margin"] for row in rows if row["margin"]]:
         shares = dict.fromkeys(f"{margin:.0%}" for margin in (min(margins), max(margins)))
         caption += (
-            " * Unmeasured GPUs and kernels, pipelines, attention groups and separate workers are predicted less"
+            " * Unmeasured GPUs and kernels, pipelines, DP attention and disaggregation are predicted less"
             f" surely, so they rank as if {' to '.join(shares)} worse."
         )
     return Table(title, ["configuration", *map(_label, names)], cells, caption=caption.strip())
@@ -109,7 +110,7 @@ def _frontier(plan: ServingPlan) -> list[Block]:
         )
         if row is winner or not row["meets_limits"]:
             point = replace(point, mark="winner" if row is winner else "failing")
-        points[f"{row['gpu']}, {row['engine']}" + (", separate workers" if "prefill_tp" in row else "")].append(point)
+        points[f"{row['gpu']}, {row['engine']}" + (", disaggregated" if "prefill_tp" in row else "")].append(point)
     series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
     load = "requests_per_s" if winner["simulated"] else "concurrency"
     names = ["total_gpus", load, "tokens_per_s_per_user", economy]

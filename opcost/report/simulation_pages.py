@@ -98,7 +98,7 @@ def _charts(result: Simulation, limits: Sequence[Limit]) -> list[Chart]:
     return [
         *charts,
         Chart("Queue over time", "seconds", "requests, on all workers", queue),
-        Chart("Cache over time", "seconds", "% of the KV cache in use", cache),
+        Chart("KV cache over time", "seconds", "% of the KV cache in use", cache),
     ]
 
 
@@ -122,9 +122,9 @@ def simulation_page(result: Simulation) -> Page:
         _totals_table(result, limits),
         *_charts(result, limits),
         memory_table(
-            "Memory per GPU, at the cache's fullest",
+            "Memory per GPU, at the KV cache's fullest",
             result.memory_gb,
-            f"One replica's cache holds {result.kv_cache_tokens:,} tokens.",
+            f"One replica's KV cache holds {result.kv_cache_tokens:,} tokens.",
         ),
     ]
     return Page(_title(result), blocks, settings_text(result.inputs), _answer(result, limits), result.notes)

@@ -24,6 +24,7 @@ from opcost.report.page import (
     figure,
     figure_range,
     number,
+    numbered,
     row_number,
 )
 

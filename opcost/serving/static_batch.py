@@ -80,7 +80,7 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
 
 
 def _prefill_passes(placement: Placement, case: StepCase) -> tuple[Floats, int, Floats]:
-    """One attention group's sequences, the passes in which it prefills them, and the tokens of each pass."""
+    """One DP attention rank's sequences, the passes in which it prefills them, and the tokens of each pass."""
     batch = np.array([math.ceil(case.batch / placement.layout.attention_dp)], dtype=float)
     passes = math.ceil(batch[0] * case.input_len / _MAX_PASS_TOKENS)
     return batch, passes, batch * case.input_len / passes

@@ -23,7 +23,7 @@ _ADVICE = "Check the GPU, tp, weights, kv_cache and memory fraction."
 
 @dataclass(frozen=True)
 class CacheOutcome:
-    """Tokens for one attention group, and GB on one GPU."""
+    """Tokens for one DP attention rank, and GB on one GPU."""
 
     scope: str
     estimated_tokens: int
@@ -67,10 +67,10 @@ def calibrate_cache(context: Context, runs: Sequence[MeasuredRun]) -> tuple[dict
         placement = context.placement(run.case)
         correction = _correction_bytes(placement, run)
         if correction is None:
-            raise InputError(f"{run.place}: so large a cache cannot fit beside the weights. {_ADVICE}")
+            raise InputError(f"{run.place}: so large a KV cache cannot fit beside the weights. {_ADVICE}")
         if abs(correction) > _PLAUSIBLE_CORRECTION * placement.gpu.memory_bytes:
             gap_gb = abs(correction) / GB
-            doubts.append(f"{run.place}: the logged cache is {gap_gb:.0f} GB a GPU from the estimate. {_ADVICE}")
+            doubts.append(f"{run.place}: the logged KV cache is {gap_gb:.0f} GB a GPU from the estimate. {_ADVICE}")
         corrections.append(correction)
     correction = statistics.median_low(corrections)
     outcome = CacheOutcome(

@@ -70,7 +70,7 @@ _SUBJECTS = (
         "serving",
         lambda context, case: calibration_key(context.resolve(case).placement.runtime),
         serving_problem,
-        "the model, GPU, tp and weights, and that the server had no replicas, separate workers or speculation",
+        "the model, GPU, tp and weights, and that the server had no replicas, prefill workers or speculation",
     ),
     _Subject(
         "training",

@@ -1,4 +1,4 @@
-"""The engines' costs fitted to all measured runs, and again with each family or laboratory left out."""
+"""The engines' costs fitted to all measured runs, and again with each family or source left out."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class EngineFit:
 
 def prepare_fit(context: Context, runs: pd.DataFrame) -> tuple[EngineFit | None, pd.DataFrame]:
     """Return the fit to the runs that have an answer, and the others with their `error`."""
-    settings = runs.drop(columns=["weight", "family", "origin"], errors="ignore")
+    settings = runs.drop(columns=["weight", "family", "source"], errors="ignore")
     cases = parse_cases(KINDS["serving"], Sheet("measured runs", settings), {})
     batch, failures = prepare(context, cases)
     unanswered = runs.iloc[list(failures)].assign(error=[str(failure) for failure in failures.values()])

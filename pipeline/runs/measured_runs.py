@@ -127,7 +127,7 @@ def clean_aggregated_runs(path: Path) -> tuple[pd.DataFrame, dict[str, int]]:
 
 
 def clean_disaggregated_runs(path: Path) -> pd.DataFrame:
-    """The runs on separate prefill and decode workers that say how many workers there were. None is dropped."""
+    """The disaggregated runs that say how many workers there were. None is dropped."""
     raw = pd.read_csv(path)
     raw = raw[(raw["mode"] == "disagg") & raw.prefill_num_workers.notna() & raw.decode_num_workers.notna()]
     runs = _common_columns(raw)

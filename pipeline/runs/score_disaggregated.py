@@ -1,4 +1,4 @@
-"""Predict the measured runs on separate prefill and decode workers. No cost is fitted to them."""
+"""Predict the measured disaggregated runs. No cost is fitted to them."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
     most = admit(deployment, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
     if most < 1:
         raise explain_failure(deployment, case)
-    per_group = np.unique(np.geomspace(1, most, _LOAD_POINTS).round())
+    per_rank = np.unique(np.geomspace(1, most, _LOAD_POINTS).round())
     if pool == "prefill":
-        per_group = np.array([run["prefill_batch"] * case.pp])
-    return assemble(context, [(deployment, admit(deployment, load.at(per_group * case.attention_dp)))])
+        per_rank = np.array([run["prefill_batch"] * case.pp])
+    return assemble(context, [(deployment, admit(deployment, load.at(per_rank * case.attention_dp)))])
 
 
 def _predict(context: Context, run: Mapping[Any, Any]) -> dict[str, Any]:

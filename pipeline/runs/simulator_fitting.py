@@ -31,7 +31,7 @@ _LEAST_RUNS_FOR_RANGE = 10
 class SimulatedRun:
     """A measured run, simulated once. In an open loop the front end delays nothing else, so it can be tried after."""
 
-    origin: str
+    source: str
     measured: Mapping[str, float]
     scenario: Scenario
     results: dict[str, float]
@@ -57,13 +57,13 @@ class SimulatedRun:
         return row
 
 
-def simulate_run(context: Context, case: SimulationCase, origin: str, measured: Mapping[str, float]) -> SimulatedRun:
+def simulate_run(context: Context, case: SimulationCase, source: str, measured: Mapping[str, float]) -> SimulatedRun:
     scenario = prepare(context, case)
     log = scenario.run()
     doubt = step_doubt(context, scenario, log)
     assert scenario.traffic.front_end_ms is not None
     return SimulatedRun(
-        origin=origin,
+        source=source,
         measured=measured,
         scenario=scenario,
         results=scenario.measure(log),
@@ -98,7 +98,7 @@ Predictions = Sequence[tuple[SimulatedRun, Mapping[str, float]]]
 
 
 def _range(predictions: Predictions, metrics: Sequence[str], default: LogRange) -> LogRange:
-    """The error that the doubt about step times does not explain. Few laboratories can widen a range, not narrow it."""
+    """The error that the doubt about step times does not explain. Few sources can widen a range, not narrow it."""
     if len(predictions) < _LEAST_RUNS_FOR_RANGE:
         return default
     rows = [(run.measured[name], results[name], *run.shifts[name]) for run, results in predictions for name in metrics]

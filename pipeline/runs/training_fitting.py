@@ -64,7 +64,7 @@ _HIGHEST_SHARE = 0.9
 # The log error of a typical run. Larger errors count in proportion, not squared.
 _TIME_NOISE = 0.03
 _MEMORY_NOISE = 0.02
-# Runs from one laboratory share its errors, so together they count as at most this many.
+# Runs from one source share its errors, so together they count as at most this many.
 _INDEPENDENT_RUNS = 30
 
 
@@ -115,8 +115,8 @@ def adjusted(
     return shifted(solution.x)
 
 
-def origin_weights(origins: NDArray[np.str_]) -> Floats:
-    _, position, counts = np.unique(origins, return_inverse=True, return_counts=True)
+def source_weights(sources: NDArray[np.str_]) -> Floats:
+    _, position, counts = np.unique(sources, return_inverse=True, return_counts=True)
     return np.asarray(np.minimum(1, _INDEPENDENT_RUNS / counts[position]))
 
 
@@ -125,15 +125,15 @@ def _robust(errors: Floats, weights: Floats) -> Floats:
     return np.asarray(errors * np.sqrt(2 * weights / (1 + np.sqrt(1 + errors**2))))
 
 
-def fit_constants(runs: TrainingRuns, origins: NDArray[np.str_], used: Mask) -> TrainingCosts:
+def fit_constants(runs: TrainingRuns, sources: NDArray[np.str_], used: Mask) -> TrainingCosts:
     """Always from the defaults, so that nothing of the runs left out reaches the result."""
     timed = used & np.isfinite(runs.measured_tokens_per_s)
-    time_weights = origin_weights(origins[timed])
+    time_weights = source_weights(sources[timed])
     costs = adjusted(
         TrainingCosts(), TIME_SPREADS, lambda tried: _robust(runs.time_errors(tried, timed) / _TIME_NOISE, time_weights)
     )
     sized = used & np.isfinite(runs.measured_memory_gb)
-    size_weights = origin_weights(origins[sized])
+    size_weights = source_weights(sources[sized])
     return adjusted(
         costs, MEMORY_SPREADS, lambda tried: _robust(runs.memory_errors(tried, sized) / _MEMORY_NOISE, size_weights)
     )

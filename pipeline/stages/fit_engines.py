@@ -1,4 +1,4 @@
-"""Stage `fit_engines`: fit each engine's costs, and score them with each model family or laboratory left out."""
+"""Stage `fit_engines`: fit each engine's costs, and score them with each model family or source left out."""
 
 from __future__ import annotations
 
@@ -13,37 +13,37 @@ from opcost.context import Context
 from opcost.features.ops.declaration import Floats
 from opcost.models.export import Export, read_export
 from opcost.pipeline.config import Config
+from opcost.pipeline.runs.committed_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.engine_folds import METRICS, engine_ranges, prepare_fit, with_ranges
-from opcost.pipeline.runs.laboratory_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.measured_runs import model_family
 from opcost.pipeline.runs.score_disaggregated import added_width, score_disaggregated
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.workspace import Workspace, write_json
 
-# The public runs repeat a few benchmark set-ups hundreds of times. Another laboratory's run counts for this many.
-_LABORATORY_WEIGHT = 6.0
+# The public runs repeat a few benchmark set-ups hundreds of times. Another source's run counts for this many.
+_OTHER_SOURCE_WEIGHT = 6.0
 _logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
     profiles: dict[str, Any] = field(default_factory=dict)
-    # Runs with their predictions: the public ones with their family left out, the others with their origin.
+    # Runs with their predictions: the public ones with their family left out, the others with their source.
     public: pd.DataFrame = field(default_factory=pd.DataFrame)
-    laboratories: pd.DataFrame = field(default_factory=pd.DataFrame)
-    # For each laboratory, each engine's profile with the costs fitted without it.
+    others: pd.DataFrame = field(default_factory=pd.DataFrame)
+    # For each source, each engine's profile with the costs fitted without it.
     profiles_without: dict[str, Any] = field(default_factory=dict)
 
 
 def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, traffic: pd.DataFrame) -> Fitted:
-    """Fit to the public runs and to other laboratories' `closed` loops and `traffic`. The first two are scored."""
-    others = [rows.assign(weight=_LABORATORY_WEIGHT) for rows in (closed, traffic)]
-    runs = pd.concat([public.assign(weight=1.0, origin="public"), *others], ignore_index=True)
+    """Fit to the public runs and to other sources' `closed` loops and `traffic`. The first two are scored."""
+    others = [rows.assign(weight=_OTHER_SOURCE_WEIGHT) for rows in (closed, traffic)]
+    runs = pd.concat([public.assign(weight=1.0, source="public"), *others], ignore_index=True)
     runs["family"] = runs.model.map(model_family)
     fit, unanswered = prepare_fit(context, runs)
     if fit is None:
         return Fitted()
-    is_public = fit.runs.origin == "public"
+    is_public = fit.runs.source == "public"
     if fit.runs.family[is_public].nunique() < 2:
         return Fitted()
 
@@ -55,16 +55,16 @@ def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, 
     def profiles(vectors: Floats) -> dict[str, Any]:
         return {name: {"costs": costs, **engine_ranges(scored, name)} for name, costs in fit.costs(vectors).items()}
 
-    without_origin = fit.left_out("origin", sorted(set(fit.runs.origin[~is_public])))
+    without_source = fit.left_out("source", sorted(set(fit.runs.source[~is_public])))
     is_closed = ~is_public & (fit.runs.index < len(public) + len(closed))
-    laboratories = pd.DataFrame()
+    closed_loops = pd.DataFrame()
     if is_closed.any():
-        laboratories = with_ranges(seen[is_closed].join(fit.predict_unseen("origin", without_origin)), scored)
+        closed_loops = with_ranges(seen[is_closed].join(fit.predict_unseen("source", without_source)), scored)
     return Fitted(
         profiles=profiles(vectors),
-        public=pd.concat([with_ranges(scored, scored), unanswered[unanswered.origin == "public"]]).sort_index(),
-        laboratories=laboratories,
-        profiles_without={origin: profiles(each) for origin, each in without_origin.items()},
+        public=pd.concat([with_ranges(scored, scored), unanswered[unanswered.source == "public"]]).sort_index(),
+        others=closed_loops,
+        profiles_without={source: profiles(each) for source, each in without_source.items()},
     )
 
 
@@ -85,9 +85,9 @@ def _metrics(fitted: Fitted) -> dict[str, Any]:
         metrics[f"tpot_median_pct_by_{column}"] = {
             str(key): run_errors(rows, METRICS)["tpot_median_pct"] for key, rows in groups
         }
-    if len(fitted.laboratories):
-        by_origin = {str(origin): _errors(rows) for origin, rows in fitted.laboratories.groupby("origin")}
-        metrics["other_laboratories"] = _errors(fitted.laboratories) | by_origin
+    if len(fitted.others):
+        by_source = {str(source): _errors(rows) for source, rows in fitted.others.groupby("source")}
+        metrics["other_sources"] = _errors(fitted.others) | by_source
     return metrics
 
 
@@ -121,8 +121,8 @@ def run(config: Config, workspace: Workspace) -> None:
         metrics = _metrics(fitted)
         fitted.public.to_csv(folder / "scored_runs.csv", index=False, float_format="%.6g")
         _logger.info("Serving, each family left out of the fit: %s", metrics["out_of_fold"])
-    if len(fitted.laboratories):
-        fitted.laboratories.to_csv(folder / "laboratory_left_out.csv", index=False, float_format="%.6g")
+    if len(fitted.others):
+        fitted.others.to_csv(folder / "source_left_out.csv", index=False, float_format="%.6g")
 
     separate = _cleaned_runs(workspace, "disaggregated", export)
     if len(separate):
@@ -133,5 +133,5 @@ def run(config: Config, workspace: Workspace) -> None:
         metrics["disaggregated"] = _overall(scored) | run_errors(scored, METRICS) | {"added_log_width": width}
         profiles = {engine: profile | {"disaggregated_width": width} for engine, profile in profiles.items()}
     write_json(folder / "profiles.json", profiles)
-    write_json(folder / "profiles_without_origin.json", fitted.profiles_without)
+    write_json(folder / "profiles_without_source.json", fitted.profiles_without)
     workspace.write_metrics("serving", metrics)

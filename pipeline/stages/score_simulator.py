@@ -1,4 +1,4 @@
-"""Stage `score_simulator`: fit the simulator's front end and ranges, and score them with each origin left out."""
+"""Stage `score_simulator`: fit the simulator's front end and ranges, and score them with each source left out."""
 
 from __future__ import annotations
 
@@ -36,26 +36,26 @@ def _measured_runs(export: Export) -> pd.DataFrame:
 
 
 def _simulate_all(export: Export, runs: pd.DataFrame, engines_without: dict[str, Any]) -> list[SimulatedRun]:
-    """`engines_without` has, for an origin that informed the engines' costs, the costs fitted without it."""
-    contexts = {origin: Context(export.with_sections(engines=engines)) for origin, engines in engines_without.items()}
+    """`engines_without` has, for a source that informed the engines' costs, the costs fitted without it."""
+    contexts = {source: Context(export.with_sections(engines=engines)) for source, engines in engines_without.items()}
     usual = Context(export)
     cases = parse_cases(KINDS["simulate"], Sheet("measured runs", runs), {}, RUNS_FOLDER)
     simulated = []
     for case, row in progress(zip(cases, runs.to_dict("records"), strict=True), len(cases), "Simulating measured runs"):
         measured = {metric: row[f"measured_{metric}"] for metric in METRICS}
-        simulated.append(simulate_run(contexts.get(row["origin"], usual), case, row["origin"], measured))
+        simulated.append(simulate_run(contexts.get(row["source"], usual), case, row["source"], measured))
     return simulated
 
 
 def fit_and_score(runs: list[SimulatedRun]) -> tuple[SimulatorProfile, pd.DataFrame]:
-    """Return the profile from all runs, and each run's scores under a profile that never saw its origin."""
+    """Return the profile from all runs, and each run's scores under a profile that never saw its source."""
     without = {}
-    for origin in dict.fromkeys(run.origin for run in runs):
-        others = [run for run in runs if run.origin != origin]
+    for source in dict.fromkeys(run.source for run in runs):
+        others = [run for run in runs if run.source != source]
         profile = fit_front_end(others)
-        without[origin] = with_ranges(profile, [(run, run.predicted(profile)) for run in others])
-    out_of_fold = [(run, run.predicted(without[run.origin])) for run in runs]
-    scored = pd.DataFrame([run.scored(without[run.origin]) for run in runs])
+        without[source] = with_ranges(profile, [(run, run.predicted(profile)) for run in others])
+    out_of_fold = [(run, run.predicted(without[run.source])) for run in runs]
+    scored = pd.DataFrame([run.scored(without[run.source]) for run in runs])
     return with_ranges(fit_front_end(runs), out_of_fold), scored
 
 
@@ -66,13 +66,13 @@ def run(config: Config, workspace: Workspace) -> None:
     metrics: dict[str, Any] = {"runs": len(runs)}
     sections = {}
     if len(runs):
-        folds = workspace.folder("engines") / "profiles_without_origin.json"
+        folds = workspace.folder("engines") / "profiles_without_source.json"
         profile, scored = fit_and_score(_simulate_all(export, runs, read_json(folds) if folds.exists() else {}))
-        scored = runs[["model", "gpu", "request_rate", "origin"]].join(scored)
-        scored.to_csv(folder / "origin_left_out.csv", index=False, float_format="%.6g")
+        scored = runs[["model", "gpu", "request_rate", "source"]].join(scored)
+        scored.to_csv(folder / "source_left_out.csv", index=False, float_format="%.6g")
         sections[SECTION] = asdict(profile)
-        metrics["origin_left_out"] = run_errors(scored, METRICS)
-        metrics["by_origin"] = {str(origin): run_errors(rows, METRICS) for origin, rows in scored.groupby("origin")}
-        _logger.info("Simulator, each origin left out of the fit: %s", metrics["origin_left_out"])
+        metrics["source_left_out"] = run_errors(scored, METRICS)
+        metrics["by_source"] = {str(source): run_errors(rows, METRICS) for source, rows in scored.groupby("source")}
+        _logger.info("Simulator, each source left out of the fit: %s", metrics["source_left_out"])
     write_json(folder / "sections.json", sections)
     workspace.write_metrics("simulator", metrics)

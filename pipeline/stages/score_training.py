@@ -1,4 +1,4 @@
-"""Stage `score_training`: fit the training constants and ranges, and score them with models and origins left out."""
+"""Stage `score_training`: fit the training constants and ranges, and score them with models and sources left out."""
 
 from __future__ import annotations
 
@@ -65,26 +65,26 @@ def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[TrainingCosts, 
     """Return the fit to all runs, and by split each run with its estimate."""
     cases = parse_cases(KINDS["training"], Sheet("runs", runs), {}, RUNS_FOLDER)
     measured = TrainingRuns(context, cases, *(runs[name].to_numpy() for name in _MEASURED))
-    origins = runs.origin.to_numpy(dtype=str)
+    sources = runs.source.to_numpy(dtype=str)
     models = np.array([_model_group(context, case) for case in cases])
 
     def leaving_out(groups: NDArray[np.str_], label: str) -> Split:
         names = np.unique(groups).tolist()
-        fits = {name: fit_constants(measured, origins, groups != name) for name in progress(names, len(names), label)}
+        fits = {name: fit_constants(measured, sources, groups != name) for name in progress(names, len(names), label)}
         return Split(groups, fits)
 
     splits = {
         "model_left_out": leaving_out(models, "Leaving models out"),
-        "origin_left_out": leaving_out(origins, "Leaving origins out"),
+        "source_left_out": leaving_out(sources, "Leaving sources out"),
     }
-    errors = unseen_errors(measured, origins, splits.values())
+    errors = unseen_errors(measured, sources, splits.values())
     every_run = np.ones(len(runs), dtype=bool)
-    fitted = with_ranges(fit_constants(measured, origins, every_run), errors, every_run)
+    fitted = with_ranges(fit_constants(measured, sources, every_run), errors, every_run)
     costs_by_split = {"in_sample": [fitted] * len(runs)}
     for name, split in splits.items():
         ranged = {group: with_ranges(costs, errors, split.groups != group) for group, costs in split.without.items()}
         costs_by_split[name] = [ranged[group] for group in split.groups]
-    known = runs[["model", "origin", *_MEASURED]].reset_index(drop=True)
+    known = runs[["model", "source", *_MEASURED]].reset_index(drop=True)
     return fitted, {split: known.join(_answers(context, cases, costs)) for split, costs in costs_by_split.items()}
 
 
@@ -108,8 +108,8 @@ def run(config: Config, workspace: Workspace) -> None:
         fitted, splits = fit_and_score(Context(export), read_training_runs())
         sections[FITTED_SECTION] = _stored(fitted)
         for split, rows in splits.items():
-            by_origin = {str(origin): _errors(each) for origin, each in rows.groupby("origin")}
-            metrics[split] = {"all": _errors(rows), **by_origin}
+            by_source = {str(source): _errors(each) for source, each in rows.groupby("source")}
+            metrics[split] = {"all": _errors(rows), **by_source}
             rows.to_csv(folder / f"{split}.csv", index=False, float_format="%.6g")
     write_json(folder / "sections.json", sections)
 

@@ -46,7 +46,7 @@ def _run(
 
 
 def metric_name(key: str) -> str:
-    """Stages name metrics after models and origins, and MLflow takes only some characters."""
+    """Stages name metrics after models and sources, and MLflow takes only some characters."""
     return "".join(char if char.isalnum() or char in "_-./ " else "_" for char in key)
 
 

@@ -17,9 +17,9 @@ _RANDOM_SPLIT = "the random split (20% of the shapes hidden)"
 _MAX_POINTS = 6000
 _MAX_PLOTS_PER_TABLE = 3
 # The first of these columns that a table of scored runs has colours its points.
-_GROUP_COLUMNS = ("family", "origin", "stack", "engine", "gpu")
+_GROUP_COLUMNS = ("family", "source", "stack", "engine", "gpu")
 # Other tables are named after their split.
-_SPLIT_OF_TABLE = {"scored_runs": "family left out", "scored_disaggregated_runs": "separate prefill, nothing fitted"}
+_SPLIT_OF_TABLE = {"scored_runs": "family left out", "scored_disaggregated_runs": "disaggregated, nothing fitted"}
 _NOT_RESULTS = ("public", "features", "runs")
 
 

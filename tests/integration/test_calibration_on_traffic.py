@@ -81,7 +81,7 @@ def test_a_stack_three_times_slower_is_fitted_all_the_way(context, shipped, tmp_
     assert (tpot.before_pct, tpot.after_pct < 8) == (pytest.approx(200 / 3), True)
 
 
-def test_a_closed_loop_with_a_shared_prefix_or_separate_workers_is_simulated(tmp_path):
+def test_a_closed_loop_with_a_shared_prefix_or_disaggregated_is_simulated(tmp_path):
     write_result(tmp_path / "run.json", 50, 9, max_concurrency=4)
     for more, simulated in (({}, False), ({"prefix_len": 800}, True), ({"prefill_workers": 1}, True)):
         (run,) = read_measured_runs([tmp_path], FLAGS | more)["serving"]

@@ -55,7 +55,7 @@ def draw(toy, policy, seed):
 def draw_many_workers(toy, policy, seed):
     cluster, traffic = draw(toy, policy, seed)
     rng = random.Random(-seed)
-    worker = replace(cluster.worker, attention_groups=rng.choice([1, 2, 3]), micro_batches=rng.choice([1, 2]))
+    worker = replace(cluster.worker, dp_ranks=rng.choice([1, 2, 3]), micro_batches=rng.choice([1, 2]))
     prefill_workers = rng.choice([0, 0, 2])
     cluster = replace(
         cluster,

@@ -105,10 +105,10 @@ def test_the_router_picks_the_least_loaded_replica(toy):
     assert times(cluster, toy.traffic((0, 4, 9), (0, 6, 1), (20, 5, 1))) == [(14, 94), (16, 16), (35, 35)]
 
 
-def test_attention_groups_wait_for_the_slowest(toy):
+def test_dp_ranks_wait_for_the_slowest(toy):
     # The longer prompt takes 30 ms, less 0.01 for each token above the groups' mean.
     cluster = toy.cluster("recompute")
-    cluster = replace(cluster, worker=replace(cluster.worker, attention_groups=2))
+    cluster = replace(cluster, worker=replace(cluster.worker, dp_ranks=2))
     assert times(cluster, toy.traffic((0, 4, 2), (0, 20, 1))) == [(29.92, 39.92), (29.92, 29.92)]
 
 

@@ -125,17 +125,17 @@ def test_other_architectures_and_layouts_serve_every_request(shipped, flags):
 def test_measured_traffic(shipped, root):
     """A thinned set, against loose limits. The pipeline has the exact figures."""
     runs = pd.read_csv(root / "data/runs/traffic.csv", dtype={"engine_version": str})
-    runs = runs[runs.origin == "llm-inferno"][::4].assign(requests=600)
-    answers = shipped.runs("simulate", runs.drop(columns="origin"))
+    runs = runs[runs.source == "llm-inferno"][::4].assign(requests=600)
+    answers = shipped.runs("simulate", runs.drop(columns="source"))
     for metric, limit in (("tpot_ms", 0.12), ("ttft_ms", 0.15), ("ttft_p99_ms", 0.3)):
         assert (answers[metric] / answers[f"measured_{metric}"] - 1).abs().median() < limit
 
 
-def test_an_origins_scores_do_not_depend_on_its_own_measurements(context):
+def test_an_sources_scores_do_not_depend_on_its_own_measurements(context):
     case = SimulationCase(**LLAMA, request_rate=1, requests=50, input_len=64, output_len=8)
     measured = {"tpot_ms": 7, "tpot_p99_ms": 8, "ttft_ms": 14, "ttft_p99_ms": 25}
     first = simulate_run(context, case, "first", measured)
-    second = [replace(first, origin="second")] * 10
+    second = [replace(first, source="second")] * 10
     spoilt = replace(first, measured={name: 1.4 * ms for name, ms in measured.items()})
     before, after = (fit_and_score([run] * 10 + second)[1].filter(regex="^t") for run in (first, spoilt))
     assert before[:10].equals(after[:10])

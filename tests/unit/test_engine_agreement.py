@@ -144,7 +144,7 @@ def test_a_hybrid_models_cap_stays_within_vllms_blocks(shipped, search):
 
 
 def test_workers_on_one_node_share_no_port(shipped):
-    """With attention groups, an SGLang worker also takes its port + 233 to + 239."""
+    """With DP attention, an SGLang worker also takes its port + 233 to + 239."""
     plan = shipped.plan_serving("Qwen3-8B", gpu="h100", engine="sglang", mode="disaggregated", tp=1)
     ports = [int(address.rpartition(":")[2]) for worker in plan.workers for address in worker.addresses]
     taken = [{port, *range(port + 233, port + 240)} for port in ports]

@@ -123,7 +123,7 @@ def test_vllm_takes_graphs_out_of_the_pool_from_0_20():
     assert 0.5 < (before.pool_bytes - after.pool_bytes) / GIB < 1.2
 
 
-def test_sglangs_defaults_follow_the_gpu_the_version_and_the_attention_groups():
+def test_sglangs_defaults_follow_the_gpu_the_version_and_the_dp_attention():
     def defaults(model, gpu, **flags):
         return deployed(model, gpu, engine="sglang", **flags).rules
 

@@ -57,7 +57,7 @@ def test_trtllm_is_told_each_layers_window(shipped):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
-def test_separate_workers_each_have_a_count_a_port_and_their_memory(shipped, engine):
+def test_disaggregated_each_have_a_count_a_port_and_their_memory(shipped, engine):
     plan = shipped.plan_serving("Qwen3-8B", gpu="h100", engine=engine, mode="disaggregated", input_len=8000)
     winner = plan.best[0]
     prefill, decode = plan.workers

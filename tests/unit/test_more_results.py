@@ -69,11 +69,11 @@ def test_inferencex_counts_all_gpus_in_tp_and_times_in_seconds(cli):
     run(cli, "estimate serving", INFERENCEX | {"spec_decoding": "mtp"}).assert_refused("speculative decoding")
 
 
-def test_inferencex_with_separate_workers_is_simulated(cli):
+def test_inferencex_with_disaggregated_is_simulated(cli):
     workers = {"prefill_tp": 4, "prefill_num_workers": 2, "decode_tp": 8, "decode_num_workers": 1, "disagg": True}
     record = INFERENCEX | workers | {"conc": 2, "osl": 20}
     assert_row(run(cli, "simulate", record), prefill_workers=2, prefill_tp=4, tp=8, attention_dp=1)
-    run(cli, "estimate serving", record).assert_refused("separate prefill and decode workers")
+    run(cli, "estimate serving", record).assert_refused("disaggregated")
 
 
 def test_inference_perf_gives_its_rate_and_our_tpot(cli):

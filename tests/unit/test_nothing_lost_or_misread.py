@@ -82,7 +82,7 @@ def test_the_engines_option_names_are_aliases(cli, shipped):
     assert warnings == ""
 
 
-def test_sglangs_tp_size_counts_all_attention_groups(cli):
+def test_sglangs_tp_size_counts_all_dp_attention(cli):
     table = f"{CASE},engine,tp_size,attn_dp_size\nQwen3-30B-A3B,h100,8,1024,256,sglang,8,4\n"
     assert estimate_rows(cli, table)[0][0]["total_gpus"] == 8
 

@@ -65,7 +65,7 @@ def test_a_plans_report_and_terminal_lead_with_the_same_answer(cli):
 
 def test_a_simulations_report_plots_distributions_queue_and_cache(cli):
     assert cli(SIMULATE, "5").out.splitlines()[0].endswith("Every limit is met.")
-    assert {"Distribution of TTFT", "Distribution of TPOT", "Queue over time", "Cache over time"} <= set(headings())
+    assert {"Distribution of TTFT", "Distribution of TPOT", "Queue over time", "KV cache over time"} <= set(headings())
 
 
 def test_a_load_curve_says_where_the_limits_break(cli):

@@ -65,7 +65,7 @@ def test_idle_gpus_are_paid_for_at_a_pinned_concurrency_too(shipped):
     assert plan.headroom == pytest.approx(plan.best[0]["requests_per_s"] / 2 - 1)
 
 
-def test_separate_workers_match_rates_and_count_the_transfer(shipped):
+def test_disaggregated_match_rates_and_count_the_transfer(shipped):
     winner = shipped.plan_serving(**SMALL, mode="disaggregated", engine="sglang", pp=1).best[0]
     prefill = shipped.step("Qwen3-8B", gpu="h100", engine="sglang", tp=winner["prefill_tp"], input_len=6000)
     assert winner["requests_per_s"] / winner["replicas"] < winner["prefill_workers"] * 1000 / prefill.prefill_ms

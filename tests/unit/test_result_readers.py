@@ -121,7 +121,7 @@ def sglang_result(**server_changes):
     return result
 
 
-def test_sglang_settings_are_restated_per_attention_group(read):
+def test_sglang_settings_are_restated_per_dp_rank(read):
     (case,), _ = read(text_of("sglang_1_0.jsonl"), flags={"gpu": "h200"})
     assert (case.engine, case.tp, case.attention_dp, case.ep) == ("sglang", 2, 4, 8)
     assert (case.token_budget, case.max_seqs, case.weights, case.kv_cache) == (2048, 128, "fp8_block", None)
@@ -183,7 +183,7 @@ def test_results_collected_into_a_table_keep_their_added_columns(read):
         (text_of("vllm_console.txt").replace("12.25", "12,250"), "decimal comma or a thousands separator"),
         (re.sub(r"(?m)^(Time to|Inter).*\n", "", text_of("aiperf.csv")), "GenAI-Perf, but it lacks .* streaming"),
         (text_of("guidellm_0_8.json").replace("prompt_token", "p"), "GuideLLM, but it lacks the mean prompt_token"),
-        (json.dumps(sglang_result(disaggregation_mode="decode")), "separate prefill and decode workers"),
+        (json.dumps(sglang_result(disaggregation_mode="decode")), "disaggregated"),
         ('[{"ttft_s": 0.1, "end_to_end_latency_s": 2}]', "llmperf's list of single requests"),
         ('{"elapsed_time": 9, "total_num_tokens": 10}', "vllm bench throughput"),
         ('{"colour": "red"}', "neither a table of cases nor a result"),

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from opcost.context import open_context
-from opcost.pipeline.runs.laboratory_runs import closed_loop_runs, steady_traffic_runs
+from opcost.pipeline.runs.committed_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.stages.fit_engines import fit_and_score
 from opcost.serving.step.time import StepLoad
@@ -18,7 +18,7 @@ def measured_runs(name):
 
 
 def errors_on(predictor, runs):
-    cases = runs.drop(columns=runs.filter(regex="^(measured_|origin|source_)").columns)
+    cases = runs.drop(columns=runs.filter(regex="^(measured_|source|source_)").columns)
     answers = predictor.runs("serving", cases).join(runs.filter(like="measured_"))
     return run_errors(answers, METRICS)
 
@@ -32,7 +32,7 @@ def test_the_public_runs_are_predicted_in_sample(shipped):
     assert errors["tpot_in_range_pct"] > 85
 
 
-def test_other_laboratories_runs_are_predicted_in_sample(shipped):
+def test_other_sources_runs_are_predicted_in_sample(shipped):
     errors = errors_on(shipped, measured_runs("serving_other_labs"))
     assert errors["tpot_mean_pct"] < 9
     assert errors["ttft_median_pct"] < 20
@@ -59,9 +59,9 @@ def test_a_decode_batch_is_padded_to_the_next_cuda_graph(shipped):
 
 
 def test_a_familys_scores_do_not_depend_on_its_own_measurements():
-    public = measured_runs("serving").drop(columns=["origin"])
+    public = measured_runs("serving").drop(columns=["source"])
     public = public[(public.gpu == "h200_sxm") & (public.engine == "vllm") & (public.tp == 4)].reset_index(drop=True)
-    closed = closed_loop_runs().query("origin == 'llm-inferno'").head(4)
+    closed = closed_loop_runs().query("source == 'llm-inferno'").head(4)
     traffic = steady_traffic_runs().head(4)
     llama = public.model.str.contains("Llama")
     assert 0 < llama.sum() < len(public)
@@ -74,6 +74,6 @@ def test_a_familys_scores_do_not_depend_on_its_own_measurements():
     misled = fit_and_score(context, slowed(public, llama), slowed(closed), slowed(traffic)).public
     assert misled.tpot_ms[llama].tolist() == pytest.approx(honest.public.tpot_ms[llama].tolist(), rel=1e-9)
     assert misled.tpot_ms[~llama].tolist() != pytest.approx(honest.public.tpot_ms[~llama].tolist(), rel=1e-3)
-    misled = fit_and_score(context, public, slowed(closed), slowed(traffic)).laboratories
-    assert misled.tpot_ms.tolist() == pytest.approx(honest.laboratories.tpot_ms.tolist(), rel=1e-9)
-    assert (misled.in_sample_tpot_ms > 1.01 * honest.laboratories.in_sample_tpot_ms).all()
+    misled = fit_and_score(context, public, slowed(closed), slowed(traffic)).others
+    assert misled.tpot_ms.tolist() == pytest.approx(honest.others.tpot_ms.tolist(), rel=1e-9)
+    assert (misled.in_sample_tpot_ms > 1.01 * honest.others.in_sample_tpot_ms).all()

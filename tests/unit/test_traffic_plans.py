@@ -131,7 +131,7 @@ def test_a_trace_is_planned_for_at_its_pace(cli):
     assert (plans[0]["best"][0]["completed"], plans[0]["best"][0]["refused"]) == (400, 0)
 
 
-def test_separate_workers_are_simulated_and_reproduced(shipped):
+def test_disaggregated_are_simulated_and_reproduced(shipped):
     flags = {"gpu": "h100", "engine": "sglang", "tp": 1, "mode": "disaggregated", "request_rate": 30, "requests": 400}
     winner = shipped.plan_serving("Qwen3-8B", **flags, pp=1, **LENGTHS, slo=SLO).best[0]
     result = simulated(shipped, winner, prefill_workers=winner["prefill_workers"], prefill_tp=winner["prefill_tp"])

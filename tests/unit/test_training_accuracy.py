@@ -22,27 +22,27 @@ def test_every_run_that_ran_is_answered(estimated):
 
 
 @pytest.mark.parametrize(
-    ("origin", "limit_pct"),
+    ("source", "limit_pct"),
     [("llm-foundry", 7), ("ultrascale", 13), ("sprocket", 3), ("fms-acceleration", 7), ("dgxc", 7), ("torchtune", 5)],
 )
-def test_speed(estimated, origin, limit_pct):
-    errors = run_errors(estimated[estimated.origin == origin], ["tokens_per_s"])
+def test_speed(estimated, source, limit_pct):
+    errors = run_errors(estimated[estimated.source == source], ["tokens_per_s"])
     assert errors["tokens_per_s_mean_pct"] < limit_pct
     assert errors["tokens_per_s_in_range_pct"] >= 80
 
 
-@pytest.mark.parametrize(("origin", "limit_pct"), [("fms-acceleration", 5), ("simumax", 2), ("torchtune", 10)])
-def test_memory(estimated, origin, limit_pct):
-    assert run_errors(estimated[estimated.origin == origin], ["peak_memory_gb"])["peak_memory_gb_mean_pct"] < limit_pct
+@pytest.mark.parametrize(("source", "limit_pct"), [("fms-acceleration", 5), ("simumax", 2), ("torchtune", 10)])
+def test_memory(estimated, source, limit_pct):
+    assert run_errors(estimated[estimated.source == source], ["peak_memory_gb"])["peak_memory_gb_mean_pct"] < limit_pct
 
 
 def test_a_left_out_group_does_not_reach_its_own_estimates():
     context = open_context()
     runs = read_training_runs()
-    runs = runs[runs.origin.isin(["torchtune", "sprocket"]) | runs.model.str.contains("Mixtral")].iloc[::2]
-    chosen = (runs.origin == "torchtune").to_numpy()
+    runs = runs[runs.source.isin(["torchtune", "sprocket"]) | runs.model.str.contains("Mixtral")].iloc[::2]
+    chosen = (runs.source == "torchtune").to_numpy()
     corrupted = runs.assign(measured_tokens_per_s=runs.measured_tokens_per_s * np.where(chosen, 0.7, 1))
     honest, misled = (fit_and_score(context, each)[1] for each in (runs, corrupted))
-    for split in ("model_left_out", "origin_left_out"):
+    for split in ("model_left_out", "source_left_out"):
         assert honest[split].tokens_per_s[chosen].tolist() == misled[split].tokens_per_s[chosen].tolist()
     assert (misled["in_sample"].tokens_per_s < 0.98 * honest["in_sample"].tokens_per_s)[chosen].all()

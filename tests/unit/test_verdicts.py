@@ -159,7 +159,7 @@ def test_an_unmeasured_gpu_must_win_by_more_than_its_doubt(shipped, load):
 
 
 def test_prefill_workers_have_their_own_budget(shipped):
-    """SGLang divides its 8,192 tokens among the decode workers' attention groups."""
+    """SGLang divides its 8,192 tokens among the decode workers' DP attention ranks."""
     layout = {"gpu": "h200", "engine": "sglang", "tp": 1, "attention_dp": 16, "ep": 16, "prefill_tp": 8}
     plan = shipped.plan_serving("DeepSeek-R1", **layout, max_gpus=24, output_len=20, requests=400)
     winner = plan.best[0]

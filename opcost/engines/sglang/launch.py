@@ -28,13 +28,13 @@ _RENDEZVOUS_PORT = 20000
 _DEFAULT_PREFILL_TOKENS = 16384
 
 
-def _attention_groups(placement: Placement) -> CommandFlags:
-    groups = placement.layout.attention_dp
-    if groups == 1:
+def _dp_attention(placement: Placement) -> CommandFlags:
+    ranks = placement.layout.attention_dp
+    if ranks == 1:
         return {}
     if engine_of(placement).is_before(placement, "1.0"):
-        return {"--dp-size": groups, "--enable-dp-attention": True}
-    return {"--attn-dp-size": groups}
+        return {"--dp-size": ranks, "--enable-dp-attention": True}
+    return {"--attn-dp-size": ranks}
 
 
 def _attention_backend(placement: Placement) -> str | None:
@@ -62,7 +62,7 @@ class SglangLauncher(Launcher):
     quantizes_to = ("fp8",)
 
     def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch:
-        """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the attention groups."""
+        """SGLang counts all of a stage's GPUs in `--tp-size`, and divides its limits among the DP attention ranks."""
         placement = deployment.placement
         layout = placement.layout
         rules = deployment.rules
@@ -73,7 +73,7 @@ class SglangLauncher(Launcher):
             "--tp-size": layout.stage_gpus,
             "--pp-size": layout.pp > 1 and layout.pp,
             "--ep-size": layout.ep > 1 and layout.ep,
-            **_attention_groups(placement),
+            **_dp_attention(placement),
             "--max-running-requests": deployment.rules.max_seqs * layout.attention_dp,
             "--chunked-prefill-size": deployment.rules.token_budget * layout.attention_dp
             if rules.chunked_prefill

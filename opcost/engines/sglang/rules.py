@@ -112,8 +112,10 @@ class Sglang(Engine):
 
     def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
         if draft_method == "ngram" and layout.attention_dp > 1:
-            return "does not look up n-grams with attention groups"
-        return "pipelines only the prefill side of separate workers" if role == "decode" and layout.pp > 1 else None
+            return "does not look up n-grams with DP attention"
+        return (
+            "pipelines only the prefill side of disaggregated serving" if role == "decode" and layout.pp > 1 else None
+        )
 
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
         if stored.dtype == "fp8_block" and placement.gpu.platform is ROCM and not self.is_before(placement, "0.5.11"):
@@ -123,22 +125,22 @@ class Sglang(Engine):
         return min(stored.group, FINEST_GROUP)
 
     def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
-        """Its own flags count all attention groups together."""
+        """Its own flags count all DP attention ranks together."""
         layout = placement.layout
-        groups = layout.attention_dp
+        ranks = layout.attention_dp
         middle = next(tiers for first, tiers in _MIDDLE_TIERS.items() if not self.is_before(placement, first))
         tiers = (_SMALLEST_TIER, *middle, *_LARGE_TIERS)
         tier = next(tier for tier in tiers if placement.gpu.memory_gib < tier.below_gib)
         top_graph = tier.wide_top_graph if layout.stage_gpus >= 4 else tier.top_graph
         if given.max_seqs and not self.is_before(placement, "1.0"):
             top_graph = given.max_seqs
-        chunk = given.token_budget * groups if given.token_budget else tier.chunk
+        chunk = given.token_budget * ranks if given.token_budget else tier.chunk
         has_prefill_graphs = self._has_prefill_graphs(placement)
         fraction = self._default_fraction(placement, chunk, top_graph, has_prefill_graphs)
-        max_seqs = given.max_seqs or (given.draft_method and max(_SPECULATING_CAP // groups, 1))
+        max_seqs = given.max_seqs or (given.draft_method and max(_SPECULATING_CAP // ranks, 1))
         waits_for_look_up = given.draft_method == "ngram" and self.is_before(placement, "0.5.14")
         return SchedulerRules(
-            token_budget=max(1, chunk // groups),
+            token_budget=max(1, chunk // ranks),
             max_seqs=max_seqs or self._default_max_seqs(placement, fraction),
             memory_fraction=fraction,
             block_tokens=1,

@@ -126,11 +126,13 @@ class TrtllmLauncher(Launcher):
                 " Plan with --chunked-prefill to lift that limit."
             )
         if placement.formats.kv_cache == "bf16" and placement.architecture.quantization.kv_cache == "fp8":
-            notes.append("the plan is for a bf16 cache, but TensorRT-LLM takes the fp8 that the checkpoint declares.")
+            notes.append(
+                "the plan is for a bf16 KV cache, but TensorRT-LLM takes the fp8 that the checkpoint declares."
+            )
         return notes
 
     def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
-        """It has a router only for separate workers."""
+        """It has a router only for disaggregated serving."""
         if not prefillers:
             return None
         config = {

@@ -50,7 +50,7 @@ class Trtllm(Engine):
         return first <= placement.gpu.sm_version <= last
 
     def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
-        return "gives each attention group a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
+        return "gives each DP attention rank a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
 
     def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         max_seqs = given.max_seqs or 2048

@@ -111,7 +111,7 @@ class Vllm(Engine):
         if layout.ep not in (1, layout.stage_gpus):
             return "spreads experts over all of a worker's GPUs or over none"
         if role != "replica" and layout.pp > 1:
-            return "cannot move a pipeline's cache between separate workers"
+            return "cannot move a pipeline's KV cache between disaggregated workers"
         return None
 
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
@@ -219,8 +219,8 @@ class Vllm(Engine):
         context_len = placement.architecture.max_positions
         if 0 < cache_tokens < context_len:
             notes.append(
-                f"start vLLM with a --max-model-len below {cache_tokens:,}: its cache cannot hold the model's whole"
-                f" context of {context_len:,} tokens."
+                f"start vLLM with a --max-model-len below {cache_tokens:,}: its KV cache cannot hold the model's"
+                f" whole context of {context_len:,} tokens."
             )
         if rules.max_seqs > (largest_cap := _state_blocks(placement, pool_bytes)):
             notes.append(

@@ -51,7 +51,7 @@ def _server(record: Record) -> Server:
     return Server(
         flags={name: value for name, value in flags.items() if value},
         speculates=bool(flags["draft_method"]),
-        separate_workers=record.is_true("disagg"),
+        disaggregated=record.is_true("disagg"),
     )
 
 

@@ -18,10 +18,10 @@ class Server:
     # By flag name. What the file does not say is left out.
     flags: Mapping[str, object] = field(default_factory=dict)
     speculates: bool = False
-    separate_workers: bool = False
+    disaggregated: bool = False
     # Its `replicas` are vLLM's data-parallel ranks, which are copies only of a model without experts.
     ranks_share_experts: bool = False
-    # As logged for one attention group, and in 10^9 bytes on one GPU.
+    # As logged for one DP attention rank, and in 10^9 bytes on one GPU.
     kv_cache_tokens: float | None = None
     cache_pool_gb: float | None = None
 
@@ -37,20 +37,20 @@ def _named_count(options: Record, flag: str) -> int | None:
 
 
 def _sglang_layout(options: Record) -> dict[str, object]:
-    """SGLang's tp_size counts all of a stage's GPUs, and its sequence cap all attention groups."""
+    """SGLang's tp_size counts all of a stage's GPUs, and its sequence cap all DP attention ranks."""
     gpus = _named_count(options, "tp") or 1
     copies = _count(options, "dp_size") or 1
-    groups = _count(options, "attn_dp_size") or 1
-    if groups == 1 and options.is_true("enable_dp_attention"):  # before 1.0
-        groups = copies
+    ranks = _count(options, "attn_dp_size") or 1
+    if ranks == 1 and options.is_true("enable_dp_attention"):  # before 1.0
+        ranks = copies
         copies = 1
-    if gpus % groups:
-        raise InputError(f"{options.place}: tp_size {gpus} is no multiple of the {groups} attention groups.")
-    layout: dict[str, object] = {"tp": gpus // groups, "attention_dp": groups}
+    if gpus % ranks:
+        raise InputError(f"{options.place}: tp_size {gpus} is no multiple of the {ranks} DP attention ranks.")
+    layout: dict[str, object] = {"tp": gpus // ranks, "attention_dp": ranks}
     if copies > 1:
         layout["replicas"] = copies
     if max_seqs := _named_count(options, "max_seqs"):
-        layout["max_seqs"] = max(1, max_seqs // groups)
+        layout["max_seqs"] = max(1, max_seqs // ranks)
     return layout
 
 
@@ -78,7 +78,7 @@ def _chunked_prefill(options: Record) -> bool | None:
 def read_server(options: Record, engine: str | None) -> Server:
     """`options` are an engine's arguments: SGLang's `server_info`, a log's, or those that a user added to a result."""
     if engine and isinstance(options.values.get("decode"), list):  # a router's answer, which lists its workers
-        return Server(flags={"engine": engine}, separate_workers=True)
+        return Server(flags={"engine": engine}, disaggregated=True)
     flags: dict[str, object] = {
         name: _named_count(options, name) for name in ("tp", "pp", "ep", "token_budget", "max_seqs")
     }
@@ -99,7 +99,7 @@ def read_server(options: Record, engine: str | None) -> Server:
     return Server(
         flags={name: value for name, value in flags.items() if value not in (None, "")},
         speculates=options.text("speculative_algorithm", "speculative_config") is not None,
-        separate_workers=options.text("disaggregation_mode") is not None,
+        disaggregated=options.text("disaggregation_mode") is not None,
         ranks_share_experts=engine != "sglang" and "replicas" in flags,
         kv_cache_tokens=_count(options, "max_total_num_tokens"),
     )

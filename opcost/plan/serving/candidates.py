@@ -149,7 +149,7 @@ def disaggregated(
             output_len=request.base.output_len,
             gpus=prefill_count * prefill.gpus + decode_count * decode.gpus,
         )
-        width = np.hypot(decode.log_width, decode.separate_width)
+        width = np.hypot(decode.log_width, decode.disaggregated_width)
         bounds = Bounds(ttft_ms=prefill.bound_ms, tpot_ms=decode.bound_ms)
         doubts = [layout_doubt(context, request, [prefiller.placement, each.placement]) for each in choices]
         yield Candidates(

@@ -32,7 +32,7 @@ _CHUNKS = (512, 2048, 8192)
 
 @dataclass(frozen=True, kw_only=True)
 class Ceiling:
-    """Of one worker. Arrays are by the sequences that it runs, over all its attention groups."""
+    """Of one worker. Arrays are by the sequences that it runs, over all its DP attention ranks."""
 
     running: Floats
     rate_per_s: Floats
@@ -89,7 +89,7 @@ class Ceilings:
         return float(kernel_doubt(self._profile, sureness(self._stack(1), [prompt, decode]).log_width)[0])
 
     def _admitted(self) -> Floats:
-        """Loads from one sequence to all that one attention group holds."""
+        """Loads from one sequence to all that one DP attention rank holds."""
         most = self._choice.flooded(self._new_len).work.admitted[0]
         return np.geomspace(1, max(most, 1), _LOAD_POINTS)
 

@@ -100,7 +100,7 @@ def _range_ratio(mean: float, std: float) -> float:
 
 
 def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> _TestTraffic:
-    """One replica takes its share alone. Separate workers are tested together, through their router."""
+    """One replica takes its share alone. Disaggregated workers are tested together, through their router."""
     copies = row.replicas.count if row.prefill else 1
     clients = copies * row.in_flight // row.replicas.count
     rate = row.results.get("peak_request_rate", row.results.get("request_rate"))

@@ -16,7 +16,7 @@ from opcost.plan.serving.rows import Pool, describe_ways
 from opcost.plan.serving.space import TEMPLATE_TOKENS
 
 _FIRST_PORT = 8100
-# With attention groups, SGLang also takes the seven ports from 233 above its own.
+# With DP attention, SGLang also takes the seven ports from 233 above its own.
 _PORT_STEP = 20
 _FIRST_SIDE_PORT = 5600
 # An engine does not start with a context that its cache cannot hold, and our figure for the cache may be high.
@@ -103,7 +103,7 @@ def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
             f" {placement.formats.weights}: put such a checkpoint's id in the command."
         )
     if length < architecture.max_positions:
-        room = "the cache and one step" if deployment.rules.budget_bounds_context else "the cache"
+        room = "the KV cache and one step" if deployment.rules.budget_bounds_context else "the KV cache"
         notes.append(f"the context is cut from {architecture.max_positions:,} to {length:,} tokens, to fit {room}.")
     if deployment.given.draft_method == "eagle":
         notes.append(f"replace {DRAFTER_PLACEHOLDER} with the drafter whose accepted length you gave.")
@@ -115,7 +115,7 @@ def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
 
 
 def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
-    """Separate workers share one context, since either may turn a request away."""
+    """Prefill and decode workers share one context, since either may turn a request away."""
     placement = pools[0].deployment.placement
     launcher = LAUNCHERS[placement.runtime.engine]
     length = min(context_len(pool.deployment, demand) for pool in pools)

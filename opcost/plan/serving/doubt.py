@@ -31,9 +31,9 @@ def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
 
 
 def layout_doubt(context: Context, request: ServingRequest, placements: Sequence[Placement]) -> float:
-    """Separate workers have a measured range. Pipelines and attention groups have none, and are trusted no further."""
-    is_separate = len(placements) > 1 and len(request.modes) > 1
-    if not is_separate and not any(is_unvouched(request, each.layout) for each in placements):
+    """Disaggregation has a measured range. Pipelines and DP attention have none, and are trusted no further."""
+    is_disaggregated = len(placements) > 1 and len(request.modes) > 1
+    if not is_disaggregated and not any(is_unvouched(request, each.layout) for each in placements):
         return 1.0
     profile = engine_profile(context.export.sections, placements[-1].runtime)
     return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width))

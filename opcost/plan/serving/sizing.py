@@ -175,7 +175,7 @@ class Sizing:
         return best and self._trimmed(best)
 
     def _trimmed(self, sized: Sized) -> Sized:
-        """The ladder of separate workers grows both pools at once, which can leave one of them too large."""
+        """A disaggregated design's ladder grows both pools at once, which can leave one of them too large."""
         design = sized.design
         request = self._request
         if not (design.prefill and request.has_load):

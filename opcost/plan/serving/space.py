@@ -58,14 +58,14 @@ def _layouts(request: ServingRequest, *, has_experts: bool) -> Iterator[Layout]:
     limit = min(request.options.max_gpus, _MAX_WORKER_GPUS)
     tps = [request.pinned("tp")] if request.pinned("tp") else _TENSOR_WAYS
     pps = [request.pinned("pp")] if request.pinned("pp") else _powers_of_two(_MAX_PIPELINE)
-    # For a dense model, attention-data parallelism is the same as more replicas.
+    # For a dense model, DP attention is the same as more replicas.
     dps = (
         [request.pinned("attention_dp")]
         if request.pinned("attention_dp")
         else _powers_of_two(limit if has_experts else 1)
     )
     for tp, pp, dp in product(tps, pps, dps):
-        # Engines do not combine pipelines with data-parallel attention.
+        # Engines do not combine pipelines with DP attention.
         is_mixed = pp > 1 and dp > 1 and not (request.pinned("pp") and request.pinned("attention_dp"))
         if is_mixed or tp * pp * dp > (request.options.max_gpus if is_pinned else limit):
             continue
@@ -210,7 +210,7 @@ def too_few_gpus(request: ServingRequest) -> DoesNotFitError:
     if request.modes == ("disaggregated",):
         return DoesNotFitError(
             f"disaggregated serving needs more than --max-gpus {request.options.max_gpus} here, or a layout whose"
-            " cache the engine can move between them."
+            " KV cache the engine can move between them."
         )
     return DoesNotFitError(
         f"{request.pinned('replicas')} replicas need more than the {request.options.max_gpus} GPUs of --max-gpus."

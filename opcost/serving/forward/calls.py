@@ -127,7 +127,7 @@ def compute_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
 
 
 def _communication_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
-    """Each block ends in an all-reduce, unless its experts exchange tokens among attention groups."""
+    """Each block ends in an all-reduce, unless its experts exchange tokens among DP attention ranks."""
     layout = placement.layout
     hidden = placement.architecture.hidden
     reductions = len(layer.blocks)

@@ -93,14 +93,14 @@ def _explain_phase(bank: OpBank, uses: list[Use]) -> list[ExplainedUse]:
 
 def serving_uses(placement: Placement, estimate: Estimate) -> tuple[list[Use], dict[str, str]]:
     """A step of each phase that stands for the whole estimate, and a title for each."""
-    groups = placement.layout.attention_dp * estimate.inputs.get("replicas", 1)
+    ranks = placement.layout.attention_dp * estimate.inputs.get("replicas", 1)
     prompt_len = estimate.inputs["input_len"]
     if isinstance(estimate, ServingEstimate):
         prompts = 1
-        sequences = max(round(estimate.running_sequences / groups / placement.layout.pp), 1)
+        sequences = max(round(estimate.running_sequences / ranks / placement.layout.pp), 1)
         context_len = prompt_len + estimate.inputs["output_len"] // 2
     else:
-        prompts = sequences = max(round(estimate.inputs["batch"] / groups), 1)
+        prompts = sequences = max(round(estimate.inputs["batch"] / ranks), 1)
         context_len = prompt_len + 1
     uses = [
         *phase_uses(placement, "prefill", prompts, prompt_len),

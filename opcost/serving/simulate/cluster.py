@@ -29,7 +29,7 @@ class Delay:
 class ClusterSpec:
     worker: WorkerSpec
     replicas: int = 1
-    # With separate prefill workers, the replicas only decode, and a prompt's cache reaches them after `transfer`.
+    # With prefill workers, the replicas only decode, and a prompt's cache reaches them after `transfer`.
     prefill_worker: WorkerSpec | None = None
     prefill_workers: int = 0
     transfer: Delay = Delay()

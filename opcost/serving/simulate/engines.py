@@ -24,15 +24,15 @@ from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.table import build_step_table
 from opcost.spec.cases import SimulationCase
 
-# SGLang's factor on its guess at the output to come, with attention groups.
-_GROUPS_CAUTION = 0.3
+# SGLang's factor on its guess at the output to come, with DP attention.
+_DP_ATTENTION_CAUTION = 0.3
 # A search or a load curve starts the same engine many times.
 _step_table = lru_cache(maxsize=32)(build_step_table)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StartedEngine:
-    """One worker as it would stand after start-up. Limits and cache are one attention group's."""
+    """One worker as it would stand after start-up. Limits and cache are one DP attention rank's."""
 
     deployment: Deployment
     limits: StepLimits
@@ -71,7 +71,7 @@ class StartedEngine:
             limits=limits,
             prices=self.prices,
             overlaps_host=self.rules.overlaps_host and self.placement.layout.pp == 1,
-            attention_groups=self.placement.layout.attention_dp,
+            dp_ranks=self.placement.layout.attention_dp,
             micro_batches=micro_batches,
         )
 
@@ -155,7 +155,7 @@ def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, r
         chunked_prefill=rules.chunked_prefill,
         step_width=width,
         accepted_length=given.accepted_length or 1.0,
-        caution=_GROUPS_CAUTION if placement.layout.attention_dp > 1 else 1.0,
+        caution=_DP_ATTENTION_CAUTION if placement.layout.attention_dp > 1 else 1.0,
     )
     prices = StepPrices(table, drafter)
     return StartedEngine(deployment=deployment, limits=limits, prices=prices, kv_cache_tokens=tokens)
@@ -164,7 +164,7 @@ def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, r
 def prefill_case(case: SimulationCase) -> SimulationCase:
     """A prefill worker has the replicas' layout, or with `prefill_tp` plain tensor parallelism.
 
-    Limits are each attention group's, so it takes the replicas' only if it has as many groups.
+    Limits are each DP attention rank's, so it takes the replicas' only if it has as many.
     """
     own = replace(case, draft_method=None, draft_tokens=None, accepted_length=None, kv_cache_tokens=None)
     if case.prefill_tp:

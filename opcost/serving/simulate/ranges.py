@@ -47,7 +47,7 @@ def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
     traffic = scenario.traffic
     engine = scenario.engine
     worker = scenario.cluster.worker
-    schedulers = scenario.cluster.replicas * worker.attention_groups * worker.micro_batches
+    schedulers = scenario.cluster.replicas * worker.dp_ranks * worker.micro_batches
     decoding = np.array([max(log.mean_running / schedulers, 1.0)])
     prompt_len = np.array([traffic.input_len.mean()])
     context_len = prompt_len + traffic.output_len.mean() / 2

@@ -71,5 +71,5 @@ class StepLimits:
     # Tokens that a decoding sequence puts through the model in a step, and the mean number that it keeps.
     step_width: int = 1
     accepted_length: float = 1.0
-    # The factor on SGLang's guess at the output to come, which it lowers with attention groups.
+    # The factor on SGLang's guess at the output to come, which it lowers with DP attention.
     caution: float = 1.0

@@ -80,7 +80,7 @@ def _notes(context: Context, run: Run) -> tuple[str, ...]:
     pool_bytes = engine.limits.cache.pool_bytes
     notes += engine.deployment.engine.start_notes(engine.placement, engine.rules, engine.kv_cache_tokens, pool_bytes)
     if run.log.preemptions:
-        notes.append(f"the cache ran out, and requests were preempted {run.log.preemptions:,} times.")
+        notes.append(f"the KV cache ran out, and requests were preempted {run.log.preemptions:,} times.")
     if case.prefix_len and not engine.rules.prefix_cache:
         notes.append("the prefix cache is off, so the shared prefixes are computed every time.")
     if scenario.traffic.output_len.max() == 1:

@@ -54,7 +54,7 @@ def _most_running(scenario: Scenario) -> float:
     worker = scenario.cluster.worker
     cache = worker.limits.cache
     mean_bytes = cache.sequence_bytes(int(np.mean(traffic.input_len + traffic.output_len / 2)))
-    schedulers = scenario.cluster.replicas * worker.attention_groups * worker.micro_batches
+    schedulers = scenario.cluster.replicas * worker.dp_ranks * worker.micro_batches
     return min(schedulers * min(worker.limits.max_seqs, cache.pool_bytes / mean_bytes), traffic.clients or math.inf)
 
 
@@ -130,7 +130,7 @@ def _judge_unpaced(scenario: Scenario, waiting_share: float) -> Verdict:
     if waiting_share > _WAITING_SHARE:
         return Verdict(
             True,
-            "Saturated: the engine cannot run all these requests at once, so they queue for cache or a slot"
+            "Saturated: the engine cannot run all these requests at once, so they queue for KV cache or a slot"
             f" {waiting_share:.0%} of the time, and TTFT is mostly that wait.",
         )
     return Verdict(False, "The engine has room for all the requests that are in flight.")

@@ -68,10 +68,10 @@ def _refused(traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine |
     max_positions = engine.placement.architecture.max_positions
     refused = {
         f"longer than the model's limit of {max_positions:,} tokens": tokens > max_positions,
-        f"longer than the cache, which holds {engine.kv_cache_tokens:,} tokens": _beyond_cache(engine, tokens),
+        f"longer than the KV cache, which holds {engine.kv_cache_tokens:,} tokens": _beyond_cache(engine, tokens),
     }
     if prefiller:
-        cause = f"longer than a prefill worker's cache, which holds {prefiller.kv_cache_tokens:,} tokens"
+        cause = f"longer than a prefill worker's KV cache, which holds {prefiller.kv_cache_tokens:,} tokens"
         refused[cause] = _beyond_cache(prefiller, traffic.input_len + 1)
     rules = (prefiller or engine).rules
     if not rules.chunked_prefill:

@@ -27,7 +27,7 @@ class StepTimer:
     notes: tuple[str, ...]
 
     def __call__(self, prompts: Sequence[tuple[int, int]] = (), decoding: Sequence[int] = ()) -> float:
-        """Return the milliseconds of one step of one attention group, host time included.
+        """Return the milliseconds of one step of one DP attention rank, host time included.
 
         Args:
             prompts: For each prompt chunk, its new tokens and the tokens of that prompt already in the cache.

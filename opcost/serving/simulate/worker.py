@@ -16,14 +16,14 @@ by_load = attrgetter("load")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class WorkerSpec:
-    """A worker has one scheduler for each attention group and each micro-batch of its pipeline."""
+    """A worker has one scheduler for each DP attention rank and each micro-batch of its pipeline."""
 
     scheduler: type[Scheduler]
     limits: StepLimits
     prices: StepPrices
     # Whether a step is planned while the one before it runs, so that a new request waits one step longer.
     overlaps_host: bool
-    attention_groups: int = 1
+    dp_ranks: int = 1
     micro_batches: int = 1
     # A factor on every step's time, to see what an error in the step times would do.
     time_scale: float = 1.0
@@ -47,7 +47,7 @@ class Worker:
     """
 
     def __init__(self, spec: WorkerSpec, log: Log) -> None:
-        self.schedulers = [spec.scheduler(spec.limits, log) for _ in range(spec.attention_groups * spec.micro_batches)]
+        self.schedulers = [spec.scheduler(spec.limits, log) for _ in range(spec.dp_ranks * spec.micro_batches)]
         self.load = 0
         self.end_ms = inf
         self._spec = spec
@@ -123,7 +123,7 @@ class Worker:
 
 
 class LockstepWorker(Worker):
-    """Attention groups meet at every expert layer, and micro-batches at every stage: the slowest sets the pace."""
+    """DP attention ranks meet at every expert layer, and micro-batches at every stage: the slowest sets the pace."""
 
     def _complete(self, now_ms: float) -> list[Request]:
         has_prompts = any(scheduler.chunks for scheduler in self.schedulers)
@@ -135,10 +135,10 @@ class LockstepWorker(Worker):
         return ended
 
     def _plan(self, seen_until_ms: float) -> Line | None:
-        groups = self._spec.attention_groups
+        ranks = self._spec.dp_ranks
         lines = []
-        for first in range(0, len(self.schedulers), groups):
-            lines += self._plan_micro_batch(self.schedulers[first : first + groups], seen_until_ms)
+        for first in range(0, len(self.schedulers), ranks):
+            lines += self._plan_micro_batch(self.schedulers[first : first + ranks], seen_until_ms)
         if not lines:
             return None
         step_ms, slope_ms, steps = max(lines)
@@ -162,6 +162,6 @@ class LockstepWorker(Worker):
 
 
 def start_worker(spec: WorkerSpec, log: Log) -> Worker:
-    if spec.attention_groups * spec.micro_batches > 1:
+    if spec.dp_ranks * spec.micro_batches > 1:
         return LockstepWorker(spec, log)
     return Worker(spec, log)

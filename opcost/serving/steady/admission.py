@@ -16,7 +16,7 @@ from opcost.engines.whole_prompts import over_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.serving.steady.case_arrays import CaseArrays, Flags
-from opcost.serving.steady.cycle import GroupLoad
+from opcost.serving.steady.cycle import RankLoad
 from opcost.spec.cases import ServingCase
 
 Failure = InputError | DoesNotFitError
@@ -64,7 +64,7 @@ class MemoryUse(CaseArrays):
 @dataclass(frozen=True, kw_only=True)
 class Admission(CaseArrays):
     loads: Loads
-    work: GroupLoad
+    work: RankLoad
     memory: MemoryUse
     total_gpus: Ints
     cache_tokens: Floats  # as the engine logs them
@@ -104,7 +104,7 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         cache_holds = np.where(room.sequences > 1, half_grown, room.sequences)
     caps_allow = min(scheduler.max_seqs, scheduler.token_budget * layout.pp)
     clients = np.maximum(loads.active_clients / ranks, 1)
-    work = GroupLoad(
+    work = RankLoad(
         clients=clients,
         admitted=np.minimum(clients, np.minimum(cache_holds, caps_allow)),
         opening_share=loads.active_clients / loads.requests,

@@ -16,7 +16,7 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.steady.admission import Admission, Failure, Loads, admit, explain_failure
-from opcost.serving.steady.cycle import GroupLoad
+from opcost.serving.steady.cycle import RankLoad
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.spec.cases import ServingCase
 
@@ -33,7 +33,7 @@ class ServingBatch:
     admission: Admission
 
     @property
-    def work(self) -> GroupLoad:
+    def work(self) -> RankLoad:
         return self.admission.work
 
     @property

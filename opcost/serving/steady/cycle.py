@@ -15,8 +15,8 @@ from opcost.serving.step.time import StepLoad, step_parts, total_ms
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupLoad(CaseArrays):
-    """What one attention group serves, and by which rules."""
+class RankLoad(CaseArrays):
+    """What one DP attention rank serves, and by which rules."""
 
     clients: Floats
     admitted: Floats  # the clients whose requests run; the others queue
@@ -77,19 +77,19 @@ class Schedule:
     cycle: Cycle
 
 
-def _stays_together(work: GroupLoad, costs: EngineCosts) -> Floats:
+def _stays_together(work: RankLoad, costs: EngineCosts) -> Floats:
     """How far requests that started together also end together, from 0 to 1."""
     return np.asarray(np.exp(-((work.gaps / costs.dispersal_tokens) ** costs.dispersal_sharpness)))
 
 
-def _prompt_room(work: GroupLoad, decoding: Floats) -> Floats:
+def _prompt_room(work: RankLoad, decoding: Floats) -> Floats:
     """Prompt tokens that one step can take. Without chunking, a prompt runs whole whatever the budget."""
     room = np.maximum(work.token_budget - np.where(work.mixes_steps, decoding, 0), 1)
     whole_prompts = np.maximum(np.floor(room / work.input_len), 1)
     return np.asarray(np.where(work.chunked_prefill, room, whole_prompts * work.input_len))
 
 
-def _prompt_tokens_per_step(work: GroupLoad, costs: EngineCosts) -> Floats:
+def _prompt_tokens_per_step(work: RankLoad, costs: EngineCosts) -> Floats:
     """Prompts share a step when they arrive within it, or when they left together last time."""
     running = work.running
     most_decoding = work.token_budget * work.gaps / (work.input_len + work.gaps)
@@ -106,7 +106,7 @@ def _prompt_tokens_per_step(work: GroupLoad, costs: EngineCosts) -> Floats:
     return np.asarray(1 / (opening / opening_tokens + (1 - opening) / later_tokens))
 
 
-def _cycle(stack: CurveStack, work: GroupLoad, costs: EngineCosts) -> Cycle:
+def _cycle(stack: CurveStack, work: RankLoad, costs: EngineCosts) -> Cycle:
     running = work.running
     prompt_tokens = _prompt_tokens_per_step(work, costs)
     own_steps = np.maximum(work.input_len / prompt_tokens, 1)
@@ -129,7 +129,7 @@ def _cycle(stack: CurveStack, work: GroupLoad, costs: EngineCosts) -> Cycle:
     )
 
 
-def _lone_wait_ms(work: GroupLoad, costs: EngineCosts, cycle: Cycle) -> Floats:
+def _lone_wait_ms(work: RankLoad, costs: EngineCosts, cycle: Cycle) -> Floats:
     """The time to the first token of a request that arrives by itself."""
     mixed_ms = cycle.mixed.step_ms
     decode_ms = cycle.decode.step_ms
@@ -144,7 +144,7 @@ def _lone_wait_ms(work: GroupLoad, costs: EngineCosts, cycle: Cycle) -> Floats:
     )
 
 
-def _grouped_waits_ms(stack: CurveStack, work: GroupLoad, costs: EngineCosts) -> tuple[Floats, Floats]:
+def _grouped_waits_ms(stack: CurveStack, work: RankLoad, costs: EngineCosts) -> tuple[Floats, Floats]:
     """The mean time to the first token in a wave, and in a convoy.
 
     In a wave all arrive at once, and the j-th prompt waits for the j - 1 before it. They leave in the groups that
@@ -163,7 +163,7 @@ def _grouped_waits_ms(stack: CurveStack, work: GroupLoad, costs: EngineCosts) ->
     return wave_steps * step_ms, convoy_steps * step_ms
 
 
-def _wait_ms(stack: CurveStack, work: GroupLoad, costs: EngineCosts, cycle: Cycle) -> Floats:
+def _wait_ms(stack: CurveStack, work: RankLoad, costs: EngineCosts, cycle: Cycle) -> Floats:
     """The mean time from admission to the first token, over requests that arrive in a wave, in a convoy or alone."""
     together = _stays_together(work, costs)
     lone_ms = _lone_wait_ms(work, costs, cycle)
@@ -179,7 +179,7 @@ def _wait_ms(stack: CurveStack, work: GroupLoad, costs: EngineCosts, cycle: Cycl
     return np.asarray((1 - in_wave) * staggered_ms + in_wave * wave_ms)
 
 
-def schedule(stack: CurveStack, work: GroupLoad, costs: EngineCosts) -> Schedule:
+def schedule(stack: CurveStack, work: RankLoad, costs: EngineCosts) -> Schedule:
     """Mean TTFT and TPOT of clients that each send a new request as their last one ends.
 
     A cycle is the time in which every running sequence is served once: some steps with prompts, and the rest

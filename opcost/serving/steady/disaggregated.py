@@ -1,4 +1,4 @@
-"""Prefill and decode on separate workers, joined by a transfer of the cache."""
+"""Disaggregated serving: prefill and decode workers, joined by a transfer of the KV cache."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Workers(CaseArrays):
     delay_ms: Floats
     wave_share: Floats
     log_width: Floats  # of the ops
-    separate_width: Floats  # what running on separate workers adds to it
+    disaggregated_width: Floats  # what disaggregation adds to it
     basis: Floats
 
 
@@ -46,7 +46,7 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
         delay_ms=delay_ms,
         wave_share=np.asarray(costs.wave_share),
         log_width=sure.log_width,
-        separate_width=np.array([profile.disaggregated_width for profile in batch.profiles])[batch.index],
+        disaggregated_width=np.array([profile.disaggregated_width for profile in batch.profiles])[batch.index],
         basis=sure.basis,
     )
 

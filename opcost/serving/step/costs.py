@@ -74,7 +74,7 @@ class EngineProfile:
     costs: EngineCosts = field(default_factory=EngineCosts)
     tpot_range: tuple[float, float] = (-0.35, 0.55)
     ttft_range: tuple[float, float] = (-0.8, 1.2)
-    # The log half-width that separate prefill and decode workers add to both.
+    # The log half-width that disaggregation adds to both.
     disaggregated_width: float = 0.35
     calibrated: bool = False
 

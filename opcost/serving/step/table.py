@@ -34,7 +34,7 @@ _LISTED_TOKENS = 16384
 _LISTED_SEQUENCES = 4096
 # A batch large enough that its decode attention runs at the memory's speed.
 _STREAMING_BATCH = 32
-# Attention groups pool their tokens for these parts.
+# DP attention ranks pool their tokens for these parts.
 _POOLED_PARTS = ("experts", "communication")
 
 
@@ -85,10 +85,10 @@ def _listed(times_ms: list[float], size: int) -> float:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepTable:
-    """The times of one attention group's step. Lists are indexed by tokens or sequences."""
+    """The times of one DP attention rank's step. Lists are indexed by tokens or sequences."""
 
     token_ms: list[float]
-    pooled_ms: list[float]  # the part of `token_ms` that attention groups share
+    pooled_ms: list[float]  # the part of `token_ms` that DP attention ranks share
     sequence_ms: list[float]
     scheduling_ms: list[float]
     launching_ms: float
@@ -159,7 +159,7 @@ class StepTable:
         return self.windowed_decode.ms(decoding, min(length, self.window)) if self.windowed_decode else 0.0
 
     def pooling_saves_ms(self, own_tokens: int, mean_tokens: int) -> float:
-        """`step_ms` takes all attention groups to be as busy as this one. Return what it saves that they are not."""
+        """`step_ms` takes all DP attention ranks to be as busy as this one. Return what it saves that they are not."""
         return max(_listed(self.pooled_ms, own_tokens) - _listed(self.pooled_ms, mean_tokens), 0.0)
 
 

@@ -49,7 +49,7 @@ class Sizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class StepLoad:
-    """What one attention group processes in a step. Fields are arrays over cases."""
+    """What one DP attention rank processes in a step. Fields are arrays over cases."""
 
     decoding: Floats
     context_len: Floats

@@ -1,4 +1,4 @@
-"""The committed runs of other laboratories, as cases of the closed form."""
+"""The committed runs of other sources, as cases of the closed form."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ def steady_traffic_runs() -> pd.DataFrame:
     traffic = _committed("traffic.csv")
     in_flight = traffic.request_rate * traffic.measured_request_latency_ms / 1000
     steady = np.isfinite(in_flight) & (in_flight >= _FEWEST_IN_FLIGHT)
-    runs: pd.DataFrame = traffic.loc[steady, [*traffic.columns.intersection(_SETTINGS), "measured_tpot_ms", "origin"]]
+    runs: pd.DataFrame = traffic.loc[steady, [*traffic.columns.intersection(_SETTINGS), "measured_tpot_ms", "source"]]
     # A request shares its steps with as many others as are in flight on average.
     return runs.assign(concurrency=in_flight[steady].round().astype(int) + 1, measured_ttft_ms=np.nan)
