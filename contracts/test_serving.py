@@ -59,6 +59,8 @@ def draw_request(rng):
         method = rng.choice(["ngram", "mtp", "mtp"] if model in WITH_MTP else ["ngram", "eagle"])
         request |= {"draft_method": method, "draft_tokens": rng.randint(1, 4), "accepted_length": 1.8}
         request |= {"request_rate": 4, "requests": 60, "top": 1, "prefix_len": 200, "prefix_count": rng.choice([1, 90])}
+    if "ep" in request and request["input_len"] == 2000:
+        request["redundant_experts"] = request["ep"]
     return request
 
 
@@ -147,13 +149,14 @@ def test_the_sample_covers_each_kind_of_plan(sample):
             "speculation": "draft_method" in each.request,
             "expert parallelism": each.row["ep"] > 1,
             "DP attention": each.row["attention_dp"] > 1,
+            "redundant experts": each.row["redundant_experts"],
             "AMD": each.row["gpu"].startswith("mi"),
             "a router": each.plan.router,
         }.items()
         if applies
     )
     print(f"\n{len(sample)} plans: {dict(kinds)}")
-    assert len(kinds) == 7
+    assert len(kinds) == 8
     assert min(kinds.values()) >= 2
 
 
@@ -168,6 +171,7 @@ def test_the_engine_resolves_the_settings_that_were_priced(workers):
             continue
         prefix = "prefill_" if worker.role == "prefill" else ""
         priced = {name: planned.row[prefix + name] for name in (*LAYOUT, "token_budget", "max_seqs")} | {
+            "redundant_experts": planned.row["redundant_experts"],
             "role": worker.role,
             "port": int(worker.addresses[0].rpartition(":")[2]),
             "context_len": worker.context_len,
@@ -186,7 +190,7 @@ def test_the_resolved_memory_fraction_gives_the_cache_that_was_priced(predictor,
         if "refused" in answer:
             continue
         flags = {name: planned.request[name] for name in ("model", "gpu", "engine", "engine_version", "kv_cache")}
-        flags |= {name: answer[name] for name in (*LAYOUT, "token_budget", "max_seqs")}
+        flags |= {name: answer[name] for name in (*LAYOUT, "token_budget", "max_seqs", "redundant_experts")}
         fraction = answer["memory_fraction"]
         if any("for AITER" in note for note in planned.plan.notes):  # opcost takes the fraction from before that
             fraction /= 0.85

@@ -26,6 +26,7 @@ def worker(words):
         "pp": resolved.pp_size,
         "attention_dp": groups,
         "ep": resolved.ep_size,
+        "redundant_experts": resolved.ep_num_redundant_experts,
         "token_budget": min(token_budget, resolved.chunked_prefill_size) if chunked_prefill else token_budget,
         "max_seqs": resolved.max_running_requests and resolved.max_running_requests // groups,
         "chunked_prefill": chunked_prefill,

@@ -69,6 +69,7 @@ def worker(words):
         "pp": layout.pipeline_parallel_size,
         "attention_dp": layout.data_parallel_size,
         "ep": stage_gpus if layout.enable_expert_parallel else 1,
+        "redundant_experts": layout.eplb_config.num_redundant_experts or 0,
         "token_budget": scheduler.max_num_batched_tokens,
         "max_seqs": scheduler.max_num_seqs,
         "chunked_prefill": scheduler.enable_chunked_prefill,

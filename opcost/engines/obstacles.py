@@ -67,6 +67,9 @@ def obstacle(deployment: Deployment) -> str | None:
         return f"finds no MTP layers in {placement.architecture.name}, which can speculate with eagle or ngram"
     if draft_method and placement.layout.pp > 1:
         return "does not speculate in a pipeline"
+    redundant = placement.spec.redundant_experts
+    if redundant and (placement.layout.ep == 1 or redundant % placement.layout.ep):
+        return f"needs an ep above 1 that divides the {redundant} redundant experts"
     engine = engine_of(placement)
     return (
         engine.model_obstacle(placement, deployment.given)

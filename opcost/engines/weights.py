@@ -34,7 +34,8 @@ def _expert_bytes(placement: Placement, experts: Experts, tiles: Tiles) -> float
         used = tiles if stored.dtype == "mxfp4" else Tiles()
         matrix_bytes += part * stored.weight_bytes * _padded(hidden, used.hidden) * _padded(width, used.width)
     bias_bytes = 2 * ((experts.expert.matrices - 1) * width + hidden) if experts.expert.bias else 0
-    return experts.count / layout.ep * (experts.expert.matrices * matrix_bytes + bias_bytes)
+    slots = experts.count + placement.spec.redundant_experts
+    return slots / layout.ep * (experts.expert.matrices * matrix_bytes + bias_bytes)
 
 
 def _layer_bytes(placement: Placement, layer: Layer, tiles: Tiles) -> float:

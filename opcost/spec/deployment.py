@@ -44,6 +44,12 @@ class PlacementSpec(ModelSpec):
         also="kv_cache_dtype",
         compared=True,
     )
+    redundant_experts: int = flag(
+        count(MAX_WAYS, least=0),
+        "Spare copies of busy experts in each layer. Only their memory is modelled.",
+        default=0,
+        also="ep_num_redundant_experts num_redundant_experts",
+    )
 
 
 @spec

@@ -1,5 +1,7 @@
 """A question means the same however it is asked: by flags, a config file, a table or Python, and in every command."""
 
+from functools import partial
+
 import pandas as pd
 import pytest
 import yaml
@@ -183,3 +185,19 @@ def test_a_winners_file_calibrates_the_one_replica_that_was_tested(cli, shipped,
     done = cli("calibrate runs.csv --config w.yaml --out calibrated --json")
     assert "--replicas 4" in done.err
     assert done.json["errors"][0]["before_pct"] == pytest.approx(100 * (1 - 1 / 1.1))
+
+
+def test_a_flag_that_is_declared_once_reaches_every_command(cli, shipped):
+    experts = {"model": "Qwen3-30B-A3B", "gpu": "h100", "tp": 4, "ep": 4}
+    # Two more of 128 experts on each GPU, in 48 layers: three bf16 matrices of 2,048 x 768.
+    added_gb = 2 * 48 * 3 * 2048 * 768 * 2 / 1e9
+    for answer in (shipped.step, shipped.serving, partial(shipped.simulate, requests=2)):
+        plain, spare = (answer(**experts, redundant_experts=count).memory_gb["weights"] for count in (0, 8))
+        assert spare - plain == pytest.approx(added_gb)
+    rows = shipped.runs("serving", pd.DataFrame({"ep_num_redundant_experts": [8, 6]}), **experts)
+    assert rows.weights_gb[0] == pytest.approx(spare)
+    assert "divides the 6 redundant experts" in rows.error[1]
+    plan = cli("plan serving Qwen3-30B-A3B --gpu h100 --engine sglang --redundant-experts 8 --save w.yaml --json").json
+    assert "--enable-eplb --ep-num-redundant-experts 8" in plan["commands"][0]
+    assert "--redundant-experts 8" in plan["checks"][1]
+    assert cli("estimate serving --config w.yaml --json").json["inputs"]["redundant_experts"] == 8

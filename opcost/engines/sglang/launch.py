@@ -73,6 +73,8 @@ class SglangLauncher(Launcher):
             "--tp-size": layout.stage_gpus,
             "--pp-size": layout.pp > 1 and layout.pp,
             "--ep-size": layout.ep > 1 and layout.ep,
+            "--enable-eplb": placement.spec.redundant_experts > 0,
+            "--ep-num-redundant-experts": placement.spec.redundant_experts,
             **_dp_attention(placement),
             "--max-running-requests": deployment.rules.max_seqs * layout.attention_dp,
             "--chunked-prefill-size": deployment.rules.token_budget * layout.attention_dp

@@ -72,6 +72,9 @@ def _config(deployment: Deployment, context_len: int) -> dict[str, object]:
         config["enable_attention_dp"] = True
     if deployment.given.chunked_prefill and _is_early(placement):
         config["enable_chunked_prefill"] = True
+    if (experts := placement.architecture.experts) and placement.spec.redundant_experts:
+        balancer = {"num_slots": experts.count + placement.spec.redundant_experts, "layer_updates_per_iter": 1}
+        config["moe_config"] = {"backend": "WIDEEP", "load_balancer": balancer}
     cache = {
         "dtype": "fp8" if placement.formats.kv_cache == "fp8" else None,
         "free_gpu_memory_fraction": deployment.given.memory_fraction,
@@ -120,6 +123,8 @@ class TrtllmLauncher(Launcher):
     def notes(self, deployment: Deployment) -> list[str]:
         placement = deployment.placement
         notes = []
+        if placement.spec.redundant_experts:
+            notes.append("TensorRT-LLM balances experts in its WIDEEP backend, which needs DP attention.")
         if not deployment.given.chunked_prefill:
             notes.append(
                 f"TensorRT-LLM refuses prompts above its token budget, here {deployment.rules.token_budget:,}."

@@ -66,6 +66,8 @@ class VllmLauncher(Launcher):
                 "num_speculative_tokens": deployment.given.draft_tokens,
             }
             flags["--speculative-config"] = _json(drafter)
+        if redundant := placement.spec.redundant_experts:
+            flags |= {"--enable-eplb": True, "--eplb-config": _json({"num_redundant_experts": redundant})}
         environment = ""
         if deployment.role != "replica":
             role = _TRANSFER_ROLES[deployment.role]
