@@ -87,7 +87,9 @@ def _answer(estimate: Estimate) -> str:
         )
     if isinstance(estimate, TrainingEstimate):
         figures = {**estimate.inputs, **flat_result(estimate)}
-        verdict = "It fits, but tightly, so it may run out" if estimate.memory_tight else "It fits"
+        verdict = "It fits, but tightly, so it may run out" if estimate.may_run_out else "It fits"
+        if (estimate.unquantized_experts_gb or 0) > estimate.gpu_memory_gb:
+            verdict = "It does not fit in transformers 5, which leaves the experts in bf16. It fits in transformers 4"
         return (
             f"{verdict}: each GPU needs {estimate.device_memory_gb:,.1f} of its {estimate.gpu_memory_gb:,.1f} GB."
             f" At {number(estimate.tokens_per_s)} tokens/s, {training_time(figures)}."

@@ -78,7 +78,7 @@ def _links(page: Page) -> str:
 
 
 def _block(place: int, block: Block) -> str:
-    heading = f'<h2 id="part-{place}">{escape(block.title)}</h2>' if block.title else ""
+    heading = f"<h2>{escape(block.title)}</h2>" if block.title else ""
     match block:
         case Table():
             return heading + _table(block) + _paragraph("soft", block.caption)
@@ -86,7 +86,7 @@ def _block(place: int, block: Block) -> str:
             return heading + render_chart(block) + _paragraph("soft", block.caption)
         case Script():
             shown = (f"{_paragraph('comment', each.comment)}<pre>{_text(each.text)}</pre>" for each in block.commands)
-            return heading + "".join(shown)
+            return f'<section id="part-{place}">{heading}{"".join(shown)}</section>'
         case _:
             assert_never(block)
 

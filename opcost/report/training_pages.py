@@ -37,7 +37,7 @@ _SWEEP_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb", "device_me
 def _answer(winner: Row) -> str:
     """One sentence: what to rent, the memory to spare, what it achieves and how surely, and what it costs."""
     return (
-        f"Train on {winner['gpus']:,} x {winner['gpu']}: it fits{' tightly' if winner['memory_tight'] else ''} in"
+        f"Train on {winner['gpus']:,} x {winner['gpu']}: it fits{' tightly' if winner['may_run_out'] else ''} in"
         f" {winner['device_memory_gb']:,.1f} of each GPU's {winner['gpu_memory_gb']:,.1f} GB, and at"
         f" {number(winner['tokens_per_s'])} tokens/s (90% range {figure_range('tokens_per_s', winner)}),"
         f" {training_time(winner)}."

@@ -115,6 +115,16 @@ def _table_basis(breakdown: tuple[Part, ...], kernels: Kernels) -> Basis:
     return Basis(int(overall_basis(np.array([products_ms, attention_ms]), bases)))
 
 
+def _unquantized_experts_gb(placed: Placed, costs: TrainingCosts) -> float | None:
+    """bitsandbytes reaches an MoE model's experts in transformers 4, which the measured runs used, but not in 5."""
+    setup = placed.setup
+    if not (setup.architecture.experts and setup.case.base_weights in ("nf4", "int8")):
+        return None
+    widened = place(replace(setup, case=replace(setup.case, base_weights="bf16")), costs)
+    added_gb = widened.peak.in_gb()["weights"] - placed.peak.in_gb()["weights"]
+    return placed.device_bytes(placed.peak.total + GB * added_gb) / GB
+
+
 def _around(value: float, log_width: float) -> Range:
     return Range(value * math.exp(-log_width), value * math.exp(log_width))
 
@@ -166,20 +176,27 @@ def estimate_with(context: Context, case: TrainingCase, setup: Setup, costs: Tra
     ranges = {name: _around(value, log_width) for name, value in timed.items() if name != "cost_per_hour"}
     ranges["peak_memory_gb"] = Range(allocated.low / GB, allocated.high / GB)
     ranges["device_memory_gb"] = Range(on_device.low / GB, on_device.high / GB)
+    notes = list(training_notes(case, placed, on_device.high, context.export.sections))
+    if unquantized_gb := _unquantized_experts_gb(placed, costs):
+        notes.append(
+            f"the experts are counted in {setup.case.base_weights}, as in transformers 4. Release 5 leaves them in"
+            f" bf16, and then needs about {unquantized_gb:,.0f} GB."
+        )
     return TrainingEstimate(
+        unquantized_experts_gb=unquantized_gb,
         inputs=asdict(setup.case) | {"model": setup.architecture.name, "gpu": setup.gpu.name},
         basis=_table_basis(breakdown, kernels).label,
         ranges=ranges,
         breakdown=breakdown,
         memory_gb=placed.peak.in_gb(),
-        notes=tuple(training_notes(case, placed, on_device.high, context.export.sections)),
+        notes=tuple(notes),
         step_ms=timed["step_ms"],
         tokens_per_s=timed["tokens_per_s"],
         mfu=timed["mfu"],
         peak_memory_gb=placed.peak.total / GB,
         device_memory_gb=placed.device_bytes(placed.peak.total) / GB,
         gpu_memory_gb=setup.gpu.memory_bytes / GB,
-        memory_tight=not placed.fits_safely or on_device.high > setup.gpu.memory_bytes,
+        may_run_out=not placed.fits_safely or on_device.high > setup.gpu.memory_bytes,
         tokens_per_step=setup.tokens_per_step,
         trainable_parameters=trainable_parameters(setup.architecture, case.lora_rank, setup.case.lora_targets),
         days=timed.get("days"),

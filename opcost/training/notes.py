@@ -32,8 +32,6 @@ def _assumptions(asked: TrainingCase, setup: Setup) -> Iterator[str]:
     stored = setup.architecture.quantization.weights
     if stored != "bf16" and case.base_weights == "bf16":
         yield f"the checkpoint's {stored} weights are counted in bf16, in which they train."
-    if setup.architecture.experts and case.base_weights in ("nf4", "int8"):
-        yield f"the experts are counted in {case.base_weights}, as in transformers 4. Release 5 leaves them in bf16."
     if setup.upcasts:
         yield (
             "PEFT's prepare_model_for_kbit_training is counted, which turns the embeddings and activations to fp32."

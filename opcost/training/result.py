@@ -19,7 +19,9 @@ class TrainingEstimate(Estimate):
     device_memory_gb: float
     # What the device has, and whether it may run out: with fragmentation, or at the top of the range.
     gpu_memory_gb: float
-    memory_tight: bool
+    may_run_out: bool
+    # The same as `device_memory_gb` in transformers 5, where that quantizes less of the model.
+    unquantized_experts_gb: float | None = None
     tokens_per_step: int
     trainable_parameters: int | None = None
     days: float | None

@@ -37,7 +37,7 @@ _SLOPE_STEP = 0.2
 # A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
 _SLOPE_LATENCIES = 8
 _MIN_SLOPE_REQUESTS = 200
-# Slopes are taken anew once a cost has moved this many spreads.
+# Where they need simulations, slopes are taken anew only once a cost has moved this many spreads.
 _SLOPE_REACH = 1.0
 _MAX_TRIALS = 12
 _FIRST_MOVE = 2.5
@@ -52,6 +52,7 @@ class _Estimators:
         self._context = context
         self._runs = runs = [_simulated_if_it_preempts(context, run) for run in runs]
         self._steady_rows = np.flatnonzero([isinstance(run.case, ServingCase) for run in runs])
+        self.simulates = len(self._steady_rows) < len(runs)
         self._batch, _ = steady.prepare(context, [runs[int(row)].case for row in self._steady_rows])
 
     def _simulate(self, run: MeasuredRun, costs: EngineCosts, shortened: bool) -> tuple[float, float]:
@@ -159,7 +160,7 @@ class _Fit:
 
         def jacobian(shifts: Floats) -> Floats:
             nonlocal sloped_at, slopes
-            if np.abs(shifts - sloped_at).max() > _SLOPE_REACH:
+            if np.abs(shifts - sloped_at).max() > (_SLOPE_REACH if self._estimators.simulates else 0):
                 sloped_at = shifts
                 slopes = self._slopes(shifts, np.asarray(np.any(slopes != 0, axis=(0, 1))))
             return np.vstack([(trust[:, :, None] * slopes).reshape(-1, len(NAMES)), _PULL * np.eye(len(NAMES))])

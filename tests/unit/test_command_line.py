@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -96,7 +97,10 @@ def test_reports_stand_alone_and_keep_text_as_text(cli, command, has_chart):
     assert "&lt;script&gt;" in html
     assert "Memory per GPU" in html
     assert not tags.names & {"script", "link", "img"}
-    assert not tags.attributes & {"src", "href"}
+    assert "src" not in tags.attributes
+    links = re.findall(r'href="([^"]*)"', html)
+    assert bool(links) == command.startswith("plan")
+    assert all(link.startswith("#") and f'id="{link[1:]}"' in html for link in links)
     assert ("svg" in tags.names) == has_chart
     assert pd.read_csv("rows.csv").basis.notna().all()
 

@@ -105,7 +105,7 @@ def test_looking_up_n_grams_no_longer_ends_the_overlap(engine, without, with_ove
     [
         ("Qwen3-8B --gpu h100 --draft-method mtp", "no MTP layers in Qwen/Qwen3-8B"),
         ("MiniMax-M2.5 --gpu b200 --tp 2 --draft-method mtp", "no MTP layers"),
-        ("Qwen3-30B-A3B --gpu h200 --engine sglang --attention-dp 2 --draft-method ngram", "n-grams with attention"),
+        ("Qwen3-30B-A3B --gpu h200 --engine sglang --attention-dp 2 --draft-method ngram", "n-grams with DP attention"),
     ],
 )
 def test_speculation_that_the_engine_cannot_run_is_refused(cli, flags, cause):

@@ -72,3 +72,40 @@ def test_a_load_curve_says_where_the_limits_break(cli):
     shown = cli(SIMULATE, "inf,2,200").out
     assert shown.startswith("The deployment meets the limits up to 2 requests/s offered, and fails at 200.")
     assert "Load curve: TTFT, with 90% ranges" in headings()
+
+
+def lead(cli, command):
+    return cli(command).out.splitlines()[0]
+
+
+def test_a_training_page_leads_with_whether_it_fits_and_how_long_it_takes(cli, shipped):
+    run = shipped.training("Qwen3-0.6B", gpu="h100")
+    hours = 2e9 / run.tokens_per_s / 3600
+    sentence = lead(cli, "estimate training Qwen3-0.6B --gpu h100 --tokens 2e9 --gpu-price 2")
+    assert sentence.startswith(f"It fits: each GPU needs {run.device_memory_gb:.1f} of its 85.0 GB.")
+    assert sentence.endswith(f"2,000,000,000 tokens take {hours:.1f} hours and cost ${2 * hours:.1f}.")
+
+
+def test_quantized_experts_fit_only_where_the_trainer_quantizes_them(cli):
+    """Mixtral's 45 billion expert weights take 90 GB in bf16."""
+    question = "estimate training Mixtral-8x7B --lora-rank 8 --base-weights nf4 --recompute full --gpu"
+    assert lead(cli, f"{question} h100").startswith("It does not fit in transformers 5")
+    assert lead(cli, f"{question} h200").startswith("It fits:")
+
+
+def test_a_sweep_keeps_its_notes(cli):
+    serving = cli("estimate serving Qwen3-8B --gpu h100 --pp 1,2").out
+    assert "note: at pp 2, no body of measured runs validates" in serving
+    training = cli("estimate training Qwen3-0.6B --gpu h100 --micro-batch 1,2 --json").json
+    assert [note[:15] for note in training["notes"]] == ["with no --stack"]
+
+
+def test_a_plans_report_names_its_currency_dots_and_basis_and_keeps_flags_whole(cli, tmp_path):
+    cli("plan serving Qwen3-8B --gpu h100 --gpu-price 2 --max-gpus 2 --engine vllm --report plan.html")
+    html = (tmp_path / "plan.html").read_text()
+    assert re.search(r'data-label="cost per hour">\$4\.00<', html)
+    assert '<span class="flag">--max-num-seqs</span>' in html
+    assert "<b>basis</b>" in html and "basis: measured kernel times" in html
+    assert (
+        sorted(re.findall(r'class="tag"[^>]*>(\d)<', html)) == re.findall(r">(\d)\. h100_sxm", html) == list("12345678")
+    )

@@ -63,7 +63,7 @@ def test_a_gpu_kind_that_cannot_run_it_is_left_out_with_the_reason(shipped):
 def test_the_page_leads_with_its_answer_and_its_command_reproduces_the_winner(cli):
     question = "plan training Qwen3-30B-A3B --gpu h200 --gpu-price 3 --gpus 16 --global-batch 64 --stack megatron"
     question += " --tokens 1e10 --tp 1 --pp 2 --ep 8 --virtual-stages 4 --recompute none"
-    assert cli(question, "--report plan.html").out.startswith("Train on 16 x h200_sxm at ")
+    assert cli(question, "--report plan.html").out.startswith("Train on 16 x h200_sxm: it fits in ")
     plan = cli(question, "--json").json
     for flags in ("--global-batch-size 64", "--expert-model-parallel-size 8", "virtual-pipeline-stage 6"):
         assert flags in plan["commands"][1]

@@ -84,7 +84,7 @@ def test_every_command_refuses_what_the_engine_does(cli, flags, cause):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--pp 2 --prefill-workers 1", "cannot move a pipeline's cache"),
+        ("--pp 2 --prefill-workers 1", "cannot move a pipeline's KV cache"),
         ("--pp 2 --draft-method ngram --draft-tokens 2 --accepted-length 2", "does not speculate in a pipeline"),
     ],
 )
