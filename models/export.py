@@ -16,7 +16,7 @@ from typing import Any
 
 from opcost.errors import InputError
 from opcost.features.ops import OPS
-from opcost.files.text import MAX_DOCUMENT_BYTES, read_bytes, read_mapping
+from opcost.files.text import MAX_DOCUMENT_BYTES, json_values, read_bytes
 from opcost.files.writing import PARTIAL_SUFFIX, replace_bytes
 from opcost.hardware.gpus import Gpu, gpu_from_mapping
 from opcost.models.catalog import Entry, StoredTable
@@ -121,7 +121,9 @@ def read_manifest(folder: Path) -> Export:
     if not (folder / MANIFEST).exists():
         cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder}: not an opcost export; {cause}.")
-    manifest = read_mapping(_inside(folder, MANIFEST))
+    path = _inside(folder, MANIFEST)
+    text = read_bytes(path, MAX_DOCUMENT_BYTES).decode("utf-8-sig", errors="replace")
+    manifest = next((value for _, value in json_values(text, path) if isinstance(value, dict)), {})
     version = manifest.get("format_version")
     if manifest.get("format") != FORMAT or not isinstance(version, int):
         raise InputError(f"{folder}: not an opcost export; its {MANIFEST} is of another kind or damaged.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ MAX_TABLE_BYTES = 2 * 2**30
 MAX_DOCUMENT_BYTES = 16 * 2**20
 MAX_NESTING = 64
 # What editors, shells and spreadsheets save.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FENCE = re.compile(r"^ {0,3}```[\w ]*$", re.MULTILINE)
 _JSON_START = re.compile(r"\s*(\[\s*)?\{")
@@ -43,12 +42,13 @@ def read_bytes(path: Path, max_bytes: int = MAX_TABLE_BYTES) -> bytes:
 
 def decode(content: bytes, path: Path) -> str:
     """Every line of the text ends in a newline character."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    # Logs and tables hold escape codes and little prose, so no text is too untidy.
-    text = str(from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf).best() or "\0")
-    if "\0" in text:
-        raise InputError(f"{path}: it is damaged, or a binary file of a kind that opcost does not read.")
+    # A terminal's colour codes are text too.
+    found = chardet.detect(content.replace(b"\x1b", b" "), max_bytes=len(content), include_encodings=_ENCODINGS)
+    text = content.decode(found["encoding"], errors="replace") if found["encoding"] else None
+    if text is None or "\0" in text:
+        raise InputError(f"{path}: this is a binary file of a kind that opcost does not read.")
     return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -161,9 +161,11 @@ class Spec:
         values = vars(other) if isinstance(other, Spec) else other
         return cls(**{name: values[name] for name in cls.FLAGS if name in values} | changes)
 
-    def given(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        return {name: value for name, value in vars(self).items() if value != self.FLAGS[name].default}
+    def given(self, always: Collection[str] = ()) -> dict[str, Any]:
+        """The fields that differ from their defaults, and those that are `always` wanted."""
+        return {
+            name: value for name, value in vars(self).items() if name in always or value != self.FLAGS[name].default
+        }
 
 
 AnySpec = TypeVar("AnySpec", bound=Spec)

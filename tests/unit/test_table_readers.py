@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -176,3 +177,18 @@ def test_gpus_resolve_by_alias_and_by_spec_in_any_encoding(toy_gpu):
     clean = find_gpu(toy_gpu)
     toy_gpu.write_bytes(toy_gpu.read_text().replace("\n", "\r\n").replace("sm_count", "SM Count").encode("utf-16"))
     assert find_gpu(toy_gpu) == clean
+
+
+NOTES = ["é", "µs", "naïve café", "5 €", "恩殆", "Жизнь", "\x1b[1mbold\x1b[0m", "✅", "a, b", "x;y;z", "it's"]
+
+
+@given(
+    notes=st.lists(st.sampled_from(NOTES), min_size=1, max_size=4),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+    separator=st.sampled_from(",;\t|"),
+)
+def test_a_users_text_survives_any_encoding_and_separator(notes, encoding, separator):
+    rows = pd.DataFrame({"m": 128, "k": 4096, "note": notes})
+    content = rows.to_csv(index=False, sep=separator).encode(encoding, errors="replace")
+    sheet = tabular.parse_sheet(content, Path("mine.csv"), {"m", "k"})
+    assert sheet.cells.note.tolist() == [note.encode(encoding, errors="replace").decode(encoding) for note in notes]

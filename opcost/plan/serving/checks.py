@@ -151,9 +151,8 @@ def _expected(context: Context, request: ServingRequest, traffic: _TestTraffic, 
 def _calibration(traffic: _TestTraffic, winner: PlanRow) -> str:
     """The flags are what the client's file does not record."""
     tested = SimulationCase(**_tested_fleet(winner), **traffic.simulation_flags())
-    named = {"model": tested.model, "gpu": tested.gpu, "engine": tested.engine}
-    flags = {name: value for name, value in tested.given().items() if name not in RECORDED_FLAGS}
-    return f"opcost calibrate {_RESULT_FILE} {as_options(named | flags)} --out calibrated"
+    flags = {name: value for name, value in tested.given(always=["engine"]).items() if name not in RECORDED_FLAGS}
+    return f"opcost calibrate {_RESULT_FILE} {as_options(flags)} --out calibrated"
 
 
 def plan_check(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from opcost.context import Context
+from opcost.engines.placement import LAYOUT_NAMES
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.checks import plan_check
 from opcost.plan.serving.commands import start_of
@@ -34,7 +35,8 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
             results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
         )
     case = request.case(**winner.flags, **load, gpu_price=winner.gpu_price)
-    return plain_values({"model": case.model, "gpu": case.gpu, "engine": case.engine} | case.given())
+    lengths = () if case.trace or case.lengths else ("input_len", "output_len")
+    return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)))
 
 
 def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:

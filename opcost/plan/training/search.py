@@ -214,7 +214,7 @@ def _plan_on_stack(context: Context, request: TrainingRequest) -> Plan:
         searched=found.searched,
         qualified=len(found.fitting),
         commands=(*launch_commands(winner.placed.setup), _estimate_command(winner.case)),
-        config=plain_values(winner.case.given()),
+        config=plain_values(winner.case.given(always=("gpus", "precision", "seq_len", *SEARCHED))),
         notes=(*([gap] if gap else []), *estimated(winner.case).notes, *left_out),
     )
 
