@@ -7,8 +7,6 @@ from functools import lru_cache
 
 from packaging.version import Version
 
-from opcost.errors import unknown_name
-
 ENGINES = ("vllm", "sglang", "trtllm")
 NO_ENGINE = ""
 _ALIASES = {"tensorrtllm": "trtllm", "trt": "trtllm", "sgl": "sglang"}
@@ -20,14 +18,6 @@ def engine_key(label: str) -> str:
     """Normalise a spelling. Op tables may come from engines that we cannot schedule, so any name passes."""
     key = re.sub(r"[^a-z0-9]", "", label.lower())
     return _ALIASES.get(key, key)
-
-
-def engine_name(label: str) -> str:
-    """Return the canonical name of a supported serving engine."""
-    key = engine_key(label)
-    if key not in ENGINES:
-        raise unknown_name("engine", label, ENGINES)
-    return key
 
 
 @lru_cache(maxsize=1024)

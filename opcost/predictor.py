@@ -16,6 +16,7 @@ from opcost.serving.static_batch import estimate_step
 from opcost.spec.cases import ServingCase, SimulationCase, StepCase, TrainingCase
 from opcost.spec.deployment import DeploymentSpec
 from opcost.spec.fields import Spec
+from opcost.spec.op_table import OpsCase
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,29 +77,9 @@ class Predictor:
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def ops(
-        self,
-        rows: pd.DataFrame | str | Path,
-        *,
-        gpu: str | Path | None = None,
-        engine: str | None = None,
-        engine_version: str | None = None,
-        dtype: str | None = None,
-        op: str | None = None,
-        column: str | None = None,
-        unit: str | None = None,
-    ) -> pd.DataFrame:
+    @_takes(OpsCase)
+    def ops(self, case: OpsCase) -> pd.DataFrame:
         """The rows of an op table, with `predicted_ms`, `low_ms`, `high_ms` and `basis`.
-
-        Args:
-            rows: The table, or its file.
-            gpu: The GPU, in place of any that the table names.
-            engine: The engine, if the table names none.
-            engine_version: Its version, likewise.
-            dtype: The dtype, if the table has none.
-            op: The op, if the columns do not tell.
-            column: The column of measurements, if its name does not tell.
-            unit: That column's unit: s, ms, us, ns, tflops or gflops.
 
         Example:
             >>> gemms = pd.DataFrame({"m": [128, 4096], "n": 8192, "k": 8192})
@@ -112,20 +93,11 @@ class Predictor:
         from opcost.files.op_tables.rows import parse_op_table, read_op_table
         from opcost.files.sheet import Sheet
 
-        defaults = table_defaults(
-            self._context,
-            gpu,
-            engine=engine,
-            engine_version=engine_version,
-            dtype=dtype,
-            op=op,
-            column=column,
-            unit=unit,
-        )
-        if isinstance(rows, pd.DataFrame):
-            parsed = parse_op_table(Sheet("rows", rows), defaults)
+        defaults = table_defaults(self._context, case)
+        if isinstance(case.rows, pd.DataFrame):
+            parsed = parse_op_table(Sheet("rows", case.rows), defaults)
         else:
-            parsed = read_op_table(Path(rows), defaults)
+            parsed = read_op_table(Path(case.rows), defaults)
         return join_answers(parsed.sheet.cells, estimate_ops(self._context.bank, parsed))
 
     @_takes(StepCase)

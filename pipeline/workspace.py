@@ -70,9 +70,6 @@ class Workspace:
     def write_metrics(self, name: str, metrics: Any) -> None:
         write_json(self.root / "metrics" / f"{name}.json", metrics)
 
-    def read_metrics(self, name: str) -> Any:
-        return read_json(self.root / "metrics" / f"{name}.json")
-
     def all_metrics(self) -> dict[str, Any]:
         return {file.stem: read_json(file) for file in sorted(self.folder("metrics").glob("*.json"))}
 

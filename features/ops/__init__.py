@@ -16,7 +16,7 @@ from opcost.features.ops.latent_modules import (
     MlaContextModule,
     MlaGenerationModule,
 )
-from opcost.features.ops.mamba2 import Mamba2
+from opcost.features.ops.mamba2 import Mamba2Convolution
 from opcost.features.ops.mla import MlaBmm, MlaContext, MlaGeneration
 from opcost.features.ops.moe import Moe
 from opcost.features.ops.quantize import ComputeScale, ScaleMatrix
@@ -39,7 +39,7 @@ OPS: dict[str, Op] = {
         Moe(),
         Gdn(),
         Kda(),
-        Mamba2(),
+        Mamba2Convolution(),
         CompressedContextModule(),
         CompressedGenerationModule(),
         HyperConnection(),

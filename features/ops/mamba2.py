@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _TAPS = 4
 
 
-class Mamba2(Op):
+class Mamba2Convolution(Op):
     name = "mamba2"
     columns = {"batch_size": None, "seq_len": 1, "nheads": None, "head_dim": 64, "n_groups": None, "d_state": None}
     labels = {"phase": None, "part": "convolution"}

@@ -18,16 +18,6 @@ from opcost.spec.fields import Flag
 _ENGINE_VALUES = {"quantization": weights_format, "kv_cache_dtype": cache_dtype}
 # SGLang's options that count all DP attention ranks together, where opcost's count one.
 _SGLANG_TOTALS = {"tp": "tp_size", "token_budget": "chunked_prefill_size", "max_seqs": "max_running_requests"}
-_TRUE_WORDS = ("true", "yes", "y", "1", "1.0", "on")
-_FALSE_WORDS = ("false", "no", "n", "0", "0.0", "off")
-
-
-def _truth(label: str) -> str:
-    if label.lower() in _TRUE_WORDS:
-        return "true"
-    if label.lower() in _FALSE_WORDS:
-        return "false"
-    raise InputError(f"'{label}' is neither true nor false")
 
 
 def _parse_cells(sheet: Sheet, header: str, setting: Flag, folder: Path | None) -> Sequence[Any]:
@@ -39,12 +29,13 @@ def _parse_cells(sheet: Sheet, header: str, setting: Flag, folder: Path | None) 
         numbers = sheet.numbers(header, whole=True).tolist()
         return [None if math.isnan(number) else int(number) for number in numbers]
     if setting.values.kind is bool:
-        return [label == "true" if label else None for label in sheet.labels(header, _truth)]
+        labels = sheet.labels(header, lambda label: str(setting.parse(label.removesuffix(".0"))))
+        return [label == "True" if label else None for label in labels]
     if setting.values.kind is Path:
         return [path or None for path in sheet.labels(header, lambda label: locate(label, folder))]
     if "none" in setting.values.choices:
         return [str(cell).strip().lower() or None for cell in sheet.cells[header].fillna("")]
-    labels = sheet.labels(header, _ENGINE_VALUES.get(header_key(header), str.lower)).tolist()
+    labels = sheet.labels(header, _ENGINE_VALUES.get(header_key(header), str.lower))
     if setting.values.kind is tuple:
         return [tuple(label.replace(";", " ").split()) or None for label in labels]
     return [label or None for label in labels]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,15 +22,16 @@ from opcost.models.grid import chunks_of
 from opcost.models.ranges import Basis, Latency
 from opcost.progress import progress
 from opcost.serving.forward.pricing import total
+from opcost.spec.op_table import OpTableSpec
 
 _CHUNK_ROWS = 10_000
 _logger = logging.getLogger(__name__)
 
 
-def table_defaults(context: Context, gpu: str | Path | None, **flags: str | None) -> TableDefaults:
+def table_defaults(context: Context, given: OpTableSpec) -> TableDefaults:
     """What flags supply, and the GPUs that the predictor knows by name."""
-    known = tuple(context.export.gpus.values())
-    return TableDefaults(gpu=context.gpu(gpu) if gpu else None, known_gpus=known, **flags)
+    flags: dict[str, Any] = vars(OpTableSpec.of(given)) | {"gpu": context.gpu(given.gpu) if given.gpu else None}
+    return TableDefaults(known_gpus=tuple(context.export.gpus.values()), **flags)
 
 
 def _predict(bank: OpBank, op: Op, runtime: Runtime, shape: Shape) -> Latency:

@@ -22,7 +22,7 @@ from opcost.models.catalog import Entry, labels_of
 from opcost.report.page import Page, Table, number
 from opcost.report.terminal import print_json, print_page
 from opcost.spec.deployment import CACHE_FORMATS
-from opcost.spec.fields import count
+from opcost.values import count
 
 app = typer.Typer(no_args_is_help=True, help="List the known GPUs and models, and each table's accuracy.")
 _DEFAULT_SEQ_LEN = 4096
@@ -116,7 +116,7 @@ def coverage_table(rows: list[dict[str, Any]]) -> Table:
 
 @app.command()
 def coverage(
-    gpu: o.Gpu = None,
+    gpu: Annotated[str | None, o.option("Only this GPU.")] = None,
     engine: Annotated[str | None, o.option("Only this engine.")] = None,
     op: Annotated[str | None, o.option("Only this op.")] = None,
     predictor: o.PredictorFolder = None,

@@ -1,6 +1,10 @@
-"""`opcost estimate step`, `serving` and `training`."""
+"""`opcost estimate ops`, `step`, `serving` and `training`."""
 
 from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from opcost.cli import options as o
 from opcost.cli.flags import GivenFlags, pairings, require_model_and_gpu, with_flags
@@ -15,6 +19,7 @@ from opcost.report.page import merged_notes
 from opcost.results import flat_result
 from opcost.spec.cases import ServingCase, StepCase, TrainingCase
 from opcost.spec.fields import Spec
+from opcost.spec.op_table import OpTableSpec
 
 _MAX_PAIRINGS = 100_000
 _MAX_TRAINING_PAIRINGS = 10_000
@@ -89,3 +94,19 @@ def _command(kind: str, case: type[Spec], summary: str) -> Callable[..., None]:
 step = _command("step", StepCase, "A static batch: prefill_ms for all its prompts, and decode_ms for the next token.")
 serving = _command("serving", ServingCase, "Steady load: mean TTFT and TPOT, throughput, memory and cost.")
 training = _command("training", TrainingCase, "One optimizer step: its time, tokens/s, MFU, memory and cost.")
+
+
+@with_flags(OpTableSpec)
+def ops(
+    flags: GivenFlags,
+    file: Annotated[Path, typer.Argument(help="An op table. With a latency column, the errors are shown too.")],
+    predictor: o.PredictorFolder = None,
+    out: o.Out = None,
+    report: o.Report = None,
+    as_json: o.Json = False,
+) -> None:
+    """Each row of an op table, with predicted_ms, low_ms, high_ms and basis."""
+    from opcost.cli.many import estimate_op_file
+
+    to = Destination(as_json, out, report, file)
+    estimate_op_file(open_context(predictor), file, OpTableSpec(**flags), to)

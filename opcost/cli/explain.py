@@ -3,11 +3,12 @@
 import logging
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from opcost.cli import options as o
+from opcost.cli.flags import GivenFlags, with_flags
 from opcost.cli.output import Destination
 from opcost.context import Context, open_context
 from opcost.errors import InputError
@@ -15,6 +16,7 @@ from opcost.report.terminal import print_json, print_page
 from opcost.results import Estimate
 from opcost.spec.cases import TrainingCase
 from opcost.spec.deployment import PlacementSpec
+from opcost.spec.op_table import OpTableSpec
 from opcost.training.result import TrainingEstimate
 
 app = typer.Typer(no_args_is_help=True, help="Show where a number comes from.")
@@ -24,16 +26,11 @@ _logger = logging.getLogger(__name__)
 
 
 @app.command()
+@with_flags(OpTableSpec)
 def ops(
+    flags: GivenFlags,
     file: Annotated[Path, typer.Argument(help="An op table, as for `estimate ops`.")],
     row: Annotated[list[int] | None, o.option("Only this row of the file. Repeatable.", "the first ten")] = None,
-    gpu: o.Gpu = None,
-    engine: o.TableEngine = None,
-    engine_version: o.EngineVersion = None,
-    dtype: o.Dtype = None,
-    op: o.Op = None,
-    column: o.Column = None,
-    unit: o.Unit = None,
     predictor: o.PredictorFolder = None,
     as_json: o.Json = False,
 ) -> None:
@@ -43,8 +40,7 @@ def ops(
     from opcost.report.explanation_pages import row_page
 
     context = open_context(predictor)
-    flags = {"engine": engine, "engine_version": engine_version, "dtype": dtype, "op": op}
-    parsed = read_op_table(file, table_defaults(context, gpu, column=column, unit=unit, **flags))
+    parsed = read_op_table(file, table_defaults(context, OpTableSpec(**flags)))
     numbers = list(parsed.sheet.cells.index)
     if missing := sorted(set(row or ()) - set(numbers)):
         raise InputError(f"{file} has no row {missing[0]}; its rows are numbered {numbers[0]} to {numbers[-1]}.")
@@ -66,7 +62,7 @@ def _without_kernel(item: object) -> dict[str, object]:
     return {name: value for name, value in vars(item).items() if name != "kernel"}
 
 
-def show_explained(context: Context, flags: dict[str, Any], estimate: Estimate, to: Destination) -> None:
+def show_explained(context: Context, flags: GivenFlags, estimate: Estimate, to: Destination) -> None:
     """Show one estimate with the kernels behind it."""
     from opcost.collect.shapes import TIMED_OPS
     from opcost.report.estimate_pages import estimate_page

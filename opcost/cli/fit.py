@@ -6,24 +6,21 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
+from opcost.cli.flags import GivenFlags, with_flags
 from opcost.context import Context, open_context
 from opcost.models.export import Export
 from opcost.models.export_writing import check_destination, save_export
 from opcost.report.page import Page
 from opcost.report.terminal import print_json, print_page
+from opcost.spec.op_table import OpTableSpec
 
 
+@with_flags(OpTableSpec)
 def fit(
+    flags: GivenFlags,
     files: Annotated[list[Path], typer.Argument(help="Op tables, or folders of them.")],
     out: o.OutFolder,
     base: Annotated[str | None, o.option("An export to extend, or `default`.", metavar="DIR|default")] = None,
-    gpu: o.Gpu = None,
-    engine: o.TableEngine = None,
-    engine_version: o.EngineVersion = None,
-    dtype: o.Dtype = None,
-    op: o.Op = None,
-    column: o.Column = None,
-    unit: o.Unit = None,
     model: Annotated[str, typer.Option(help="The model type: boosted, roofline, lightgbm or forest.")] = "boosted",
     seed: Annotated[int, typer.Option(min=0, max=2**30, help="The same seed gives the same predictor.")] = 0,
     overwrite: Annotated[
@@ -41,15 +38,7 @@ def fit(
     check_destination(out)
     recipe = Recipe(name=model, seed=seed)
     context = open_context(base) if base else Context(Export())
-    flags = {
-        "engine": engine,
-        "engine_version": engine_version,
-        "dtype": dtype,
-        "op": op,
-        "column": column,
-        "unit": unit,
-    }
-    tables = read_tables(files, table_defaults(context, gpu, **flags))
+    tables = read_tables(files, table_defaults(context, OpTableSpec(**flags)))
     planned = [describe(table, None, "table") for table in tables]
     check_destination(out, base=context.export, fitted=planned, overwrite=overwrite)
     export = fit_tables(tables, recipe, context.export if base else None)

@@ -86,8 +86,10 @@ def with_flags(
     annotations = {
         name: _annotation(each, name in listable, "searched" * (name in searched)) for name, each in declared.items()
     }
-    if model_is_argument:
-        annotations["model"] = Annotated[str | None, typer.Argument(help=declared["model"].help)]
+    if "model" in declared:
+        annotations["config"] = _Config
+        if model_is_argument:
+            annotations["model"] = Annotated[str | None, typer.Argument(help=declared["model"].help)]
 
     def parsed(texts: Mapping[str, Sequence[Any]]) -> GivenFlags:
         return {name: _value(declared[name], texts[name], name in listable) for name in declared if texts.get(name)}
@@ -107,13 +109,13 @@ def with_flags(
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
-        def run(*, config: Path | None, **arguments: Any) -> None:
+        def run(*, config: Path | None = None, **arguments: Any) -> None:
             typed = parsed({name: listed(arguments.pop(name)) for name in declared})
             from_file = adapt_config(from_config(config, arguments), typed) if config else {}
             command(_overridden(from_file, typed), **arguments)
 
         _, *own = inspect.signature(command).parameters.values()
-        parameters = [*own, *(_parameter(*each) for each in {"config": _Config, **annotations}.items())]
+        parameters = [*own, *(_parameter(*each) for each in annotations.items())]
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {each.name: each.annotation for each in parameters}
         return run

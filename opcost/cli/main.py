@@ -28,7 +28,7 @@ _COMMANDS: dict[tuple[str, ...], tuple[str, str]] = {
     ("calibrate",): ("calibrate", "calibrate"),
     ("pipeline",): ("pipeline", "pipeline"),
     ("ui",): ("pipeline", "ui"),
-    ("estimate", "ops"): ("estimate_ops", "ops"),
+    ("estimate", "ops"): ("estimate", "ops"),
     ("estimate", "step"): ("estimate", "step"),
     ("estimate", "serving"): ("estimate", "serving"),
     ("estimate", "training"): ("estimate", "training"),

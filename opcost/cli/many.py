@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from opcost.cases.kinds import KINDS
-from opcost.cases.op_rows import estimate_ops
+from opcost.cases.op_rows import estimate_ops, table_defaults
 from opcost.cases.tables import (
     RunKind,
     estimate_cases,
@@ -26,7 +26,7 @@ from opcost.cases.tables import (
 from opcost.cli.output import Destination
 from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
-from opcost.files.op_tables.rows import TableDefaults, read_op_table
+from opcost.files.op_tables.rows import read_op_table
 from opcost.files.op_tables.tables import check_units
 from opcost.files.row_writing import for_json, write_rows
 from opcost.files.sheet import Sheet
@@ -37,6 +37,7 @@ from opcost.report.labels import settings_text
 from opcost.report.page import Page, merged_notes
 from opcost.report.terminal import print_page
 from opcost.spec.fields import option_of
+from opcost.spec.op_table import OpTableSpec
 
 _JSON_CHUNK_ROWS = 20_000
 # Further off than this, a typical measurement is in seconds where milliseconds were meant, or the like.
@@ -94,8 +95,8 @@ def _deliver(
         print_page(Page("", comparison_tables if to.out else [listing, *comparison_tables], notes=notes))
 
 
-def estimate_op_file(context: Context, path: Path, defaults: TableDefaults, to: Destination) -> None:
-    parsed = read_op_table(path, defaults)
+def estimate_op_file(context: Context, path: Path, given: OpTableSpec, to: Destination) -> None:
+    parsed = read_op_table(path, table_defaults(context, given))
     report_skipped(parsed.sheet)
     measured = np.full(len(parsed.sheet.cells), np.nan)
     for part in parsed.parts:

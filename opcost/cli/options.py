@@ -10,15 +10,6 @@ def option(text: str, default: object = None, *names: str, **settings: Any) -> A
     return typer.Option(*names, help=text, show_default=False if default is None else str(default), **settings)
 
 
-Gpu = Annotated[str | None, option("A name from `opcost list gpus`, an alias such as h100, or a spec file.")]
-
-TableEngine = Annotated[str | None, option("The engine, if the table names none.")]
-EngineVersion = Annotated[str | None, option("The engine's version, if the table names none.")]
-Dtype = Annotated[str | None, option("The dtype, if the table has none.")]
-Op = Annotated[str | None, option("The op, if the columns do not tell.")]
-Column = Annotated[str | None, option("The column of measurements, if its name does not tell.")]
-Unit = Annotated[str | None, option("That column's unit: s, ms, us, ns, tflops or gflops.")]
-
 PredictorFolder = Annotated[str | None, option("An export folder.", "the shipped predictor", metavar="DIR")]
 Json = Annotated[bool, option("Print one JSON object.", None, "--json")]
 Runs = Annotated[Path | None, option("A table with one case per row; flags fill what it lacks.", metavar="FILE")]

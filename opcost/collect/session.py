@@ -21,7 +21,7 @@ from opcost.features.dtypes import dtype_name
 from opcost.files.op_tables.collected import SPEC_FILE
 from opcost.hardware.gpus import Gpu
 from opcost.spec.deployment import WEIGHT_DTYPES
-from opcost.spec.fields import amount, one_of
+from opcost.values import amount, one_of
 
 if TYPE_CHECKING:
     from opcost.collect.device import Device

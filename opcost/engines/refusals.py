@@ -14,6 +14,7 @@ from opcost.engines.obstacles import obstacle
 from opcost.engines.placement import Layout, Placement, check_layout
 from opcost.engines.rules import ENGINE_RULES, engine_of
 from opcost.errors import DoesNotFitError, InputError
+from opcost.spec.fields import as_options
 
 NONE_SERVED = "no request can be served: all are"
 _MAX_SUGGESTED_GPUS = 256
@@ -65,8 +66,7 @@ def _flags(layout: Layout, given: Layout) -> str:
     """Those that the user gave and that must go are set back to 1, so that the words can be appended."""
     given_sizes = asdict(given)
     sizes = {name: size for name, size in asdict(layout).items() if name == "tp" or max(size, given_sizes[name]) > 1}
-    flags = " ".join(f"--{name.replace('_', '-')} {size}" for name, size in sizes.items())
-    return f"{flags} ({layout.gpus} GPU{'s' if layout.gpus > 1 else ''})"
+    return f"{as_options(sizes)} ({layout.gpus} GPU{'s' if layout.gpus > 1 else ''})"
 
 
 def _engine_name(placement: Placement, given_engine: str) -> str:
@@ -132,7 +132,7 @@ def does_not_fit(
 def _setting_at_fault(deployment: Deployment, need: Need) -> str:
     """A limit of the engine that leaves the cache no room, and the nearest value that does."""
     rules = deployment.rules
-    if need.is_met_by(usual := deployment.started_with(memory_fraction=None)) and deployment.given.memory_fraction:
+    if deployment.given.memory_fraction and need.is_met_by(usual := deployment.started_with(memory_fraction=None)):
         return f"The memory fraction is the cause: it fits with --memory-fraction {usual.rules.memory_fraction:g}. "
     budget = rules.token_budget
     usual_budget = deployment.default_rules.token_budget

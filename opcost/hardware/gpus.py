@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -10,10 +9,16 @@ from dataclasses import MISSING, dataclass, fields
 
 from opcost.errors import InputError, unknown_name
 from opcost.hardware.platforms import Platform, platform_of
+from opcost.values import SWITCH, amount, one_of
 
-_MAY_BE_ZERO = ("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz")
 _COMMENT_KEYS = ("notes", "device_strings", "aliases", "description")
 _MEMORY_TYPES = ("hbm2", "hbm2e", "hbm3", "hbm3e", "hbm4", "gddr6", "gddr6x", "gddr7", "lpddr5x", "ddr4", "ddr5")
+_POSITIVE = amount()
+_KINDS = {
+    **dict.fromkeys(("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz"), amount(least=0)),
+    **dict.fromkeys(("inline_ecc", "builtin"), SWITCH),
+    "memory_type": one_of(_MEMORY_TYPES),
+}
 _VENDOR_SPELLINGS = {
     "amd": r"amd|radeon|instinct|(?<![a-z])mi[-_ ]?\d{3}",
     "intel": r"intel|gaudi|(?<![a-z])(arc|b60)(?![a-z0-9])",
@@ -88,37 +93,12 @@ def gpu_from_mapping(spec: Mapping[str, object], origin: str) -> Gpu:
         raise InputError(f"{origin}: the GPU spec lacks {', '.join(missing)}.")
     name = str(given.pop("name")).strip()
     vendor = unicodedata.normalize("NFKC", str(given.pop("vendor", ""))).strip(" .").lower()
-    memory_type = str(given.pop("memory_type", "")).strip().lower()
-    if memory_type and memory_type not in _MEMORY_TYPES:
-        raise InputError(f"{origin}: {unknown_name('memory_type', memory_type, _MEMORY_TYPES)}")
-    inline_ecc = _flag("inline_ecc", given.pop("inline_ecc", False), origin)
-    builtin = _flag("builtin", given.pop("builtin", False), origin)
-    figures = {key: _figure(key, value, origin) for key, value in given.items()}
-    return Gpu(
-        name=name,
-        vendor=vendor_in(vendor) or vendor or ("nvidia" if figures.get("sm_version") else ""),
-        memory_type=memory_type,
-        inline_ecc=inline_ecc,
-        builtin=builtin,
-        **figures,
-    )
-
-
-def _figure(key: str, value: object, origin: str) -> float:
     try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number) or number < 0 or (number == 0 and key not in _MAY_BE_ZERO):
-        raise InputError(f"{origin}: {key} must be a positive number, not '{value}'.")
-    return number
-
-
-def _flag(key: str, value: object, origin: str) -> bool:
-    text = str(value).strip().lower()
-    if text not in ("true", "false"):
-        raise InputError(f"{origin}: {key} must be true or false, not '{value}'.")
-    return text == "true"
+        figures = {key: _KINDS.get(key, _POSITIVE).parse(key, str(value).strip()) for key, value in given.items()}
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+    vendor = vendor_in(vendor) or vendor or ("nvidia" if figures.get("sm_version") else "")
+    return Gpu(name=name, vendor=vendor, **figures)
 
 
 def vendor_in(text: str) -> str:

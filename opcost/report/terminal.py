@@ -68,11 +68,11 @@ def _print_block(console: Console, block: Table | Script) -> None:
             _print_text(console, line)
 
 
-def print_page(page: Page, *, stderr: bool = False) -> None:
+def print_page(page: Page) -> None:
     from rich.console import Console
 
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPED_WIDTH
-    console = Console(markup=False, highlight=False, emoji=False, stderr=stderr, width=width)
+    width = None if sys.stdout.isatty() else _PIPED_WIDTH
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
     if page.lead:
         _print_text(console, page.lead, "bold")
         console.print()

@@ -3,8 +3,9 @@
 from opcost.errors import InputError
 from opcost.features.dtypes import dtype_name
 from opcost.features.engine_names import ENGINES, engine_key
-from opcost.spec.fields import SWITCH, TEXT, Spec, amount, count, flag, one_of, spec
+from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import MAX_WAYS, ModelSpec
+from opcost.values import SWITCH, TEXT, amount, count, one_of
 
 WEIGHT_DTYPES = ("bf16", "fp8", "fp8_block", "nvfp4", "mxfp4", "int4", "int8")
 WEIGHT_FORMATS = one_of((*WEIGHT_DTYPES, "int8_wo"), dtype_name)

@@ -1,8 +1,9 @@
 """How many servers there are, and which of them prefill."""
 
 from opcost.errors import InputError
-from opcost.spec.fields import Spec, count, flag, spec
+from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import MAX_WAYS
+from opcost.values import count
 
 MAX_WORKERS = 4096
 _REPLICAS_OWN = "the replicas' if they have as many DP attention ranks, else the engine's"

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic_core import core_schema
 
 from opcost.errors import InputError, unknown_name
-from opcost.spec.fields import Spec, Values, amount, flag, listed, spec
+from opcost.spec.fields import Spec, flag, listed, spec
+from opcost.values import Values, amount
 
 LATENCIES = ("ttft", "tpot", "itl", "request_latency")
 # These include the wait in a queue.

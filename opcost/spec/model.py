@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
-from opcost.spec.fields import NAME_OR_FILE, Spec, amount, count, flag, listed, spec
+from opcost.spec.fields import Spec, flag, listed, spec
+from opcost.values import NAME_OR_FILE, amount, count
 
 MAX_WAYS = 4096
 

@@ -1,7 +1,8 @@
 """How a model is trained."""
 
 from opcost.errors import InputError
-from opcost.spec.fields import SWITCH, Spec, amount, count, flag, one_of, spec
+from opcost.spec.fields import Spec, flag, spec
+from opcost.values import SWITCH, amount, count, one_of
 
 # The later a value of `sharding`, `recompute` or `loss`, the less memory it takes.
 CHOICES: dict[str, tuple[str, ...]] = {

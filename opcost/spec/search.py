@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from opcost.errors import unknown_name
-from opcost.spec.fields import SWITCH, Spec, count, flag, one_of, spec
+from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import PriceSpec, priced_gpus
+from opcost.values import SWITCH, count, one_of
 
 MODES = ("aggregated", "disaggregated")
 MAX_GPU_KINDS = 16

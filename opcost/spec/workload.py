@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 from opcost.errors import InputError
-from opcost.spec.fields import NAME_OR_FILE, Spec, amount, count, flag, spec
+from opcost.spec.fields import Spec, flag, spec
+from opcost.values import NAME_OR_FILE, amount, count
 
 DEFAULT_REQUESTS = 1000
 REQUESTS_PER_CLIENT = 10

@@ -12,9 +12,9 @@ from typing import Any
 from opcost.errors import InputError
 from opcost.hardware.gpus import Gpu
 from opcost.spec.cases import TrainingCase
-from opcost.spec.fields import MAX_COUNT
 from opcost.training.setup import Setup
 from opcost.training.stacks import FRAMEWORK_GPUS
+from opcost.values import MAX_COUNT
 
 FITTED_SECTION = "training_costs"
 CALIBRATIONS_SECTION = "training_stack_calibrations"

@@ -24,8 +24,8 @@ class TrainingEstimate(Estimate):
     unquantized_experts_gb: float | None = None
     tokens_per_step: int
     trainable_parameters: int | None = None
-    days: float | None
-    gpu_hours: float | None
+    days: float | None = None
+    gpu_hours: float | None = None
     cost_per_hour: float | None = None
     cost_per_million_tokens: float | None = None
     cost: float | None = None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
-from opcost.errors import InputError, unknown_name
+from opcost.errors import unknown_name
 from opcost.features.matrix import FeatureSet
 from opcost.features.ops import OPS
 from opcost.files.gpu_specs import find_gpu
@@ -12,22 +13,18 @@ from opcost.models.estimators import ESTIMATORS
 from opcost.models.training import Recipe
 from opcost.pipeline.config import Config
 from opcost.pipeline.tracking.store import project_folder
+from opcost.values import amount, count
 
 
-def _check_setting(key: str, value: object, defaults: dict[str, float]) -> None:
+def _setting(key: str, value: object, defaults: dict[str, float]) -> Any:
     if key not in defaults:
         raise unknown_name("config key", f"model.settings.{key}", [f"model.settings.{known}" for known in defaults])
     default = defaults[key]
     if type(default) is int and default >= 2:
-        valid = isinstance(value, int) and value >= 2
-        allowed = "a whole number from 2"
-    elif type(default) is float and 0 < default <= 1:
-        valid = isinstance(value, int | float) and 0 < value <= 1
-        allowed = "a number above 0 and at most 1"
-    else:  # a new model type's setting of another kind is that type's to check
-        return
-    if not valid:
-        raise InputError(f"model.settings.{key} must be {allowed}, not '{value}'.")
+        return count(least=2).parse(f"model.settings.{key}", value)
+    if type(default) is float and 0 < default <= 1:
+        return amount(1).parse(f"model.settings.{key}", value)
+    return value  # a new model type's setting of another kind is that type's to check
 
 
 def _check_features(features: FeatureSet) -> None:
@@ -43,12 +40,10 @@ def recipe_from(config: Config) -> Recipe:
         if name not in ESTIMATORS:
             raise unknown_name(key, name, ESTIMATORS)
     defaults = Recipe(name=config.model.name).all_settings()
-    for key, value in config.model.settings.items():
-        _check_setting(key, value, defaults)
     _check_features(config.features)
     return Recipe(
         name=config.model.name,
-        settings=config.model.settings,
+        settings={key: _setting(key, value, defaults) for key, value in config.model.settings.items()},
         features=config.features,
         seed=config.seed,
         always_monotone=config.data.enforce_physics,

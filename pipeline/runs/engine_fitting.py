@@ -31,6 +31,9 @@ _OF_ARRIVALS = (
 
 def _plausible_spread(name: str) -> float:
     """How far a cost may lie from its default, in e-folds."""
+    # Memory-bound kernels run in a model as in a benchmark. One machine may differ, which a calibration then finds.
+    if name in ("decode_scale", "experts_scale"):
+        return 0.025
     if name.endswith("_scale") or name == "dispersal_tokens":
         return 0.15
     # Left free, these two soak up the delays of flags that public runs do not record, and pass them on to everyone.
@@ -42,24 +45,13 @@ def _plausible_spread(name: str) -> float:
 
 
 _SPREAD = np.array([_plausible_spread(name) for name in NAMES])
-# Memory-bound kernels run in a model as in a benchmark. One machine may differ, which a calibration then finds.
-_PUBLIC_SPREAD = np.where(np.isin(NAMES, ("decode_scale", "experts_scale")), 0.025, _SPREAD)
 _STEP = 1e-4
 _MIN_RANGE = 0.02
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Loss:
-    """A Cauchy loss on log errors: one well beyond a metric's scale hardly steers the fit."""
-
-    tpot_scale: float
-    ttft_scale: float
-    # TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
-    ttft_weight: float
-
-
-_PUBLIC_LOSS = _Loss(tpot_scale=0.45, ttft_scale=0.08, ttft_weight=0.8)
-_TRUSTED_LOSS = _Loss(tpot_scale=1.0, ttft_scale=1.0, ttft_weight=0.1)
+# The loss is Cauchy's, on log errors: one well beyond its metric's scale hardly steers the fit.
+_TPOT_SCALE = 0.45
+_TTFT_SCALE = 0.08
+# TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
+_TTFT_WEIGHT = 0.8
 
 
 @dataclass(frozen=True)
@@ -87,41 +79,30 @@ def to_costs(vectors: Floats) -> EngineCosts:
     return EngineCosts(**dict(zip(NAMES, columns, strict=True)))
 
 
-def _misfit(
-    batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_], ttft_weight: float
-) -> Callable[[Floats], Floats]:
+def _misfit(batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_]) -> Callable[[Floats], Floats]:
     def misfit(vectors: Floats) -> Floats:
         result = schedule(batch.stack, batch.work, to_costs(vectors))
         tpot = np.log(result.tpot_ms / measured.tpot_ms)
         ttft = np.log(result.ttft_ms / measured.ttft_ms)
-        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], ttft_weight * ttft[used]])))
+        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], _TTFT_WEIGHT * ttft[used]])))
 
     return misfit
 
 
 def fit_costs(
-    batch: ServingBatch,
-    measured: Measurements,
-    used: NDArray[np.bool_],
-    group: Ints,
-    prior: Floats,
-    pull: float,
-    *,
-    trusted: bool = False,
+    batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_], group: Ints, prior: Floats, pull: float
 ) -> Floats:
     """Return one vector per group: a shift from `prior` that all groups share, plus each group's own.
 
-    Moving a cost by its plausible spread is penalised like a log error of `pull` on one run. `trusted` runs
-    are a user's own: none is an outlier, and TPOT must not bend to suit a noisy TTFT.
+    Moving a cost by its plausible spread is penalised like a log error of `pull` on one run.
     """
     groups = int(group.max()) + 1
     membership = np.tile(np.column_stack([np.ones(used.sum()), np.eye(groups)[group[used]]]), (2, 1))
 
-    spreads = np.tile(_SPREAD if trusted else _PUBLIC_SPREAD, (groups + 1, 1))
-    loss = _TRUSTED_LOSS if trusted else _PUBLIC_LOSS
-    ttft_scale = np.where(np.broadcast_to(measured.knows_arrivals, used.shape), loss.tpot_scale, loss.ttft_scale)
-    robust_scale = np.concatenate([np.full(used.sum(), loss.tpot_scale), ttft_scale[used]])
-    misfit = _misfit(batch, measured, used, loss.ttft_weight)
+    spreads = np.tile(_SPREAD, (groups + 1, 1))
+    ttft_scale = np.where(np.broadcast_to(measured.knows_arrivals, used.shape), _TPOT_SCALE, _TTFT_SCALE)
+    robust_scale = np.concatenate([np.full(used.sum(), _TPOT_SCALE), ttft_scale[used]])
+    misfit = _misfit(batch, measured, used)
     weights = np.tile(np.broadcast_to(measured.weight, used.shape)[used], 2)
 
     def vectors(shifts: Floats) -> Floats:

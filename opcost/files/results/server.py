@@ -9,7 +9,14 @@ from opcost.errors import InputError
 from opcost.files.engine_formats import cache_dtype, weights_format
 from opcost.files.results.record import Record
 from opcost.spec.cases import names_of
+from opcost.spec.deployment import DeploymentSpec
 
+# The others are read below, since each engine counts them in its own way.
+_COUNTS = [
+    name
+    for name, each in DeploymentSpec.FLAGS.items()
+    if each.values.kind is int and name not in ("attention_dp", "kv_cache_tokens")
+]
 _DRAFT_METHODS = {"eagle": "eagle", "eagle3": "eagle", "nextn": "mtp", "mtp": "mtp", "ngram": "ngram"}
 
 
@@ -79,9 +86,7 @@ def read_server(options: Record, engine: str | None) -> Server:
     """`options` are an engine's arguments: SGLang's `server_info`, a log's, or those that a user added to a result."""
     if engine and isinstance(options.values.get("decode"), list):  # a router's answer, which lists its workers
         return Server(flags={"engine": engine}, disaggregated=True)
-    flags: dict[str, object] = {
-        name: _named_count(options, name) for name in ("tp", "pp", "ep", "token_budget", "max_seqs")
-    }
+    flags: dict[str, object] = {name: _named_count(options, name) for name in _COUNTS}
     flags["engine"] = engine
     flags["model"] = options.text("model_path")
     flags["engine_version"] = options.text("version") if engine else None

@@ -12,10 +12,11 @@ from opcost.engines.placement import LAYOUT_NAMES
 from opcost.errors import InputError
 from opcost.features.engine_names import ENGINES
 from opcost.spec.cases import ALL_FLAGS, ServingCase, SimulationCase
-from opcost.spec.fields import amount, listed, option_of, plain_values
+from opcost.spec.fields import listed, option_of, plain_values
 from opcost.spec.fleet import PREFILL_FLAGS, FleetSpec
 from opcost.spec.limits import Limit
 from opcost.spec.search import MODES, ServingSearch, gpu_kinds, pins_of
+from opcost.values import amount
 
 _MAX_CONCURRENCIES = 64
 _MAX_RATE = 1e6

@@ -54,23 +54,16 @@ def _powers_of_two(limit: int) -> list[int]:
 
 
 def _layouts(request: ServingRequest, *, has_experts: bool) -> Iterator[Layout]:
-    is_pinned = request.pinned("tp") or request.pinned("pp") or request.pinned("attention_dp")
+    pins = {name: [size] for name in LAYOUT_NAMES if (size := request.pinned(name))}
     limit = min(request.options.max_gpus, _MAX_WORKER_GPUS)
-    tps = [request.pinned("tp")] if request.pinned("tp") else _TENSOR_WAYS
-    pps = [request.pinned("pp")] if request.pinned("pp") else _powers_of_two(_MAX_PIPELINE)
+    most_gpus = request.options.max_gpus if pins.keys() - {"ep"} else limit
     # For a dense model, DP attention is the same as more replicas.
-    dps = (
-        [request.pinned("attention_dp")]
-        if request.pinned("attention_dp")
-        else _powers_of_two(limit if has_experts else 1)
-    )
-    for tp, pp, dp in product(tps, pps, dps):
+    dps = pins.get("attention_dp", _powers_of_two(limit if has_experts else 1))
+    for tp, pp, dp in product(pins.get("tp", _TENSOR_WAYS), pins.get("pp", _powers_of_two(_MAX_PIPELINE)), dps):
         # Engines do not combine pipelines with DP attention.
-        is_mixed = pp > 1 and dp > 1 and not (request.pinned("pp") and request.pinned("attention_dp"))
-        if is_mixed or tp * pp * dp > (request.options.max_gpus if is_pinned else limit):
-            continue
-        eps = [request.pinned("ep")] if request.pinned("ep") else _powers_of_two(tp * dp if has_experts else 1)
-        yield from (Layout(tp, pp, ep, dp) for ep in eps)
+        is_mixed = pp > 1 and dp > 1 and not pins.keys() >= {"pp", "attention_dp"}
+        if not is_mixed and tp * pp * dp <= most_gpus:
+            yield from (Layout(tp, pp, ep, dp) for ep in pins.get("ep", _powers_of_two(tp * dp if has_experts else 1)))
 
 
 def _valid_layouts(context: Context, request: ServingRequest) -> list[Layout]:
@@ -210,7 +203,7 @@ def too_few_gpus(request: ServingRequest) -> DoesNotFitError:
     if request.modes == ("disaggregated",):
         return DoesNotFitError(
             f"disaggregated serving needs more than --max-gpus {request.options.max_gpus} here, or a layout whose"
-            " KV cache the engine can move between them."
+            " KV cache the engine can move from prefill to decode workers."
         )
     return DoesNotFitError(
         f"{request.pinned('replicas')} replicas need more than the {request.options.max_gpus} GPUs of --max-gpus."

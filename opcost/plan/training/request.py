@@ -8,8 +8,8 @@ from typing import Any
 
 from opcost.architectures.loading import adapter_flags
 from opcost.spec.cases import TrainingCase
-from opcost.spec.fields import count
 from opcost.spec.search import TrainingSearch, gpu_kinds, pins_of
+from opcost.values import count
 
 MAX_TRAINING_GPUS = 2**17
 SEARCHED = ("micro_batch", "grad_accum", "tp", "pp", "cp", "ep", "virtual_stages", "sharding", "recompute")

@@ -53,8 +53,8 @@ def gemm_call(name: str, part: str, outputs: int, inputs: int, dtype: str = "bf1
     return call(name, part, "gemm", count, gemm_dtype=dtype, launch="graph", n=outputs, k=inputs)
 
 
-def nccl_call(name: str, collective: str, gpus: int, elements: float, count: float = 1) -> Call:
-    return call(name, "communication", "nccl", count, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
+def nccl_call(name: str, collective: str, gpus: int, elements: float) -> Call:
+    return call(name, "communication", "nccl", 1, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
 
 
 def _linear_calls(placement: Placement, linear: Linear, part: str) -> Iterator[Call]:

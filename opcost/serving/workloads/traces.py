@@ -17,8 +17,8 @@ from opcost.files.sheet import Sheet, header_key
 from opcost.files.tabular import read_sheet
 from opcost.files.trace_times import MS_PER_UNIT, describe_span, read_arrivals_ms
 from opcost.serving.workloads.traffic import Prefix, Traffic
-from opcost.spec.fields import MAX_COUNT
 from opcost.spec.workload import MAX_REQUESTS
+from opcost.values import MAX_COUNT
 
 _TIME_NAMES = ("arrival", "arrival_time", "arrived_at", "timestamp")
 # The formats whose time column states no unit: the columns that mark each, and its unit in milliseconds.
