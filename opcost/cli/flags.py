@@ -36,16 +36,15 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 
 def _annotation(each: Flag, takes_list: bool, unset: str) -> object:
     """The spec reads the text, so that a flag, a cell and a config file take the same values."""
-    text = each.description + " Several, with commas, are compared." * takes_list
+    text = each.description
     default = unset or each.unset or (each.default is not MISSING and each.default) or None
     if each.values.kind is bool:
         return Annotated[
             bool | None,
             option(text, default, f"{each.option}/{option_of(f'no_{each.name}')}", rich_help_panel=each.topic),
         ]
-    declared = option(
-        text, default, each.option, metavar=_METAVARS.get(each.values.kind, "NAME"), rich_help_panel=each.topic
-    )
+    metavar = _METAVARS.get(each.values.kind, "NAME") + ",..." * takes_list
+    declared = option(text, default, each.option, metavar=metavar, rich_help_panel=each.topic)
     return Annotated[list[str] | None, declared] if each.values.kind is tuple else Annotated[str | None, declared]
 
 

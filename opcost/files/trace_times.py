@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 import pandas as pd
 
@@ -12,7 +10,7 @@ from opcost.features.ops.declaration import Floats
 from opcost.files.sheet import Sheet
 
 _DATE_OR_CLOCK = r"\d:\d\d|\d[-/]\d+[-/]\d|\d\.\d\d?\.\d{4}|^\d{8}T\d"
-_YEAR_LAST = r"^\d\d?[-/.]\d\d?[-/.]\d{2,4}\b"
+_YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.]\d{2,4}\b"
 _MS_PER_DAY = 86_400_000
 _MS_PER_YEAR = 365 * _MS_PER_DAY
 MS_PER_UNIT = {
@@ -76,8 +74,9 @@ def _from_dates(sheet: Sheet, header: str) -> Floats:
     if text.str.fullmatch(r"\d\d?:\d\d\.\d*").any():
         cause = "{value} has lost its date and hour, as spreadsheets do when they save. Use the original file"
         raise sheet.error(text.str.fullmatch(r"\d\d?:\d\d\.\d*"), header, cause)
-    times_ms = _parse(text, day_first=False)
-    if re.search(_YEAR_LAST, str(text.iloc[0])):
+    first, second = text.str.extract(_YEAR_LAST).astype(float).max()
+    times_ms = _parse(text, day_first=bool(first > 12))
+    if first <= 12 and second <= 12:
         differs = np.abs(times_ms - _parse(text, day_first=True)) > _MS_PER_DAY / 2
         if differs.any():
             raise sheet.error(differs, header, "{value} could have its day or its month first; write it as YYYY-MM-DD")

@@ -16,7 +16,7 @@ _LABEL = Values(str, core_schema.str_schema(), "text")
 class OpTableSpec(Spec):
     TOPIC = "Op table"
 
-    gpu: str | Path | None = flag(NAME_OR_FILE, "The GPU, in place of any that the table names.", default=None)
+    gpu: str | Path | None = flag(NAME_OR_FILE, "A name or a spec file, if the table names no known GPU.", default=None)
     engine: str | None = flag(_LABEL, "The engine, if the table names none.", default=None)
     engine_version: str | None = flag(_LABEL, "The engine's version, if the table names none.", default=None)
     dtype: str | None = flag(_LABEL, "The dtype, if the table has none.", default=None)

@@ -48,6 +48,7 @@ class ClientSpec(PromptSpec):
         count(),
         "Clients that each send a new request when their last one ends. With a rate, the most requests in flight.",
         default=None,
+        unset="1 in an estimate",
         also="max_concurrency",
         compared=True,
     )

@@ -14,6 +14,10 @@ TRACES = {
     "2023-11-17 00:00:00.2500000,700,8\n2023-11-17 00:00:01.5000000,30,4\n",
     "azure_2024.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-05-12 00:00:00+00:00,600,20\n"
     "2024-05-12 00:00:01.250000+00:00,700,8\n2024-05-12 00:00:02.500000+00:00,30,4\n",
+    "day_first.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n12.03.2024 23:59:59,600,20\n"
+    "13.03.2024 00:00:00.25,700,8\n13.03.2024 00:00:01.5,30,4\n",
+    "month_first.csv": "TIMESTAMP,ContextTokens,GeneratedTokens\n3/12/2024 11:59:59 PM,600,20\n"
+    "3/13/2024 12:00:00.25 AM,700,8\n3/13/2024 12:00:01.5 AM,30,4\n",
     "burst.txt": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,A,600,20,620,API log\n"
     "6,A,90,0,90,API log\n6.25,B,700,8,708,API log\n7.5,A,30,4,34,API log\n",
     "mooncake.log": "".join(
