@@ -4,30 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from opcost.errors import DoesNotFitError, InputError
-    from opcost.plan.result import Plan, ServingPlan
-    from opcost.predictor import Predictor, load
-    from opcost.results import Part, Range, ServingEstimate, StepEstimate
-    from opcost.serving.simulate.result import Simulation
-    from opcost.serving.simulate.step_timer import StepTimer
-    from opcost.training.result import TrainingEstimate
+    from opcost.errors import DoesNotFitError as DoesNotFitError
+    from opcost.errors import InputError as InputError
+    from opcost.plan.result import Plan as Plan
+    from opcost.plan.result import ServingPlan as ServingPlan
+    from opcost.predictor import Predictor as Predictor
+    from opcost.predictor import load as load
+    from opcost.results import Part as Part
+    from opcost.results import Range as Range
+    from opcost.results import ServingEstimate as ServingEstimate
+    from opcost.results import StepEstimate as StepEstimate
+    from opcost.serving.simulate.result import Simulation as Simulation
+    from opcost.serving.simulate.step_timer import StepTimer as StepTimer
+    from opcost.training.result import TrainingEstimate as TrainingEstimate
 
 __version__ = "0.2.0"
-__all__ = [
-    "DoesNotFitError",
-    "InputError",
-    "Part",
-    "Plan",
-    "Predictor",
-    "Range",
-    "ServingEstimate",
-    "ServingPlan",
-    "Simulation",
-    "StepEstimate",
-    "StepTimer",
-    "TrainingEstimate",
-    "load",
-]
 # Each name is imported on first use, so that a command loads only what it needs.
 _HOMES = {
     "DoesNotFitError": "opcost.errors",
@@ -44,6 +35,7 @@ _HOMES = {
     "TrainingEstimate": "opcost.training.result",
     "load": "opcost.predictor",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:

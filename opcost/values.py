@@ -1,6 +1,5 @@
 """The kinds of value that a flag or a GPU's figure takes, and the refusal of any other."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,6 +12,7 @@ from pydantic_core import SchemaValidator, ValidationError, core_schema
 from opcost.errors import InputError, unknown_name
 
 MAX_COUNT = 2**24
+_UNBOUNDED = 1e18
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ def count(most: int = MAX_COUNT, *, least: int = 1) -> Values:
     return Values(int, core_schema.int_schema(ge=least, le=most), words)
 
 
-def amount(most: float = 1e18, *, least: float | None = None) -> Values:
+def amount(most: float = _UNBOUNDED, *, least: float | None = None) -> Values:
     """Above 0, unless it has a `least` value."""
     schema = core_schema.float_schema(gt=0 if least is None else None, ge=least, le=most)
     words = "a number above 0" if least is None else f"a number, at least {least:g}"
-    return Values(float, schema, words + (f" and at most {most:g}" if most < math.inf else ""), most=most)
+    return Values(float, schema, words + (f" and at most {most:g}" if most < _UNBOUNDED else ""), most=most)
 
 
 def one_of(choices: Sequence[str], spelling: Callable[[str], str] = str.lower) -> Values:

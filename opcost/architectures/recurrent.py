@@ -43,9 +43,6 @@ class GatedDeltaNet:
         elements = share(self.heads, tp) * self.key_dim * self.value_dim
         return _state_use(elements, self.channels(tp) * (self.conv_width - 1), self.fp32_state, stored)
 
-    def mixing_flops(self, seq_len: int) -> float:
-        return 0
-
     def describe(self) -> str:
         return f"gated delta net, {self.heads} heads"
 
@@ -81,9 +78,6 @@ class DeltaAttention:
         elements = share(self.heads, tp) * self.head_dim**2
         return _state_use(elements, self.channels(tp) * (self.conv_width - 1), True, stored)
 
-    def mixing_flops(self, seq_len: int) -> float:
-        return 0
-
     def describe(self) -> str:
         return f"delta attention, {self.heads} heads"
 
@@ -117,9 +111,6 @@ class Mamba2:
     def cache(self, stored: CacheFormat, tp: int = 1) -> CacheUse:
         elements = self.width(tp) * self.state_dim
         return _state_use(elements, self.channels(tp) * (self.conv_width - 1), self.fp32_state, stored)
-
-    def mixing_flops(self, seq_len: int) -> float:
-        return 0
 
     def describe(self) -> str:
         return f"Mamba-2, {self.heads} heads, state {self.state_dim}"

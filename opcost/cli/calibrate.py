@@ -34,7 +34,7 @@ def _of_the_tested_server(from_file: GivenFlags, typed: GivenFlags) -> GivenFlag
     return flags
 
 
-@with_flags(SimulationCase, TrainingCase, lists=(), model_is_argument=False, adapt_config=_of_the_tested_server)
+@with_flags(SimulationCase, TrainingCase, model_is_argument=False, adapt_config=_of_the_tested_server)
 def calibrate(
     flags: GivenFlags,
     files: Annotated[

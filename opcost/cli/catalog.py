@@ -74,12 +74,8 @@ def models(as_json: o.Json = False) -> None:
         ]
         for row in rows
     ]
-    _show(
-        as_json,
-        "models",
-        rows,
-        Table("", ["model", "weights", "parameters", "active", "context"], cells, text_columns=2),
-    )
+    header = ["model", "weights", "parameters", "active", "context"]
+    _show(as_json, "models", rows, Table("", header, cells, text_columns=2))
 
 
 def coverage_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:

@@ -23,6 +23,8 @@ from opcost.spec.op_table import OpTableSpec
 
 _MAX_PAIRINGS = 100_000
 _MAX_TRAINING_PAIRINGS = 10_000
+# A comma in these is likelier to be part of one value, as in a log's 158,517 tokens.
+_NEVER_LISTED = ("model", "kv_cache_tokens", "token_budget", "requests", "tokens")
 
 
 def _sweep_training(context: Context, shared: GivenFlags, points: list[GivenFlags], to: Destination) -> None:
@@ -88,7 +90,8 @@ def _command(kind: str, case: type[Spec], summary: str) -> Callable[..., None]:
         _estimate(kind, flags, predictor, Destination(as_json, out, report, runs), explain)
 
     command.__doc__ = summary
-    return with_flags(case)(command)
+    lists = [name for name, each in case.FLAGS.items() if each.values.kind is not bool and name not in _NEVER_LISTED]
+    return with_flags(case, lists=lists)(command)
 
 
 step = _command("step", StepCase, "A static batch: prefill_ms for all its prompts, and decode_ms for the next token.")

@@ -6,6 +6,7 @@ import inspect
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, replace
 from functools import wraps
@@ -36,15 +37,12 @@ def _parameter(name: str, annotation: object) -> inspect.Parameter:
 
 def _annotation(each: Flag, takes_list: bool, unset: str) -> object:
     """The spec reads the text, so that a flag, a cell and a config file take the same values."""
-    text = each.description
     default = unset or each.unset or (each.default is not MISSING and each.default) or None
     if each.values.kind is bool:
-        return Annotated[
-            bool | None,
-            option(text, default, f"{each.option}/{option_of(f'no_{each.name}')}", rich_help_panel=each.topic),
-        ]
+        names = f"{each.option}/{option_of(f'no_{each.name}')}"
+        return Annotated[bool | None, option(each.description, default, names, rich_help_panel=each.topic)]
     metavar = _METAVARS.get(each.values.kind, "NAME") + ",..." * takes_list
-    declared = option(text, default, each.option, metavar=metavar, rich_help_panel=each.topic)
+    declared = option(each.description, default, each.option, metavar=metavar, rich_help_panel=each.topic)
     return Annotated[list[str] | None, declared] if each.values.kind is tuple else Annotated[str | None, declared]
 
 
@@ -53,6 +51,8 @@ def _value(each: Flag, texts: Sequence[Any], takes_list: bool) -> Any:
         return each.parse(texts)
     if takes_list and not os.path.isfile(texts[0]):  # noqa: PTH113 - Path.is_file raises on an overlong name
         texts = [item.strip() for text in texts for item in text.split(",")]
+        if any(re.fullmatch(r"0\d\d", text) for text in texts[1:]):
+            raise InputError(f"{each.name} is {','.join(texts)}; commas list values, so write a number without them.")
     if len(texts) > 1 and not takes_list:
         raise InputError(f"{each.name} lists several values, but takes one here.")
     values = [each.parse(text) for text in texts]
@@ -68,7 +68,7 @@ def _overridden(from_file: GivenFlags, typed: GivenFlags) -> GivenFlags:
 
 def with_flags(
     *specs: type[Spec],
-    lists: Collection[str] | None = None,
+    lists: Collection[str] = (),
     searched: Collection[str] = (),
     helps: Mapping[str, str] | None = None,
     model_is_argument: bool = True,
@@ -76,14 +76,13 @@ def with_flags(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """The command gets the flags that were given as its first argument.
 
-    `lists` are the flags that take several values, by default those that estimates compare. `adapt_config` sees the
-    config file's flags and the typed ones, and says what the first mean to this command.
+    `lists` are the flags that take several values. `adapt_config` sees the config file's flags and the typed ones, and
+    says what the first mean to this command.
     """
     declared = {name: each for cls in specs for name, each in cls.FLAGS.items()}
     declared |= {name: replace(declared[name], help=text) for name, text in (helps or {}).items()}
-    listable = {name for name, each in declared.items() if each.compared} if lists is None else lists
     annotations = {
-        name: _annotation(each, name in listable, "searched" * (name in searched)) for name, each in declared.items()
+        name: _annotation(each, name in lists, "searched" * (name in searched)) for name, each in declared.items()
     }
     if "model" in declared:
         annotations["config"] = _Config
@@ -91,7 +90,7 @@ def with_flags(
             annotations["model"] = Annotated[str | None, typer.Argument(help=declared["model"].help)]
 
     def parsed(texts: Mapping[str, Sequence[Any]]) -> GivenFlags:
-        return {name: _value(declared[name], texts[name], name in listable) for name in declared if texts.get(name)}
+        return {name: _value(declared[name], texts[name], name in lists) for name in declared if texts.get(name)}
 
     def from_config(path: Path, arguments: dict[str, Any]) -> GivenFlags:
         from opcost.files.config_file import PREDICTOR, read_config

@@ -93,11 +93,8 @@ def _root(
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(
-            ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(),
-            file=sys.stderr,
-            flush=True,
-        )
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def _run(arguments: list[str]) -> None:

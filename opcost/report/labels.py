@@ -88,5 +88,5 @@ def basis_label(basis: str) -> str:
     return f"basis: {basis} kernel times"
 
 
-def axis_label(name: str, label: str = "") -> str:
-    return (label or metric_label(name)) + " ($)" * name.startswith("cost")
+def axis_label(name: str) -> str:
+    return metric_label(name) + " ($)" * name.startswith("cost")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -131,17 +131,3 @@ def merged_notes(notes_by_place: Sequence[tuple[str, Sequence[str]]]) -> list[st
         if note not in merged:
             merged.append(f"at {first}{f' and {len(others):,} more' if others else ''}, {note}")
     return merged
-
-
-NUMBERS_CAPTION = "A dot's number is its row in the table below."
-
-
-def numbered(table: Table) -> Table:
-    return replace(
-        table, rows=[[f"{place}. {first}", *rest] for place, (first, *rest) in enumerate(table.rows, start=1)]
-    )
-
-
-def row_number(row: object, listed_rows: Sequence[object]) -> str:
-    """In a `numbered` table of these rows, if it is there."""
-    return str(listed_rows.index(row) + 1) if row in listed_rows else ""

@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
-from opcost.plan.frontier import evenly_thinned
 from opcost.plan.result import Row, ServingPlan, WorkerGroup
 from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.estimate_pages import figures_table
-from opcost.report.labels import axis_label, metric_label, metric_name, part_label, settings_text
+from opcost.report.frontier import frontier_blocks
+from opcost.report.labels import metric_label, metric_name, part_label, settings_text
 from opcost.report.load_curve import load_charts, load_table, status
-from opcost.report.page import (
-    NUMBERS_CAPTION,
-    Block,
-    Chart,
-    Command,
-    Guide,
-    Page,
-    Point,
-    Script,
-    Series,
-    Table,
-    figure,
-    number,
-    numbered,
-    row_number,
-    span,
-)
+from opcost.report.page import Block, Command, Guide, Page, Script, Table, figure, number, span
 from opcost.report.plan_answer import plan_answer, plan_limits
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
 
-_FRONTIER_ROWS = 8
 _LISTED_ADDRESSES = 4
 _LABELS = {
     "total_gpus": "GPUs",
@@ -101,39 +82,21 @@ def _frontier(plan: ServingPlan) -> list[Block]:
     winner = plan.best[0]
     limits = plan_limits(plan)
     economy = "cost_per_million_tokens" if "cost_per_hour" in winner else "tokens_per_s_per_gpu"
-    rows = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
-    points = defaultdict(list)
-    for row in [*(each for each in plan.frontier if each != winner), winner]:
-        bounds = (row[f"{economy}_low"], row[f"{economy}_high"])
-        point = Point(
-            row["tokens_per_s_per_user"], row[economy], bounds, describe_workers(row), tag=row_number(row, rows)
+    names = ["total_gpus", "requests_per_s" if winner["simulated"] else "concurrency", "tokens_per_s_per_user", economy]
+
+    def describe(row: Row) -> tuple[str, str]:
+        return f"{row['gpu']}, {row['engine']}" + ", disaggregated" * ("prefill_tp" in row), describe_workers(row)
+
+    def table(rows: Sequence[Row]) -> Table:
+        return Table(
+            f"Frontier: speed per user against {_label(economy)}",
+            ["configuration", "verdict", *map(_label, names)],
+            [[_configuration(row), status(row, limits), *(figure(name, row[name]) for name in names)] for row in rows],
+            text_columns=2,
+            failing=[not row["meets_limits"] for row in rows],
         )
-        if row is winner or not row["meets_limits"]:
-            point = replace(point, mark="winner" if row is winner else "failing")
-        points[f"{row['gpu']}, {row['engine']}" + (", disaggregated" if "prefill_tp" in row else "")].append(point)
-    series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
-    load = "requests_per_s" if winner["simulated"] else "concurrency"
-    names = ["total_gpus", load, "tokens_per_s_per_user", economy]
-    cells = [[_configuration(row), status(row, limits), *(figure(name, row[name]) for name in names)] for row in rows]
-    return [
-        Chart(
-            "Frontier, with 90% ranges",
-            _label("tokens_per_s_per_user"),
-            axis_label(economy, _label(economy)),
-            series,
-            may_be_log=True,
-            caption=NUMBERS_CAPTION,
-        ),
-        numbered(
-            Table(
-                f"Frontier: speed per user against {_label(economy)}",
-                ["configuration", "verdict", *map(_label, names)],
-                cells,
-                text_columns=2,
-                failing=[not row["meets_limits"] for row in rows],
-            )
-        ),
-    ]
+
+    return frontier_blocks(plan, "tokens_per_s_per_user", economy, describe, table)
 
 
 def _winner_table(plan: ServingPlan) -> Table:

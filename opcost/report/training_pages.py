@@ -1,36 +1,20 @@
-"""A training plan as a page."""
+"""A training plan, and a sweep of training estimates, as pages."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from opcost.plan.frontier import evenly_thinned
 from opcost.plan.result import Plan, Row
 from opcost.report.estimate_pages import figures_table, training_time
-from opcost.report.labels import axis_label, metric_label, settings_text
-from opcost.report.page import (
-    NUMBERS_CAPTION,
-    Block,
-    Chart,
-    Command,
-    Page,
-    Point,
-    Script,
-    Series,
-    Table,
-    figure,
-    figure_range,
-    number,
-    numbered,
-    row_number,
-)
+from opcost.report.frontier import frontier_blocks
+from opcost.report.labels import metric_label, settings_text
+from opcost.report.page import Block, Command, Page, Script, Table, figure, figure_range, number
 
 _WAYS = ("tp", "pp", "cp", "ep", "virtual_stages")
 _BATCH = ("micro_batch", "grad_accum")
-_FRONTIER_ROWS = 8
 _SWEEP_METRICS = ("tokens_per_s", "step_ms", "mfu", "peak_memory_gb", "device_memory_gb", "days", "gpu_hours", "cost")
 
 
@@ -63,24 +47,13 @@ def _options_table(title: str, rows: Sequence[Row], several_gpus: bool, caption:
     return Table(title, header, cells, failing=[row["memory_tight"] for row in rows], caption=caption)
 
 
-def _chart(plan: Plan, listed_rows: Sequence[Row], several_gpus: bool) -> Chart:
-    winner = plan.best[0]
-    y = "cost_per_million_tokens" if several_gpus and "cost_per_hour" in winner else "tokens_per_s"
-    points = defaultdict(list)
-    for row in [*(each for each in plan.frontier if each != winner), winner]:
-        point = Point(
-            row["peak_memory_gb"],
-            row[y],
-            (row[f"{y}_low"], row[f"{y}_high"]),
-            _configuration(row, several_gpus),
-            "winner" if row is winner else "failing" if row["memory_tight"] else "plain",
-            row_number(row, listed_rows),
-        )
-        points[row["gpu"] if several_gpus else f"recompute {row['recompute']}"].append(point)
-    series = [Series(name, its_points, has_line=False) for name, its_points in points.items()]
-    return Chart(
-        "Frontier, with 90% ranges", "peak memory per GPU (GB)", axis_label(y), series, caption=NUMBERS_CAPTION
-    )
+def _frontier(plan: Plan, measure: str, several_gpus: bool) -> list[Block]:
+    def describe(row: Row) -> tuple[str, str]:
+        return row["gpu"] if several_gpus else f"recompute {row['recompute']}", _configuration(row, several_gpus)
+
+    table = partial(_options_table, f"Frontier: memory against {measure}", several_gpus=several_gpus)
+    y = "cost_per_million_tokens" if several_gpus and measure == "cost" else "tokens_per_s"
+    return frontier_blocks(plan, "peak_memory_gb", y, describe, table)
 
 
 def _script(commands: Sequence[str]) -> Script:
@@ -97,16 +70,14 @@ def training_plan_page(plan: Plan, winner_details: Sequence[Table] = ()) -> Page
     several_gpus = isinstance(plan.inputs["gpu"], list)
     measure = "cost" if "cost_per_hour" in winner else "speed"
     title = f"Best of {plan.searched:,} configurations by {measure} ({plan.qualified:,} fit)"
-    frontier = evenly_thinned(plan.frontier, _FRONTIER_ROWS)
     caption = "Within 1%, the one that needs less memory comes first."
-    if any(row["margin"] > 1 for row in (*plan.best, *frontier)):
+    if any(row["margin"] > 1 for row in (*plan.best, *plan.frontier)):
         caption += " One that is untried on this stack, or tight in memory, must win by its margin."
     blocks: list[Block] = [
         _options_table(title, plan.best, several_gpus, caption),
         figures_table("The winner", winner),
         _script(plan.commands),
-        _chart(plan, frontier, several_gpus),
-        numbered(_options_table(f"Frontier: memory against {measure}", frontier, several_gpus)),
+        *_frontier(plan, measure, several_gpus),
         *winner_details,
     ]
     gpus = ", ".join(plan.inputs["gpu"]) if several_gpus else winner["gpu"]

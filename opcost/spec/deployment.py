@@ -21,21 +21,12 @@ class PlacementSpec(ModelSpec):
     TOPIC = "Deployment"
 
     attention_dp: int = flag(
-        count(MAX_WAYS),
-        "DP attention ranks, each of tp GPUs.",
-        default=1,
-        also="attn_dp_size attention_dp_size",
-        compared=True,
+        count(MAX_WAYS), "DP attention ranks, each of tp GPUs.", default=1, also="attn_dp_size attention_dp_size"
     )
-    engine: str = flag(one_of(ENGINES, engine_key), "The serving engine.", default="vllm", compared=True)
-    engine_version: str = flag(TEXT, "The engine's version.", default="", unset="the newest measured", compared=True)
+    engine: str = flag(one_of(ENGINES, engine_key), "The serving engine.", default="vllm")
+    engine_version: str = flag(TEXT, "The engine's version.", default="", unset="the newest measured")
     weights: str | None = flag(
-        WEIGHT_FORMATS,
-        "The weights' format.",
-        default=None,
-        unset="the checkpoint's",
-        also="quantization",
-        compared=True,
+        WEIGHT_FORMATS, "The weights' format.", default=None, unset="the checkpoint's", also="quantization"
     )
     kv_cache: str | None = flag(
         CACHE_FORMATS,
@@ -43,7 +34,6 @@ class PlacementSpec(ModelSpec):
         default=None,
         unset="the checkpoint's, else the engine's",
         also="kv_cache_dtype",
-        compared=True,
     )
     redundant_experts: int = flag(
         count(MAX_WAYS, least=0),

@@ -26,8 +26,6 @@ class Flag:
     unset: str
     # What engines, trainers and load generators call it.
     other_names: Sequence[str]
-    # Whether an estimate takes a list of values, and compares them.
-    compared: bool
 
     @property
     def option(self) -> str:
@@ -57,17 +55,10 @@ def as_options(flags: Mapping[str, Any]) -> str:
 
 
 def flag(
-    values: Values,
-    help: str,
-    *,
-    default: Any = MISSING,
-    unset: str = "",
-    also: str = "",
-    compared: bool = False,
-    kw_only: bool = True,
+    values: Values, help: str, *, default: Any = MISSING, unset: str = "", also: str = "", kw_only: bool = True
 ) -> Any:
     """A field of a spec. `also` lists its other names."""
-    declared = {"values": values, "help": help, "unset": unset, "other_names": also.split(), "compared": compared}
+    declared = {"values": values, "help": help, "unset": unset, "other_names": also.split()}
     return field(default=default, kw_only=kw_only, metadata=declared)
 
 

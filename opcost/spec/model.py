@@ -20,28 +20,23 @@ class ModelSpec(Spec):
         also="model_path model_name_or_path",
         kw_only=False,
     )
-    gpu: str | Path = flag(
-        NAME_OR_FILE, "A name from `opcost list gpus`, an alias such as h100, or a spec file.", compared=True
-    )
+    gpu: str | Path = flag(NAME_OR_FILE, "A name from `opcost list gpus`, an alias such as h100, or a spec file.")
     tp: int = flag(
         count(MAX_WAYS),
         "Tensor-parallel size.",
         default=1,
-        compared=True,
         also="tensor_parallel_size tp_size tensor_parallel tensor_model_parallel_size tensor_parallel_degree",
     )
     pp: int = flag(
         count(MAX_WAYS),
         "Pipeline-parallel size.",
         default=1,
-        compared=True,
         also="pipeline_parallel_size pp_size pipeline_parallel pipeline_model_parallel_size pipeline_parallel_degree",
     )
     ep: int = flag(
         count(MAX_WAYS),
         "Expert-parallel size. It divides a stage's GPUs, and takes none of its own.",
         default=1,
-        compared=True,
         also="expert_parallel_size ep_size moe_expert_parallel_size expert_model_parallel_size expert_parallel_degree",
     )
 
@@ -50,9 +45,7 @@ class ModelSpec(Spec):
 class PriceSpec(Spec):
     TOPIC = ModelSpec.TOPIC
 
-    gpu_price: float | None = flag(
-        amount(), "The price of one GPU for an hour. It adds the costs.", default=None, compared=True
-    )
+    gpu_price: float | None = flag(amount(), "The price of one GPU for an hour. It adds the costs.", default=None)
 
 
 def priced_gpus(gpu: object, gpu_price: object) -> list[dict[str, Any]]:

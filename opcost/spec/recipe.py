@@ -23,71 +23,50 @@ _STACKS_OWN = "the stack's"
 class RecipeSpec(Spec):
     TOPIC = "Recipe"
 
-    gpus: int = flag(count(), "GPUs in the whole job.", default=1, also="world_size num_gpus", compared=True)
+    gpus: int = flag(count(), "GPUs in the whole job.", default=1, also="world_size num_gpus")
     stack: str | None = flag(
-        one_of(CHOICES["stack"]), "The trainer, whose defaults the other flags override.", default=None, compared=True
+        one_of(CHOICES["stack"]), "The trainer, whose defaults the other flags override.", default=None
     )
     precision: str = flag(
         one_of(CHOICES["precision"]),
         "Number formats: fp32 weights with autocast, an fp32 master copy, all bf16, or fp8 products.",
         default="mixed",
-        compared=True,
     )
-    seq_len: int = flag(
-        count(), "Tokens per sequence.", default=2048, also="seq_length max_seq_length sequence_length", compared=True
-    )
+    seq_len: int = flag(count(), "Tokens per sequence.", default=2048, also="seq_length max_seq_length sequence_length")
     micro_batch: int = flag(
         count(),
         "Sequences per data-parallel rank and pass.",
         default=1,
-        compared=True,
         also="micro_batch_size per_device_train_batch_size train_micro_batch_size_per_gpu local_batch_size",
     )
-    grad_accum: int = flag(
-        count(), "Micro-batches per optimizer step.", default=1, also="gradient_accumulation_steps", compared=True
-    )
+    grad_accum: int = flag(count(), "Micro-batches per optimizer step.", default=1, also="gradient_accumulation_steps")
     cp: int = flag(
         count(),
         "Context-parallel size: the GPUs that share one sequence.",
         default=1,
         also="context_parallel_size context_parallel_degree",
-        compared=True,
     )
     virtual_stages: int = flag(
-        count(),
-        "Interleaved chunks per pipeline stage.",
-        default=1,
-        also="virtual_pipeline_model_parallel_size",
-        compared=True,
+        count(), "Interleaved chunks per pipeline stage.", default=1, also="virtual_pipeline_model_parallel_size"
     )
-    sharding: str = flag(one_of(CHOICES["sharding"]), "How replicas divide the state.", default="none", compared=True)
-    recompute: str = flag(one_of(CHOICES["recompute"]), "What backward computes again.", default="none", compared=True)
+    sharding: str = flag(one_of(CHOICES["sharding"]), "How replicas divide the state.", default="none")
+    recompute: str = flag(one_of(CHOICES["recompute"]), "What backward computes again.", default="none")
     lora_rank: int = flag(
-        count(4096, least=0),
-        "The rank of LoRA adapters; 0 trains every weight.",
-        default=0,
-        also="lora_r",
-        compared=True,
+        count(4096, least=0), "The rank of LoRA adapters; 0 trains every weight.", default=0, also="lora_r"
     )
     lora_targets: str | None = flag(
-        one_of(CHOICES["lora_targets"]), "The projections with adapters.", default=None, unset="all", compared=True
+        one_of(CHOICES["lora_targets"]), "The projections with adapters.", default=None, unset="all"
     )
     base_weights: str | None = flag(
-        one_of(CHOICES["base_weights"]),
-        "The frozen weights under adapters.",
-        default=None,
-        unset="the checkpoint's",
-        compared=True,
+        one_of(CHOICES["base_weights"]), "The frozen weights under adapters.", default=None, unset="the checkpoint's"
     )
-    loss: str | None = flag(
-        one_of(CHOICES["loss"]), "The cross-entropy's kernel.", default=None, unset=_STACKS_OWN, compared=True
-    )
+    loss: str | None = flag(one_of(CHOICES["loss"]), "The cross-entropy's kernel.", default=None, unset=_STACKS_OWN)
     fused_kernels: bool | None = flag(
         SWITCH, "Norms, rotary embedding and activation are fused kernels.", default=None, unset=_STACKS_OWN
     )
-    optimizer: str = flag(one_of(CHOICES["optimizer"]), "The optimizer.", default="adamw", compared=True)
+    optimizer: str = flag(one_of(CHOICES["optimizer"]), "The optimizer.", default="adamw")
     grad_dtype: str | None = flag(
-        one_of(CHOICES["grad_dtype"]), "The gradients' format.", default=None, unset=_STACKS_OWN, compared=True
+        one_of(CHOICES["grad_dtype"]), "The gradients' format.", default=None, unset=_STACKS_OWN
     )
     compile: bool = flag(SWITCH, "torch.compile fuses the element-wise work.", default=False, also="torch_compile")
     tokens: float | None = flag(amount(), "Tokens in the whole run, such as 2e12, for its days and cost.", default=None)

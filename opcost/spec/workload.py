@@ -24,13 +24,12 @@ class PromptSpec(Spec):
         "Prompt tokens, a shared prefix included.",
         default=1024,
         also="isl random_input_len input_length input_sequence_length",
-        compared=True,
     )
 
 
 @spec
 class BatchSpec(PromptSpec):
-    batch: int = flag(count(), "Sequences in the batch.", default=1, also="batch_size", compared=True)
+    batch: int = flag(count(), "Sequences in the batch.", default=1, also="batch_size")
 
 
 @spec
@@ -38,11 +37,7 @@ class ClientSpec(PromptSpec):
     """Equal requests in a closed loop, which is all that the closed form knows of a workload."""
 
     output_len: int = flag(
-        count(),
-        "Generated tokens.",
-        default=256,
-        also="osl random_output_len output_length output_sequence_length",
-        compared=True,
+        count(), "Generated tokens.", default=256, also="osl random_output_len output_length output_sequence_length"
     )
     concurrency: int | None = flag(
         count(),
@@ -50,7 +45,6 @@ class ClientSpec(PromptSpec):
         default=None,
         unset="1 in an estimate",
         also="max_concurrency",
-        compared=True,
     )
     requests: int | None = flag(
         count(),

@@ -11,6 +11,7 @@ import numpy as np
 from opcost.architectures.adapter_config import AdapterConfigError
 from opcost.architectures.layers import Architecture
 from opcost.architectures.loading import adapter_flags
+from opcost.architectures.recurrent import Recurrent
 from opcost.context import Context
 from opcost.engines.memory import GB
 from opcost.errors import DoesNotFitError
@@ -67,7 +68,8 @@ def model_flops_per_token(architecture: Architecture, seq_len: int, *, frozen: b
     if architecture.tied_embeddings:
         lookups -= architecture.vocabulary * architecture.hidden
     flops = (4.0 if frozen else 6.0) * (architecture.parameters(active=True) - lookups)
-    return flops + 3 * sum(count * mixer.mixing_flops(seq_len) for mixer, count in architecture.mixers)
+    attending = [(mixer, count) for mixer, count in architecture.mixers if not isinstance(mixer, Recurrent)]
+    return flops + 3 * sum(count * mixer.mixing_flops(seq_len) for mixer, count in attending)
 
 
 def training_uses(context: Context, case: TrainingCase) -> list[Use]:

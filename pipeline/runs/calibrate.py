@@ -98,9 +98,7 @@ def _left_out_predictions(problem: Problem, count: int) -> Floats:
     fold_count = min(count, _MAX_FOLDS) if count > 1 else 0
     for fold in progress(range(fold_count), fold_count, "Leaving runs out"):
         left_out = folds == fold
-        fitted = problem.fit(~left_out)
-        values = problem.predict_some(fitted, left_out) if problem.predict_some else problem.predict(fitted)
-        predicted[left_out] = values[left_out]
+        predicted[left_out] = problem.predict(problem.fit(~left_out), left_out)[left_out]
     return predicted
 
 
@@ -148,13 +146,14 @@ def _calibrate_scope(calibration: Calibration, subject: _Subject, scope: str, ad
     problem = subject.problem(Context(export), scope, runs)
     metrics = CALIBRATED_METRICS[subject.name]
     measured = np.array([run.measured for run in runs])
-    before = problem.predict(problem.start)
+    every_run = np.ones(len(runs), dtype=bool)
+    before = problem.predict(problem.start, every_run)
     _refuse_unit_mistakes(runs, metrics[0], before)
-    fitted = problem.fit(np.ones(len(runs), dtype=bool))
+    fitted = problem.fit(every_run)
     after = _left_out_predictions(problem, len(runs))
     # Added runs are held against the earlier ones, among which a wrong one would otherwise pass as an outlier.
     is_added = np.arange(len(runs)) >= len(earlier)
-    expected = problem.predict(problem.fit(~is_added)) if earlier else before
+    expected = problem.predict(problem.fit(~is_added), is_added) if earlier else before
     run_count = int(np.isfinite(measured[:, 0]).sum())
     doubts = [_absurd_start(scope, subject, expected[is_added], measured[is_added], run_count)]
     for column, metric in enumerate(metrics):

@@ -20,15 +20,13 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Problem:
-    """`fit` takes a mask of runs and gives parameters; `predict` takes those and gives shape (runs, metrics)."""
+    """`fit` takes a mask of runs and gives parameters; `predict` gives shape (runs, metrics), at least in its mask."""
 
     start: Any
     fit: Callable[[Mask], Any]
-    predict: Callable[[Any], Floats]
+    predict: Callable[[Any, Mask], Floats]
     # From the parameters and the log errors of runs left out, to what the export keeps.
     store: Callable[[Any, Floats], dict[str, Any]]
-    # Where runs are slow to predict: `predict` for those of a mask alone.
-    predict_some: Callable[[Any, Mask], Floats] | None = None
 
 
 def blended_width(prior: float, log_errors: Floats) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -79,16 +78,6 @@ def to_costs(vectors: Floats) -> EngineCosts:
     return EngineCosts(**dict(zip(NAMES, columns, strict=True)))
 
 
-def _misfit(batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_]) -> Callable[[Floats], Floats]:
-    def misfit(vectors: Floats) -> Floats:
-        result = schedule(batch.stack, batch.work, to_costs(vectors))
-        tpot = np.log(result.tpot_ms / measured.tpot_ms)
-        ttft = np.log(result.ttft_ms / measured.ttft_ms)
-        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], _TTFT_WEIGHT * ttft[used]])))
-
-    return misfit
-
-
 def fit_costs(
     batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_], group: Ints, prior: Floats, pull: float
 ) -> Floats:
@@ -102,12 +91,17 @@ def fit_costs(
     spreads = np.tile(_SPREAD, (groups + 1, 1))
     ttft_scale = np.where(np.broadcast_to(measured.knows_arrivals, used.shape), _TPOT_SCALE, _TTFT_SCALE)
     robust_scale = np.concatenate([np.full(used.sum(), _TPOT_SCALE), ttft_scale[used]])
-    misfit = _misfit(batch, measured, used)
     weights = np.tile(np.broadcast_to(measured.weight, used.shape)[used], 2)
 
     def vectors(shifts: Floats) -> Floats:
         table = shifts.reshape(groups + 1, -1) * spreads
         return np.asarray(prior + table[0] + table[1:])
+
+    def misfit(per_run: Floats) -> Floats:
+        result = schedule(batch.stack, batch.work, to_costs(per_run))
+        tpot = np.log(result.tpot_ms / measured.tpot_ms)
+        ttft = np.log(result.ttft_ms / measured.ttft_ms)
+        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], _TTFT_WEIGHT * ttft[used]])))
 
     def robust(errors: Floats) -> Floats:
         """Squares to the Cauchy loss, so mislabelled runs cannot steer. scipy's `loss` would bend the penalty too."""

@@ -98,11 +98,8 @@ def _simulated_if_it_preempts(context: Context, run: MeasuredRun) -> MeasuredRun
     batch, failures = steady.prepare(context, [run.case])
     if batch is None:
         raise _impossible(run, failures[0])
-    return (
-        replace(run, case=SimulationCase.of(run.case, concurrency=run.case.clients))
-        if batch.admission.may_preempt[0]
-        else run
-    )
+    simulated = replace(run, case=SimulationCase.of(run.case, concurrency=run.case.clients))
+    return simulated if batch.admission.may_preempt[0] else run
 
 
 def _shortened(run: MeasuredRun) -> SimulationCase:
@@ -198,7 +195,4 @@ def serving_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> P
             "ttft_range": [-ttft_width, ttft_width],
         }
 
-    def predict(costs: EngineCosts) -> Floats:
-        return estimators.predict(costs, np.ones(len(runs), dtype=bool))
-
-    return Problem(profile.costs, fit.costs, predict, store, predict_some=estimators.predict)
+    return Problem(profile.costs, fit.costs, estimators.predict, store)

@@ -14,13 +14,7 @@ from opcost.pipeline.runs.calibration_problems import Problem, blended_width
 from opcost.pipeline.runs.kept_runs import MeasuredRun
 from opcost.pipeline.runs.training_fitting import Mask, TrainingRuns, adjusted
 from opcost.spec.cases import TrainingCase
-from opcost.training.costs import (
-    CALIBRATIONS_SECTION,
-    TrainingCosts,
-    calibration_key,
-    one_trainer,
-    training_costs,
-)
+from opcost.training.costs import CALIBRATIONS_SECTION, TrainingCosts, calibration_key, one_trainer, training_costs
 from opcost.training.estimate import resolve_training
 
 # Each scale with its plausible spread, in e-folds.
@@ -54,7 +48,7 @@ def training_problem(context: Context, scope: str, runs: list[MeasuredRun]) -> P
     measured = TrainingRuns(context, cases, tokens_per_s, memory_gb)
     setup, _ = resolve_training(context, cases[0])
 
-    def predict(costs: TrainingCosts) -> Floats:
+    def predict(costs: TrainingCosts, _wanted: Mask) -> Floats:
         every_run = np.ones(len(runs), dtype=bool)
         return np.column_stack([measured.times.tokens_per_s(costs), measured.memory_gb(costs, every_run)])
 

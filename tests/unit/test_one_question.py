@@ -201,3 +201,21 @@ def test_a_flag_that_is_declared_once_reaches_every_command(cli, shipped):
     assert "--enable-eplb --ep-num-redundant-experts 8" in plan["commands"][0]
     assert "--redundant-experts 8" in plan["checks"][1]
     assert cli("estimate serving --config w.yaml --json").json["inputs"]["redundant_experts"] == 8
+
+
+def test_a_logs_redundant_experts_are_read_like_its_other_settings(cli, shipped, tmp_path):
+    (tmp_path / "server.log").write_text(
+        "server_args=ServerArgs(model_path='Qwen/Qwen3-30B-A3B', tp_size=2, ep_size=2, ep_num_redundant_experts=32)\n"
+        "max_total_num_tokens=1000000\n"
+    )
+    (row,) = cli("estimate serving --gpu h200 --json --runs", tmp_path / "server.log").json["rows"]
+    asked = shipped.serving("Qwen3-30B-A3B", gpu="h200", engine="sglang", tp=2, ep=2, redundant_experts=32)
+    assert row["kv_cache_tokens"] == asked.kv_cache_tokens
+
+
+def test_a_comma_lists_values_unless_it_surely_separates_thousands(cli):
+    estimate = "estimate serving Qwen3-8B --gpu h100 --concurrency 16"
+    rows = cli(estimate, "--max-seqs 4,8 --json").json["rows"]
+    assert [row["running_sequences"] for row in rows] == [4, 8]
+    cli(estimate, "--input-len 1,024").assert_refused("input_len is 1,024", "without them")
+    cli(estimate, "--kv-cache-tokens 158,517").assert_refused("kv_cache_tokens is 158,517", "whole number")

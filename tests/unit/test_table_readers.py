@@ -161,7 +161,7 @@ def test_size_limits_refuse_before_reading(tmp_path, monkeypatch):
     ("change", "message"),
     [
         (("mem_bw_gb_s", "mem_bw_gbs"), "Did you mean 'mem_bw_gb_s'"),
-        (("2000", "-3"), "mem_bw_gb_s must be a positive number"),
+        (("2000", "-3"), "mem_bw_gb_s is -3; it must be a number above 0"),
         (("bf16_tflops: 150\n", ""), "lacks bf16_tflops"),
         (("toy", "[toy"), "invalid YAML"),
     ],

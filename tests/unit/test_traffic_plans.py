@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from opcost.architectures.loading import load_architecture
 from opcost.plan.serving.demand import summarise_demand
 from opcost.plan.serving.designs import Ladders, all_designs, other_settings
 from opcost.plan.serving.request import serving_request
@@ -75,7 +76,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
     }
     context = shipped._context
     request = serving_request({"model": "Qwen3-8B", "gpu": ["h100", "a100"], "gpu_price": [2.5, 1.3], **flags})
-    demand = summarise_demand(request, 40960)
+    demand = summarise_demand(request, load_architecture(request.base.model))
     trials = Trials(context, request, demand)
     ladders = Ladders(request, demand)
     costs = {}
@@ -163,7 +164,7 @@ def test_no_plan_names_the_limit_that_binds(cli, flags, fragment):
 def test_the_closed_form_never_understates_what_a_design_serves(shipped, model, flags):
     context = shipped._context
     request = serving_request({"model": model, "gpu": "h100", "mode": "aggregated", "output_len": 40, **flags})
-    demand = summarise_demand(request, 40960)
+    demand = summarise_demand(request, load_architecture(request.base.model))
     design = all_designs(context, request, demand, survey_space(context, request, demand))[0]
     rung = Ladders(request, demand).rung(design, 1, 0, design.ceiling.most_per_s)
     use = Trials(context, request, demand).outcome(design, rung, 1.0, SINGLE).strains[KEEPS_UP]

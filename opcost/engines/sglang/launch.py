@@ -68,7 +68,7 @@ class SglangLauncher(Launcher):
         rules = deployment.rules
         # The cache was priced under the whole context's factor, which a shorter one may not get.
         fraction = rules.memory_fraction * fraction_scale(placement, placement.architecture.max_positions)
-        needs_second_limit = deployment.rules.token_budget > _DEFAULT_PREFILL_TOKENS or not rules.chunked_prefill
+        needs_second_limit = rules.token_budget > _DEFAULT_PREFILL_TOKENS or not rules.chunked_prefill
         flags = {
             "--tp-size": layout.stage_gpus,
             "--pp-size": layout.pp > 1 and layout.pp,
@@ -76,11 +76,9 @@ class SglangLauncher(Launcher):
             "--enable-eplb": placement.spec.redundant_experts > 0,
             "--ep-num-redundant-experts": placement.spec.redundant_experts,
             **_dp_attention(placement),
-            "--max-running-requests": deployment.rules.max_seqs * layout.attention_dp,
-            "--chunked-prefill-size": deployment.rules.token_budget * layout.attention_dp
-            if rules.chunked_prefill
-            else -1,
-            "--max-prefill-tokens": needs_second_limit and deployment.rules.token_budget,
+            "--max-running-requests": rules.max_seqs * layout.attention_dp,
+            "--chunked-prefill-size": rules.token_budget * layout.attention_dp if rules.chunked_prefill else -1,
+            "--max-prefill-tokens": needs_second_limit and rules.token_budget,
             "--context-length": context_len,
             "--mem-fraction-static": round(fraction / fraction_scale(placement, context_len), 4),
             "--quantization": self.quantization(placement),

@@ -20,7 +20,7 @@ from opcost.serving.simulate.settling import SETTLED_LATENCIES
 from opcost.spec.cases import SimulationCase
 from opcost.spec.fields import as_options
 from opcost.spec.limits import latency_of
-from opcost.spec.workload import DEFAULT_REQUESTS, MAX_REQUESTS, RECORDED_FLAGS, REQUESTS_PER_CLIENT
+from opcost.spec.workload import DEFAULT_REQUESTS, MAX_REQUESTS, RECORDED_FLAGS, REQUESTS_PER_CLIENT, WorkloadSpec
 
 _RESULT_FILE = "check.json"
 _WIDEST_RANGE_RATIO = 0.99
@@ -37,69 +37,42 @@ class Check:
     expects: dict[str, float]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _TestTraffic:
-    """What the client is to send. It draws lengths evenly, within these shares of their means."""
-
-    shared_len: int
-    prefix_count: int
-    own_len: int
-    own_ratio: float
-    output_len: int
-    output_ratio: float
-    request_rate: float | None
-    burstiness: float | None
-    concurrency: int | None
-    requests: int
-
-    def client_flags(self) -> CommandFlags:
-        dataset: CommandFlags = {
-            "--dataset-name": "prefix_repetition",
-            "--prefix-repetition-prefix-len": self.shared_len,
-            "--prefix-repetition-suffix-len": self.own_len,
-            "--prefix-repetition-num-prefixes": self.prefix_count,
-            "--prefix-repetition-output-len": self.output_len,
+def _client_flags(traffic: WorkloadSpec) -> CommandFlags:
+    own_len = traffic.input_len - traffic.prefix_len
+    dataset: CommandFlags = {
+        "--dataset-name": "prefix_repetition",
+        "--prefix-repetition-prefix-len": traffic.prefix_len,
+        "--prefix-repetition-suffix-len": own_len,
+        "--prefix-repetition-num-prefixes": traffic.prefix_count,
+        "--prefix-repetition-output-len": traffic.output_len,
+    }
+    if traffic.prefix_count == 1:
+        ratios = {
+            "input": _range_ratio(own_len, traffic.input_len_std),
+            "output": _range_ratio(traffic.output_len, traffic.output_len_std),
         }
-        if self.prefix_count == 1:
-            ratios = {"input": self.own_ratio, "output": self.output_ratio}
-            dataset = {
-                "--dataset-name": "random",
-                "--random-prefix-len": self.shared_len,
-                "--random-input-len": self.own_len,
-                "--random-output-len": self.output_len,
-                "--random-range-ratio": any(ratios.values()) and json.dumps(ratios, separators=(",", ":")),
-            }
-        return {
-            **dataset,
-            "--request-rate": self.request_rate and f"{self.request_rate:g}",
-            "--burstiness": self.burstiness,
-            "--max-concurrency": self.concurrency,
-            "--num-prompts": self.requests,
+        dataset = {
+            "--dataset-name": "random",
+            "--random-prefix-len": traffic.prefix_len,
+            "--random-input-len": own_len,
+            "--random-output-len": traffic.output_len,
+            "--random-range-ratio": any(ratios.values()) and json.dumps(ratios, separators=(",", ":")),
         }
-
-    def simulation_flags(self) -> dict[str, Any]:
-        return {
-            "trace": None,
-            "lengths": None,
-            "speed_up": 1.0,
-            "prefix_len": self.shared_len,
-            "prefix_count": self.prefix_count,
-            "input_len": self.shared_len + self.own_len,
-            "input_len_std": self.own_len * self.own_ratio / math.sqrt(3),
-            "output_len": self.output_len,
-            "output_len_std": self.output_len * self.output_ratio / math.sqrt(3),
-            "request_rate": self.request_rate,
-            "concurrency": self.concurrency,
-            "requests": self.requests,
-        }
+    return {
+        **dataset,
+        "--request-rate": traffic.request_rate and f"{traffic.request_rate:g}",
+        "--burstiness": traffic.burstiness != 1 and traffic.burstiness,
+        "--max-concurrency": traffic.concurrency,
+        "--num-prompts": traffic.requests,
+    }
 
 
 def _range_ratio(mean: float, std: float) -> float:
-    """This range has the same spread, as far as it can."""
+    """The client draws lengths evenly, within this share of their mean. That has the same spread, as far as it can."""
     return round(min(math.sqrt(3) * std / mean, _WIDEST_RANGE_RATIO), 2)
 
 
-def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> _TestTraffic:
+def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> WorkloadSpec:
     """One replica takes its share alone. Disaggregated workers are tested together, through their router."""
     copies = row.replicas.count if row.prefill else 1
     clients = copies * row.in_flight // row.replicas.count
@@ -113,15 +86,16 @@ def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> _Tes
     own_len = max(round(demand.input_len) - shared_len, 1)
     output_len = max(round(demand.output_len), 1)
     output_ratio = _range_ratio(output_len, demand.output_len_std) if row.simulated else _STEADY_OUTPUT_RATIO
-    return _TestTraffic(
-        shared_len=shared_len,
+    return WorkloadSpec(
+        prefix_len=shared_len,
         prefix_count=prefix_count,
-        own_len=own_len,
-        own_ratio=_range_ratio(own_len, demand.input_len_std) if prefix_count == 1 else 0.0,
+        input_len=shared_len + own_len,
+        input_len_std=own_len * _range_ratio(own_len, demand.input_len_std) / math.sqrt(3) if prefix_count == 1 else 0,
         output_len=output_len,
-        output_ratio=output_ratio if prefix_count == 1 and output_len > 1 else 0.0,
+        output_len_std=output_len * output_ratio / math.sqrt(3) if prefix_count == 1 and output_len > 1 else 0,
+        seed=request.base.seed,
         request_rate=rate and float(f"{rate * copies / row.replicas.count:.4g}"),
-        burstiness=request.pinned("burstiness"),
+        burstiness=request.base.burstiness,
         concurrency=clients if is_capped else None,
         requests=min(max(requests, prefix_count), MAX_REQUESTS),
     )
@@ -131,13 +105,15 @@ def _tested_fleet(winner: PlanRow) -> dict[str, Any]:
     return winner.flags if winner.prefill else winner.flags | {"replicas": 1}
 
 
-def _expected(context: Context, request: ServingRequest, traffic: _TestTraffic, winner: PlanRow) -> dict[str, float]:
+def _expected(context: Context, request: ServingRequest, traffic: WorkloadSpec, winner: PlanRow) -> dict[str, float]:
     """The test's own traffic, simulated, with ranges as wide as the winner's. A large fleet needs only a part."""
     row = results = winner.results
     if winner.has_flags:
-        whole = request.case(**_tested_fleet(winner), **traffic.simulation_flags())
+        whole = request.case(**_tested_fleet(winner), **vars(traffic))
         part = part_of(whole, 1)
-        scenario = prepare(context, replace(part, requests=max(traffic.requests * part.replicas // whole.replicas, 1)))
+        scenario = prepare(
+            context, replace(part, requests=max(traffic.request_count * part.replicas // whole.replicas, 1))
+        )
         results = scenario.measure(scenario.run())
     limited = (limit.metric for limit in request.limits if latency_of(limit.metric))
     return {
@@ -148,9 +124,9 @@ def _expected(context: Context, request: ServingRequest, traffic: _TestTraffic, 
     }
 
 
-def _calibration(traffic: _TestTraffic, winner: PlanRow) -> str:
+def _calibration(traffic: WorkloadSpec, winner: PlanRow) -> str:
     """The flags are what the client's file does not record."""
-    tested = SimulationCase(**_tested_fleet(winner), **traffic.simulation_flags())
+    tested = SimulationCase(**_tested_fleet(winner), **vars(traffic))
     flags = {name: value for name, value in tested.given(always=["engine"]).items() if name not in RECORDED_FLAGS}
     return f"opcost calibrate {_RESULT_FILE} {as_options(flags)} --out calibrated"
 
@@ -163,7 +139,7 @@ def plan_check(
     bench = {
         "--model": winner.replicas.deployment.placement.architecture.repository,
         "--base-url": f"http://{address}",
-        **traffic.client_flags(),
+        **_client_flags(traffic),
         "--ignore-eos": True,
         "--percentile-metrics": "ttft,tpot,itl,e2el",
         "--metric-percentiles": "50,90,95,99",

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from opcost.architectures.layers import Architecture
+from opcost.engines.placement import check_length
 from opcost.errors import DoesNotFitError, InputError
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.stretches import busiest_stretch
@@ -60,10 +62,10 @@ def in_stretch(demand: Demand, rows: range) -> Demand:
     return replace(demand, **vars(summarise_traffic(traffic)), stretch=rows, rate_per_s=traffic.rate_per_s)
 
 
-def _check_lengths(request: ServingRequest, traffic: Traffic, max_positions: int) -> None:
+def _check_lengths(request: ServingRequest, traffic: Traffic, architecture: Architecture) -> None:
     lengths = traffic.input_len + traffic.output_len
-    if lengths.min() > max_positions:
-        raise InputError(f"the shortest request is {lengths.min():,} tokens; the model's limit is {max_positions:,}.")
+    check_length(architecture, "the shortest request", int(lengths.min()))
+    max_positions = architecture.max_positions
     if too_long := int(np.sum(lengths > max_positions)):
         is_file = request.base.trace or request.base.lengths
         raise DoesNotFitError(
@@ -84,12 +86,12 @@ def _request_count(request: ServingRequest) -> int | None:
     return min(max(len(read_lengths(Path(request.base.lengths))), _SAMPLED_REQUESTS), MAX_REQUESTS)
 
 
-def summarise_demand(request: ServingRequest, max_positions: int) -> Demand:
+def summarise_demand(request: ServingRequest, architecture: Architecture) -> Demand:
     demand = _from_flags(request)
     if not request.is_simulated:
         return demand
     traffic = make_traffic(request.case(requests=_request_count(request)))
-    _check_lengths(request, traffic, max_positions)
+    _check_lengths(request, traffic, architecture)
     longest = np.unique([traffic.input_len.argmax(), (traffic.input_len + traffic.output_len).argmax()])
     demand = replace(demand, extremes=traffic.take(longest))
     if not (request.base.trace or request.base.lengths):

@@ -41,7 +41,7 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
 
 def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     architecture = context.architecture(request.base.model)
-    demand = summarise_demand(request, architecture.max_positions)
+    demand = summarise_demand(request, architecture)
     space = survey_space(context, request, demand)
     if request.is_simulated:
         from opcost.plan.serving.traffic_search import traffic_search

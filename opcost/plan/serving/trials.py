@@ -15,7 +15,7 @@ from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
 from opcost.plan.serving.request import ServingRequest
-from opcost.results import flat_result
+from opcost.results import flat_result, range_ends
 from opcost.serving.simulate.parts import replicas_of_part
 from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
@@ -293,8 +293,7 @@ class Trials:
         profile = simulator_profile(self._context.export.sections)
         measured = run.scenario.measure(run.log)
         results: dict[str, Any] = measured | run.scenario.count(run.log)
-        for name, bounds in result_ranges(measured, shifts, doubt, profile, saturated=run.verdict.saturated).items():
-            results |= {f"{name}_low": bounds.low, f"{name}_high": bounds.high}
+        results |= range_ends(result_ranges(measured, shifts, doubt, profile, saturated=run.verdict.saturated))
         results["basis"] = doubt.basis.label
         results["kv_cache_tokens"] = run.scenario.engine.kv_cache_tokens
         results["saturated"] = run.verdict.saturated

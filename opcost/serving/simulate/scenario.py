@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from opcost.context import Context
 from opcost.engines.obstacles import can_hand_over
+from opcost.engines.placement import check_length
 from opcost.engines.refusals import NONE_SERVED
 from opcost.engines.whole_prompts import over_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
@@ -110,10 +111,7 @@ def prepare(
     profile = engine_profile(context.export.sections, placement.runtime)
     costs = costs or profile.costs
     traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
-    shortest = int(np.min(traffic.input_len + traffic.output_len))
-    if shortest > placement.architecture.max_positions:
-        limit = placement.architecture.max_positions
-        raise InputError(f"the shortest request is {shortest:,} tokens; the model's limit is {limit:,}.")
+    check_length(placement.architecture, "the shortest request", int(np.min(traffic.input_len + traffic.output_len)))
     engine = start_engine(context, deployment, costs, traffic.input_len + traffic.output_len)
     prefiller = None
     if case.prefill_workers:

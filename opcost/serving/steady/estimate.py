@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from opcost.context import Context
@@ -125,7 +127,9 @@ def describe(context: Context, case: ServingCase, batch: ServingBatch, result: S
     columns = evaluate(batch, result)
     values = {name: float(column[0]) for name, column in columns.items()}
     memory = batch.admission.memory
-    running = int(values["running_sequences"])
+    counts = ("total_gpus", "running_sequences", "max_sequences", "kv_cache_tokens")
+    amounts = (*RANGED_METRICS, "queue_ms", "cache_pool_gb", "cost_per_hour", "cost_per_million_tokens")
+    figures: dict[str, Any] = {name: values.get(name) for name in amounts}
     asked = {name: value for name, value in vars(case).items() if value is not None}
     filled = {"concurrency": case.clients, "token_budget": _token_budget(batch)}
     return ServingEstimate(
@@ -141,12 +145,5 @@ def describe(context: Context, case: ServingCase, batch: ServingBatch, result: S
             "free": float(memory.cache_pool[0]) / GB - values["kv_cache_gb"],
         },
         notes=(*deployment_notes(context.bank, batch.deployments[0].placement), *_load_notes(batch, result.cycle)),
-        **{name: values[name] for name in (*RANGED_METRICS, "queue_ms")},
-        total_gpus=int(values["total_gpus"]),
-        running_sequences=running,
-        max_sequences=int(values["max_sequences"]),
-        cache_pool_gb=values["cache_pool_gb"],
-        kv_cache_tokens=int(values["kv_cache_tokens"]),
-        cost_per_hour=values.get("cost_per_hour"),
-        cost_per_million_tokens=values.get("cost_per_million_tokens"),
+        **figures | {name: int(values[name]) for name in counts},
     )
