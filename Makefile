@@ -44,3 +44,4 @@ shipped: $(INSTALLED)
 	rm -rf opcost/shipped
 	cp -R outputs/shipped/export opcost/shipped
 	rm -f opcost/shipped/tables/.lock
+	$(BIN)/python -m opcost.pipeline.manual_tables README.md docs/accuracy.md

@@ -41,6 +41,7 @@ stages:
       - opcost/files/text.py
       - opcost/hardware
       - pipeline/ops/reading.py
+      - pipeline/own_files.py
       - pipeline/stages/ingest.py
       - pipeline/workspace.py
       - outputs/dvc/own_files.json
@@ -108,14 +109,21 @@ stages:
   clean_runs:
     cmd: python -m opcost.pipeline clean_runs
     deps:
+      - data/runs
       - opcost/architectures
+      - opcost/cases
       - opcost/engines
+      - opcost/files
       - opcost/hardware
       - opcost/spec
+      - pipeline/own_files.py
       - pipeline/stages/clean_runs.py
       - pipeline/runs
       - pipeline/workspace.py
+      - outputs/dvc/own_files.json
       - outputs/dvc/public
+    params:
+      - outputs/dvc/config.yaml: [data.add, data.gpu, data.engine]
     outs:
       - outputs/dvc/runs
 
@@ -128,6 +136,7 @@ stages:
       - opcost/architectures
       - opcost/cases
       - opcost/context.py
+      - opcost/doubt.py
       - opcost/files
       - opcost/hardware
       - opcost/spec
@@ -138,34 +147,12 @@ stages:
       - pipeline/workspace.py
       - outputs/dvc/model
       - outputs/dvc/runs
+    params:
+      - outputs/dvc/config.yaml: [engine_fit]
     outs:
       - outputs/dvc/engines
     metrics:
       - outputs/dvc/metrics/serving.json: {cache: false}
-
-  score_simulator:
-    cmd: python -m opcost.pipeline score_simulator
-    deps:
-      - data/runs
-      - features
-      - models
-      - opcost/architectures
-      - opcost/cases
-      - opcost/context.py
-      - opcost/files
-      - opcost/hardware
-      - opcost/spec
-      - opcost/engines
-      - opcost/serving
-      - pipeline/runs
-      - pipeline/stages/score_simulator.py
-      - pipeline/workspace.py
-      - outputs/dvc/engines
-      - outputs/dvc/model
-    outs:
-      - outputs/dvc/simulator
-    metrics:
-      - outputs/dvc/metrics/simulator.json: {cache: false}
 
   score_memory:
     cmd: python -m opcost.pipeline score_memory
@@ -193,6 +180,7 @@ stages:
       - opcost/architectures
       - opcost/cases
       - opcost/context.py
+      - opcost/doubt.py
       - opcost/files
       - opcost/hardware
       - opcost/spec
@@ -202,6 +190,7 @@ stages:
       - pipeline/stages/score_training.py
       - pipeline/workspace.py
       - outputs/dvc/model
+      - outputs/dvc/runs
     params:
       - outputs/dvc/config.yaml: [data.public]
     outs:
@@ -220,11 +209,9 @@ stages:
       - outputs/dvc/metrics/memory.json
       - outputs/dvc/metrics/ops.json
       - outputs/dvc/metrics/serving.json
-      - outputs/dvc/metrics/simulator.json
       - outputs/dvc/metrics/training.json
       - outputs/dvc/model
       - outputs/dvc/score_training
-      - outputs/dvc/simulator
       - outputs/dvc/tables/fingerprint.json
     params:
       - outputs/dvc/config.yaml: [seed, data, features, model.name]
@@ -243,7 +230,6 @@ stages:
       - outputs/dvc/model
       - outputs/dvc/score_memory
       - outputs/dvc/score_training
-      - outputs/dvc/simulator
       - outputs/dvc/tables/data_quality.csv
     params:
       - outputs/dvc/config.yaml: [tracking]

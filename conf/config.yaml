@@ -2,6 +2,7 @@ defaults:
   - data: default # default, sample, all
   - features: default # default, shapes
   - model: boosted # boosted, roofline, lightgbm, forest
+  - engine_fit: if_better # if_better, always, never
   - evaluation: standard # standard, full, none
   - tracking: sqlite # sqlite, none
   - parallel: local # local, dask

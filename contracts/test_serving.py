@@ -59,7 +59,7 @@ def draw_request(rng):
         method = rng.choice(["ngram", "mtp", "mtp"] if model in WITH_MTP else ["ngram", "eagle"])
         request |= {"draft_method": method, "draft_tokens": rng.randint(1, 4), "accepted_length": 1.8}
         request |= {"request_rate": 4, "requests": 60, "top": 1, "prefix_len": 200, "prefix_count": rng.choice([1, 90])}
-    if "ep" in request and request["input_len"] == 2000:
+    if "ep" in request and request["input_len"] >= 2000:
         request["redundant_experts"] = request["ep"]
     return request
 

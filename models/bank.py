@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opcost.features.ops.declaration import Floats, Ints, Op, Shape
 from opcost.hardware.catalogue import current_spec
@@ -21,6 +22,7 @@ from opcost.models.catalog import (
     choose_lanes,
     gpu_distance,
     is_other_version,
+    names_exactly,
     nearest_labels,
     rank_lanes,
 )
@@ -36,6 +38,8 @@ _OTHER_VERSION_WIDTH = 0.10
 _ANALYTIC_WIDTH = 0.7
 _BLEND_SOFTNESS = 0.2
 _MUCH_NEARER_OCTAVES = 0.5
+
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,13 @@ class OpBank:
                     " Either that version has such a kernel or its benchmark went wrong, so the range is wide."
                     " Name no engine version for an answer without them."
                 )
+            if entry.slow_geometries and labels.keys() >= set(op.geometry):
+                shape = {**labels, **{name: np.array(labels[name], dtype=float, ndmin=1) for name in op.geometry}}
+                for sound, _ in self._sound_tables(entry, shape):
+                    remedy = "so the range is wide" if names_exactly(runtime, entry) else "so that one answers"
+                    notes.append(
+                        f"At this shape the table '{entry.name}' is over twice as slow as '{sound.name}', {remedy}."
+                    )
         if self._borrows_across_vendors(runtime, route):
             notes.append(
                 f"Kernel times for {runtime.gpu.name} come from another vendor's GPUs, so the range is wide."
@@ -222,12 +233,7 @@ class OpBank:
             other_octaves = self._geometry_octaves(entry, shape)
             nearer = other_octaves < octaves - _MUCH_NEARER_OCTAVES
             if nearer.any():
-                other = self._from_entry(entry, runtime, shape)
-                answer = Latency(
-                    np.where(nearer, other.ms, answer.ms),
-                    np.where(nearer, other.log_width, answer.log_width),
-                    np.where(nearer, other.basis, answer.basis),
-                )
+                answer = _where(nearer, self._from_entry(entry, runtime, shape), answer)
                 octaves = np.where(nearer, other_octaves, octaves)
                 entry_numbers[nearer] = number
         return answer, entry_numbers
@@ -253,6 +259,15 @@ class OpBank:
             octaves = np.where(entry_numbers == number, away, octaves)
         return octaves
 
+    def _sound_tables(self, entry: Entry, shape: Shape) -> Iterator[tuple[Entry, Mask]]:
+        """The tables that contradict this one at the geometries nearest to some rows, each with those rows."""
+        if entry.slow_geometries and isinstance(model := self.model(entry), TableModel):
+            nearest, _ = model.coverage.locate(shape)
+            for other in self._entries[entry.op]:
+                places = entry.slow_geometries.get(other.name) if other.layer == entry.layer else None
+                if places and (rows := np.isin(nearest, places)).any():
+                    yield replace(other, slow_geometries={}), rows
+
     def _from_entry(self, entry: Entry, runtime: Runtime, shape: Shape) -> Latency:
         model = self.model(entry)
         gpu = self.spec_for(entry, runtime.gpu)
@@ -263,10 +278,27 @@ class OpBank:
             answer = model.predict(shape, gpu)
         if factor := _far_out_factor(model.op, shape, entry):
             answer = replace(answer, log_width=np.hypot(answer.log_width, np.log(factor)))
+        for sound, rows in self._sound_tables(entry, shape):
+            other = self._from_entry(sound, runtime, shape)
+            if names_exactly(runtime, entry):
+                other = replace(answer, log_width=np.hypot(answer.log_width, np.log(answer.ms / other.ms)))
+            else:
+                other = Latency(
+                    other.ms,
+                    np.hypot(other.log_width, _OTHER_VERSION_WIDTH),
+                    np.maximum(other.basis, Basis.TRANSFERRED),
+                )
+            answer = _where(rows, other, answer)
         if not is_other_version(runtime.version, entry.version):
             return answer
         wider = np.hypot(answer.log_width, _OTHER_VERSION_WIDTH)
         return replace(answer, log_width=wider, basis=np.maximum(answer.basis, Basis.TRANSFERRED))
+
+
+def _where(rows: Mask, chosen: Latency, otherwise: Latency) -> Latency:
+    return Latency(
+        *(np.where(rows, *pair) for pair in zip(vars(chosen).values(), vars(otherwise).values(), strict=True))
+    )
 
 
 def _far_out_factor(op: Op, labels: Mapping[str, object], entry: Entry) -> float | None:

@@ -32,6 +32,8 @@ class Runtime:
     gpu: Gpu
     engine: str = NO_ENGINE
     version: str = ""
+    # Whether these only stand in for those that were asked about, so that no one has named them.
+    is_borrowed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -48,6 +50,8 @@ class Entry:
     sha256: str = ""
     # Items of `labels` that contradict the neighbouring tables, with how many times slower than those they are.
     far_out: dict[str, float] = field(default_factory=dict)
+    # Geometries that are far too slow, by their places in the model's list, under the name of a sound table.
+    slow_geometries: dict[str, list[int]] = field(default_factory=dict)
     # Whether it holds a few models' shapes where the op's other tables hold a grid.
     is_sparse: bool = False
 
@@ -131,9 +135,9 @@ def _label_cost(op: Op, wanted: tuple[str, ...], joined: str) -> float:
     return label_distance(op, dict(zip(op.labels, wanted, strict=True)), labels_of(op, joined))
 
 
-def _names_exactly(runtime: Runtime, entry: Entry) -> bool:
+def names_exactly(runtime: Runtime, entry: Entry) -> bool:
     same_version = bool(runtime.version) == bool(entry.version) and not is_other_version(runtime.version, entry.version)
-    return entry.gpu == runtime.gpu.name and entry.engine == runtime.engine and same_version
+    return entry.gpu == runtime.gpu.name and entry.engine == runtime.engine and same_version and not runtime.is_borrowed
 
 
 def rank_lanes(
@@ -146,7 +150,7 @@ def rank_lanes(
         if entry.kind == "adaptation" and entry.gpu != runtime.gpu.name:
             continue
         label_cost, joined = nearest_labels(op, labels, entry)
-        if joined in entry.far_out and (label_cost > 0 or not _names_exactly(runtime, entry)):
+        if joined in entry.far_out and (label_cost > 0 or not names_exactly(runtime, entry)):
             continue
         distance = label_cost + (gpu_costs[entry.gpu] + _engine_distance(runtime, entry.engine))
         order = (distance, is_other_version(runtime.version, entry.version), -entry.layer, entry.is_sparse)

@@ -23,7 +23,7 @@ from opcost.models.catalog import Entry, StoredTable
 from opcost.models.upgrade import upgraded_manifest
 
 FORMAT = "opcost-export"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 MAX_MODEL_BYTES = 512 * 2**20
 SHIPPED = Path(sys.modules["opcost"].__path__[0]) / "shipped"

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opcost.features.dtypes import DTYPES
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Op
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Entry, labels_of
 from opcost.models.export import Export
+from opcost.models.geometry_check import AGREE, SLOWER_THAN_BF16, SLOWER_THAN_MOST, slow_geometries, wider_twins
 from opcost.models.probes import measured_ms, shared_numbers
 from opcost.models.table_model import TableModel
 from opcost.progress import progress
@@ -21,13 +21,9 @@ from opcost.progress import progress
 _GEOMETRIES = 40
 _STEPS = 5
 _MIN_SHARED_SHAPES = 5
-# Engines' kernels honestly differ by up to about two times.
-_AGREE = 1.5
-_SLOWER_THAN_MOST = 2.5
 # A benchmark is more easily too slow (a fallback kernel, host time) than too fast, so that takes more evidence.
 _FASTER_THAN_MOST = 4.0
 _SLOWER_THAN_ONE = 2.0
-_SLOWER_THAN_BF16 = 1.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +36,7 @@ class _Slice:
 
 
 def with_table_check(export: Export) -> Export:
-    """Fill each entry's `far_out`.
+    """Fill each entry's `far_out` and `slow_geometries`.
 
     Tables of one op and GPU time the same work, so they are compared on shapes that both measured: with other
     versions and engines in the same dtype, and with their own bf16 rows. It takes two witnesses to flag one.
@@ -51,11 +47,16 @@ def with_table_check(export: Export) -> Export:
         model = bank.model(entry)
         if isinstance(model, TableModel):
             neighbours[entry.op, entry.gpu].append((entry, model))
-    found: dict[Entry, dict[str, float]] = defaultdict(dict)
+    checked: dict[str, Entry] = {}
     for (op_name, _), tables in progress(list(neighbours.items()), len(neighbours), "Comparing tables"):
-        for part, factor in _far_out(OPS[op_name], _slices(OPS[op_name], tables)).items():
-            found[part.entry][part.labels] = round(factor, 2)
-    return replace(export, entries=tuple(replace(entry, far_out=found[entry]) for entry in export.entries))
+        op = OPS[op_name]
+        far_out: dict[Entry, dict[str, float]] = defaultdict(dict)
+        for part, factor in _far_out(op, _slices(op, tables)).items():
+            far_out[part.entry][part.labels] = round(factor, 2)
+        marked = [(replace(entry, far_out=far_out[entry]), model) for entry, model in tables]
+        slow = slow_geometries(op, marked)
+        checked |= {entry.name: replace(entry, slow_geometries=slow[entry]) for entry, _ in marked}
+    return replace(export, entries=tuple(checked.get(entry.name, entry) for entry in export.entries))
 
 
 def _slices(op: Op, tables: Sequence[tuple[Entry, TableModel]]) -> list[_Slice]:
@@ -77,30 +78,22 @@ def _ratios(part: _Slice, others: Sequence[_Slice]) -> Floats:
     return np.array(medians)
 
 
-def _bf16_twins(op: Op, part: _Slice, slices: Sequence[_Slice]) -> list[_Slice]:
-    labels = labels_of(op, part.labels)
-    if op.dtype_label is None or DTYPES[labels[op.dtype_label]].weight_bytes >= DTYPES["bf16"].weight_bytes:
-        return []
-    twin = labels | {op.dtype_label: "bf16"}
-    return [other for other in slices if other.entry is part.entry and labels_of(op, other.labels) == twin]
-
-
 def _outvoted(ratios: Floats, threshold: float) -> float | None:
     """The ratio to the neighbours, if several that agree with each other outnumber those on the slice's side."""
     far = ratios[ratios >= threshold]
     if len(far) < 2:
         return None
     middle = float(np.median(far))
-    agreeing = np.sum(np.abs(np.log(far / middle)) <= np.log(_AGREE) / 2)
-    return middle if agreeing > 1 + np.sum(ratios < _AGREE) else None
+    agreeing = np.sum(np.abs(np.log(far / middle)) <= np.log(AGREE) / 2)
+    return middle if agreeing > 1 + np.sum(ratios < AGREE) else None
 
 
 def _too_slow(to_neighbours: Floats, to_bf16: Floats) -> float | None:
-    if len(to_bf16) and to_bf16[0] >= _SLOWER_THAN_BF16:
+    if len(to_bf16) and to_bf16[0] >= SLOWER_THAN_BF16:
         faster = to_neighbours[to_neighbours >= _SLOWER_THAN_ONE]
         if len(faster):
             return float(np.median(faster))
-    return _outvoted(to_neighbours, _SLOWER_THAN_MOST)
+    return _outvoted(to_neighbours, SLOWER_THAN_MOST)
 
 
 def _far_out(op: Op, slices: Sequence[_Slice]) -> dict[_Slice, float]:
@@ -109,7 +102,12 @@ def _far_out(op: Op, slices: Sequence[_Slice]) -> dict[_Slice, float]:
 
     found = {}
     for part in slices:
-        to_bf16 = _ratios(part, _bf16_twins(op, part, slices))
+        twins = [
+            each
+            for each in wider_twins(op, part.labels, part.entry)
+            if labels_of(op, each)[str(op.dtype_label)] == "bf16"
+        ]
+        to_bf16 = _ratios(part, [other for other in slices if other.entry is part.entry and other.labels in twins])
         if factor := _too_slow(_ratios(part, neighbours(part)), to_bf16):
             found[part] = factor
     too_slow = set(found)

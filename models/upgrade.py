@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import math
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -24,7 +25,18 @@ _NEUTRAL_ENGINE_COSTS = {
     "dispersal_tokens": 700.0,
     "dispersal_sharpness": 2.0,
 }
-# The same for the training constants of format 1.
+# What the simulator took where an export had no figures for it.
+_FIRST_SIMULATOR = {
+    "front_end_share": 0.5,
+    "random_share": 0.5,
+    "ttft_range": (-0.2, 0.3),
+    "ttft_p99_range": (-0.3, 0.7),
+    "stall_ms": 100.0,
+    "tpot_range": (-0.05, 0.05),
+    "tpot_p99_range": (-0.1, 0.15),
+    "saturated_range": (-0.1, 0.3),
+}
+# Values that switch off the training constants which format 1 lacks.
 _NEUTRAL_TRAINING_COSTS = {
     "product_scale": 1.0,
     "blackwell_product_scale": 1.0,
@@ -56,11 +68,37 @@ def _training_calibration(stored: Mapping[str, Any]) -> dict[str, Any]:
     return costs | {"variants": variants} if variants else costs
 
 
+def _engine_profile(stored: Mapping[str, Any], key: str, sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Before format 4, a profile had one range for each metric, and the simulator's figures stood apart."""
+    if "widths" in stored:
+        return dict(stored)
+    simulator = _FIRST_SIMULATOR | sections.get("simulator", {})
+    fitted = sections.get("engines", {}).get(key.rpartition("/")[2], {})
+    tpot, ttft = ([abs(end) for end in stored[name]] for name in ("tpot_range", "ttft_range"))
+    widths: dict[str, Any] = {
+        "step": {"any": tpot, "kernels": [1, 1], "disaggregated": [fitted.get("disaggregated_width", 0.35)] * 2},
+        "ttft": {"any": [math.sqrt(max(own**2 - step**2, 0)) for own, step in zip(ttft, tpot, strict=True)]},
+    }
+    for name in ("tpot", "tpot_p99", "ttft", "ttft_p99", "saturated"):
+        ends = [abs(end) for end in simulator[f"{name}_range"]]
+        widths[name if name == "saturated" else f"simulated_{name}"] = {"any": ends}
+    widths["simulated_ttft_p99"]["stall"] = [0, math.log2(1 + simulator["stall_ms"] / 100)]
+    front_end = {"front_end_share": simulator["front_end_share"], "random_wait_share": simulator["random_share"]}
+    return {"costs": _NEUTRAL_ENGINE_COSTS | front_end | stored["costs"], "widths": widths}
+
+
 def _sections(stored: Mapping[str, Any]) -> dict[str, Any]:
     sections = dict(stored)
     for name in sections.keys() & {"engines", "serving_calibrations"}:
-        profiles = sections[name].items()
-        sections[name] = {key: each | {"costs": _NEUTRAL_ENGINE_COSTS | each["costs"]} for key, each in profiles}
+        sections[name] = {key: _engine_profile(each, key, stored) for key, each in sections[name].items()}
+    kept = sections.get("measured_runs", {})
+    if "serving_calibrations" in kept:
+        records = {
+            key: each | {"start": each["start"] and _engine_profile(each["start"], key, stored)}
+            for key, each in kept["serving_calibrations"].items()
+        }
+        sections["measured_runs"] = kept | {"serving_calibrations": records}
+    sections.pop("simulator", None)
     first = {key: _NEUTRAL_TRAINING_COSTS | each for key, each in sections.pop("training_calibrations", {}).items()}
     if calibrations := first | sections.get("training_stack_calibrations", {}):
         sections["training_stack_calibrations"] = {

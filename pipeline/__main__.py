@@ -28,7 +28,7 @@ def _configure() -> None:
 def _checksums(data: Data) -> dict[str, str]:
     """Of the user's own files. `ingest` depends on these and not on all of data/, which also holds measured runs."""
     files = []
-    for path in map(Path, [*data.paths, *([data.gpu] if data.gpu else [])]):
+    for path in map(Path, [*data.paths, *data.add, *([data.gpu] if data.gpu else [])]):
         files += sorted(path.rglob("*")) if path.is_dir() else [path]
     return {file.as_posix(): file_sha256(file) for file in files if file.is_file()}
 

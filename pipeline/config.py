@@ -47,6 +47,7 @@ class Data:
     public: list[str]
     skip: list[str]
     paths: list[str]
+    add: list[str]
     enforce_physics: bool
     gpu: str | None
     engine: str | None
@@ -60,6 +61,11 @@ class Data:
 class Model:
     name: str
     settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class EngineFit:
+    policy: Literal["if_better", "always", "never"]
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ class Config:
     data: Data
     features: FeatureSet
     model: Model
+    engine_fit: EngineFit
     evaluation: Evaluation
     tuning: Tuning
     tracking: Tracking
@@ -111,13 +118,16 @@ class Config:
 
     @property
     def short_name(self) -> str:
-        """Such as `boosted-sample`, or `boosted-sample-shapes` with other features than the default ones."""
-        name = f"{self.model.name}-{self.data.name}"
-        return name if self.features.name == FeatureSet().name else f"{name}-{self.features.name}"
+        """Such as `boosted-sample`, with a further word for each of features, fit and data that is not the usual."""
+        words = [self.model.name, self.data.name, "own" * bool(self.data.add)]
+        words.append(self.features.name * (self.features.name != FeatureSet().name))
+        words.append(f"fit_{self.engine_fit.policy}" * (self.engine_fit.policy != "if_better"))
+        return "-".join(filter(None, words))
 
     @property
     def run_name(self) -> str:
-        return self.tracking.run_name or self.short_name
+        usual = self.short_name.replace(f"-{self.data.name}", "-own", 1) if self.data.paths else self.short_name
+        return self.tracking.run_name or usual
 
     def flat(self) -> dict[str, Any]:
         return dict(flatten(asdict(self), "."))

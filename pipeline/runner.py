@@ -21,7 +21,6 @@ STAGES = (
     "evaluate",
     "clean_runs",
     "fit_engines",
-    "score_simulator",
     "score_memory",
     "score_training",
     "export",

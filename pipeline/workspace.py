@@ -18,7 +18,6 @@ from opcost.errors import InputError
 from opcost.features.ops import OPS
 from opcost.files.op_tables.tables import OpTable
 from opcost.hardware.gpus import Gpu
-from opcost.models.export import Export, read_export
 
 _INDEX = "tables.json"
 _LOCK = ".lock"
@@ -72,11 +71,6 @@ class Workspace:
 
     def all_metrics(self) -> dict[str, Any]:
         return {file.stem: read_json(file) for file in sorted(self.folder("metrics").glob("*.json"))}
-
-    def fitted_export(self) -> Export:
-        """The op models with the engines' fitted costs, for the stages after `fit_engines`."""
-        engines = read_json(self.folder("engines") / "profiles.json")
-        return read_export(self.folder("model") / "ops").with_sections(engines=engines)
 
     def write_plot_data(self, name: str, rows: pd.DataFrame) -> None:
         (self.root / "plots").mkdir(parents=True, exist_ok=True)

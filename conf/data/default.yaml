@@ -9,6 +9,8 @@ public: ["h100_sxm/*/vllm/*", "h100_sxm/comm/nccl/*"]
 skip: []
 # Your own files or folders. When given, they replace the sample and the public tables.
 paths: []
+# Your own op tables and measured runs, or folders of them, which join the others.
+add: []
 # Where rows and physics disagree, side with physics: leave out rows that beat the data sheet, and never
 # predict that ten times the work is cheaper, even if a table measured so.
 enforce_physics: false

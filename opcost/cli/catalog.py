@@ -28,7 +28,7 @@ app = typer.Typer(no_args_is_help=True, help="List the known GPUs and models, an
 _DEFAULT_SEQ_LEN = 4096
 _FAR_OUT_NOTE = (
     "Rows that are far out take that many times as long as in other versions and engines."
-    " They answer only when you name their engine and version."
+    " They, and the slow shapes, answer only when you name their engine and version."
 )
 
 
@@ -83,7 +83,7 @@ def coverage_rows(entries: Iterable[Entry]) -> list[dict[str, Any]]:
     return [
         {"gpu": e.gpu, "engine": e.engine, "version": e.version, "op": e.op, "rows": e.rows}
         | e.holdout
-        | {"far_out": _far_out_by_dtype(e)}
+        | {"far_out": _far_out_by_dtype(e), "slow_geometries": sum(map(len, e.slow_geometries.values()))}
         for e in ordered
     ]
 
@@ -107,6 +107,10 @@ def coverage_table(rows: list[dict[str, Any]]) -> Table:
         headers.append("far out")
         for line, row in zip(cells, rows, strict=True):
             line.append(", ".join(f"{dtype} x{factor:.2g}" for dtype, factor in row["far_out"].items()))
+    if any(row["slow_geometries"] for row in rows):
+        headers.append("slow shapes")
+        for line, row in zip(cells, rows, strict=True):
+            line.append(str(row["slow_geometries"] or ""))
     return Table("Error with 20% of shapes hidden", headers, cells, text_columns=3)
 
 
@@ -124,7 +128,7 @@ def coverage(
         raise unknown_name("op", op, OPS)
     wanted = {"gpu": gpu and context.gpu(gpu).name, "engine": engine and engine_key(engine), "op": op}
     rows = [row for row in coverage_rows(context.export.entries) if all(v in (None, row[k]) for k, v in wanted.items())]
-    notes = [_FAR_OUT_NOTE] if any(row["far_out"] for row in rows) else []
+    notes = [_FAR_OUT_NOTE] if any(row["far_out"] or row["slow_geometries"] for row in rows) else []
     _show(as_json, "coverage", rows, coverage_table(rows), notes)
 
 

@@ -36,6 +36,7 @@ class Deployment:
     def rules(self) -> SchedulerRules:
         """The given settings, and the release's defaults that go with them."""
         rules = self.engine.scheduler(self.placement, self.given, self.role)
+        rules = replace(rules, overlaps_host=rules.overlaps_host and self.placement.layout.pp == 1)
         return replace(rules, **{name: value for name, value in self.given.given().items() if hasattr(rules, name)})
 
     @cached_property

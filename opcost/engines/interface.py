@@ -49,6 +49,8 @@ class SchedulerRules:
     graph_prefill_tokens: int = 0
     # Whether the host prepares the next step while the GPU runs this one.
     overlaps_host: bool = True
+    # Whether a pipeline divides its running sequences among its stages. Otherwise only prompts overlap there.
+    spreads_sequences: bool = True
 
     @property
     def budget_bounds_context(self) -> bool:
@@ -102,6 +104,10 @@ class Engine(ABC):
     @abstractmethod
     def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         """The given limits, and the defaults that go with them."""
+
+    def fuses_norms_into_all_reduces(self, placement: Placement) -> bool:
+        """Whether the norm after an all-reduce is part of its kernel. The tables time the plain one."""
+        return False
 
     def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
         """For a checkpoint that declares none. Compressed attention's kernels read only fp8."""

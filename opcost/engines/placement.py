@@ -12,6 +12,7 @@ from opcost.architectures.layers import Architecture, Mixer
 from opcost.architectures.matrices import Module, share
 from opcost.architectures.recurrent import GatedDeltaNet
 from opcost.architectures.weight_formats import ALL_BF16, Mix, WeightFormat, usual_format
+from opcost.engines.step_correction import StepCorrection
 from opcost.errors import InputError
 from opcost.features.dtypes import DTYPES
 from opcost.hardware.gpus import Gpu
@@ -78,6 +79,7 @@ class Placement:
     notes: tuple[str, ...] = ()
     # What an engine's start-up log showed beyond our own figure for the KV cache.
     pool_correction_bytes: float = 0
+    step_correction: StepCorrection | None = None
 
     @cached_property
     def layout(self) -> Layout:

@@ -85,7 +85,7 @@ def place_model(architecture: Architecture, gpu: Gpu, case: PlacementSpec) -> Pl
     notes = [*architecture.assumptions, *_version_notes(engine, version)]
     formats = _choose_formats(architecture, gpu, engine, case, notes)
     if layout.pp > 1 or layout.attention_dp > 1:
-        notes.append("no body of measured runs validates pipeline parallelism or DP attention.")
+        notes.append("few measured runs validate pipeline parallelism or DP attention, so the range is wider.")
     filled = PlacementSpec.of(case, engine_version=version, weights=formats.weights, kv_cache=formats.kv_cache)
     placement = Placement(filled, architecture, runtime, formats)
     return replace(placement, notes=(*notes, *engine.cache_notes(placement)))

@@ -9,9 +9,9 @@ from pathlib import Path
 from opcost.architectures.building import build_architecture
 from opcost.architectures.layers import Architecture
 from opcost.architectures.loading import load_architecture
+from opcost.engines.corrections import with_corrections
 from opcost.engines.deployment import Deployment
 from opcost.engines.interface import Role
-from opcost.engines.logged_cache import with_logged_cache
 from opcost.engines.placement import Placement
 from opcost.engines.placing import place_model
 from opcost.engines.refusals import check_starts
@@ -28,7 +28,7 @@ deployment_key = attrgetter(*DeploymentSpec.FLAGS)
 
 
 class Resolver:
-    """Looks names and files up once. An export adds its own GPUs and models, and the cache sizes that were logged."""
+    """Looks names and files up once. An export adds its own GPUs and models, and what its user measured."""
 
     def __init__(self, export: Export) -> None:
         self.export = export
@@ -52,7 +52,7 @@ class Resolver:
         if key not in self._placements:
             if len(self._placements) >= _MAX_PLACEMENTS:
                 self._placements.clear()
-            self._placements[key] = with_logged_cache(place_model(architecture, gpu, case), self.export.sections)
+            self._placements[key] = with_corrections(place_model(architecture, gpu, case), self.export.sections)
         return self._placements[key]
 
     def resolve(self, case: PlacementSpec, role: Role = "replica") -> Deployment:

@@ -1,4 +1,4 @@
-"""Clients in a closed loop: the closed form answers, and the simulator wherever the engine would preempt."""
+"""Clients in a closed loop: the closed form answers, and the simulator wherever that does not hold."""
 
 from __future__ import annotations
 
@@ -55,8 +55,8 @@ def schedule_of(
     """`case_at` gives the case of a row of the batch. Rows that are not `wanted` are spared the simulator."""
     costs = costs or batch.costs
     result = schedule(batch.stack, batch.work, costs)
-    rows = np.flatnonzero(batch.admission.may_preempt & wanted).tolist()
-    for row in progress(rows, len(rows), "Simulating the cases that preempt"):
+    rows = np.flatnonzero(batch.admission.needs_simulator & wanted).tolist()
+    for row in progress(rows, len(rows), "Simulating what has no closed form"):
         case = case_at(row)
         own = {name: float(np.broadcast_to(cost, len(batch.index))[row]) for name, cost in vars(costs).items()}
         running = batch.work.admitted[row] * case.attention_dp * case.replicas

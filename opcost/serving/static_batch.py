@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.context import Context
+from opcost.doubt import Evidence, log_range
 from opcost.engines.deployment import Deployment
 from opcost.engines.memory import GB, sequence_bytes, static_footprint
 from opcost.engines.obstacles import obstacle
@@ -20,11 +21,12 @@ from opcost.models.ranges import Basis, Latency
 from opcost.results import Part, Range, StepEstimate
 from opcost.serving.description import deployment_notes
 from opcost.serving.forward.calls import PARTS, forward_calls
+from opcost.serving.forward.curves import traits_of
 from opcost.serving.forward.pricing import bound_ms, price, total
 from opcost.serving.forward.small_kernels import uncovered_work
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
-from opcost.serving.step.sureness import range_factors
-from opcost.serving.step.time import StepLoad, part_scale, routed_tokens, untabled_ms
+from opcost.serving.step.sureness import with_measured_steps
+from opcost.serving.step.time import StepLoad, correction_factors, part_scale, routed_tokens, untabled_ms
 from opcost.spec.cases import StepCase
 
 _MAX_PASS_TOKENS = 16384
@@ -42,16 +44,21 @@ class Phase:
     def ms(self) -> float:
         return sum(part.ms for part in self.parts)
 
-    def range_ms(self, profile: EngineProfile) -> Range:
-        """No static batch was measured, so this borrows TPOT's range."""
-        low, high = range_factors(profile.tpot_range, self.ops.log_width[0])
-        return Range(min(max(float(self.ms * low), self.bound_ms), self.ms), float(self.ms * high))
+    def range_ms(self, profile: EngineProfile, traits: Evidence) -> Range:
+        host_ms = sum(part.ms for part in self.parts if part.name in ("host", "sampling"))
+        links_ms = sum(part.ms for part in self.parts if part.op in ("all_reduce", "nccl"))
+        evidence = {"kernels": self.ops.log_width[0], "host": host_ms / self.ms, "communication": links_ms / self.ms}
+        below, above = log_range(profile.widths["step"], with_measured_steps({**traits, **evidence}))
+        return Range(min(max(self.ms * math.exp(-below), self.bound_ms), self.ms), self.ms * math.exp(above))
 
 
 def price_phase(context: Context, placement: Placement, load: StepLoad, costs: EngineCosts, passes: int = 1) -> Phase:
     """Price each call of a step with this load, and add what no table covers."""
     phase = "decode" if load.prompt_tokens is None else "prefill"
     every_call = forward_calls(placement)
+    uncovered = uncovered_work(placement, every_call)
+    correction = placement.step_correction
+    passes_scale = passes * (correction_factors({0: correction}, load)[0] if correction else 1)
     parts = []
     latencies = []
     counts = []
@@ -63,18 +70,18 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
         first = routed_tokens(sizes.first, costs) if call.part == "experts" else sizes.first
         latency = price(context.bank, placement.runtime, call, first, sizes.second)
         runs = call.count * float(sizes.share[0])
-        count = runs * float(np.ravel(part_scale(call.part, load.tokens, costs))[0])
+        count = runs * float(np.ravel(part_scale(call.part, load.tokens, uncovered, costs))[0])
         latencies.append(latency)
         counts.append(count)
         least_ms += runs * float(bound_ms(placement.runtime, call, sizes.first, sizes.second)[0])
-        ms = float(passes * count * latency.ms[0])
+        ms = float(passes_scale * count * latency.ms[0])
         parts.append(Part(phase=phase, name=call.name, op=call.op, ms=ms, basis=Basis(latency.basis[0]).label))
 
     ops = total(latencies, counts)
-    rest = untabled_ms(ops.ms, load, uncovered_work(placement, every_call), costs, Deployment(placement).rules)
+    rest = untabled_ms(ops.ms, load, uncovered, costs, Deployment(placement).rules)
     for name, times_ms in rest.items():
         if times_ms[0] > 0:
-            ms = float(passes * times_ms[0])
+            ms = float(passes_scale * times_ms[0])
             parts.append(Part(phase=phase, name=name, op="analytic", ms=ms, basis=Basis.ANALYTIC.label))
     return Phase(parts=parts, ops=ops, bound_ms=passes * least_ms)
 
@@ -124,7 +131,10 @@ def estimate_step(context: Context, case: StepCase) -> StepEstimate:
     return StepEstimate(
         inputs=placement.inputs | {"batch": case.batch, "input_len": case.input_len},
         basis=Basis(max(prefill.ops.basis[0], decode.ops.basis[0])).label,
-        ranges={"prefill_ms": prefill.range_ms(profile), "decode_ms": decode.range_ms(profile)},
+        ranges={
+            "prefill_ms": prefill.range_ms(profile, traits_of(placement) | {"one_prefill": 1}),
+            "decode_ms": decode.range_ms(profile, traits_of(placement)),
+        },
         breakdown=(*prefill.parts, *decode.parts),
         memory_gb={
             "weights": memory.weights / GB,

@@ -6,7 +6,7 @@ from opcost.spec.fleet import FleetSpec, ReplicaSpec
 from opcost.spec.limits import LimitsSpec
 from opcost.spec.model import ModelSpec, PriceSpec
 from opcost.spec.recipe import RecipeSpec
-from opcost.spec.workload import BatchSpec, ClientSpec, WorkloadSpec
+from opcost.spec.workload import BatchSpec, ClientSpec, StepShapeSpec, WorkloadSpec
 
 
 @spec
@@ -26,6 +26,11 @@ class ServingCase(PriceSpec, ClientSpec, ReplicaSpec, DeploymentSpec):
 @spec
 class SimulationCase(PriceSpec, LimitsSpec, WorkloadSpec, FleetSpec, SpeculationSpec, DeploymentSpec):
     """Any traffic, request by request."""
+
+
+@spec
+class EngineStepCase(StepShapeSpec, DeploymentSpec):
+    """One step of a running engine."""
 
 
 @spec

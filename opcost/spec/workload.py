@@ -12,6 +12,7 @@ REQUESTS_PER_CLIENT = 10
 MAX_REQUESTS = 2_000_000
 SLOWEST_RATE = 1e-4
 _SPREAD = amount(1e7, least=0)
+_TOTAL = count(2**40, least=0)
 _PACE = amount(math.inf, least=SLOWEST_RATE)
 
 
@@ -111,3 +112,35 @@ class WorkloadSpec(PrefixSpec, ClientSpec):
 
 # What a load test's result says of its workload. None records a shared prefix.
 RECORDED_FLAGS = WorkloadSpec.FLAGS.keys() - PrefixSpec.FLAGS.keys()
+
+
+@spec
+class StepShapeSpec(Spec):
+    """What one DP attention rank processes in one step, in totals."""
+
+    TOPIC = PromptSpec.TOPIC
+
+    prompts: int = flag(_TOTAL, "Prompts with new tokens.", default=0)
+    prompt_tokens: int = flag(_TOTAL, "Their new tokens.", default=0)
+    cached_tokens: int = flag(_TOTAL, "Their tokens that are in the KV cache already.", default=0)
+    decoding: int = flag(_TOTAL, "Sequences that decode.", default=0)
+    decode_kv_tokens: int = flag(_TOTAL, "Their tokens in the KV cache.", default=0)
+
+    def _check(self) -> None:
+        super()._check()
+        for each, total in (("prompts", "prompt_tokens"), ("decoding", "decode_kv_tokens")):
+            sequences, tokens = getattr(self, each), getattr(self, total)
+            if tokens < sequences or (tokens and not sequences):
+                raise InputError(f"{each} is {sequences:,} and {total} {tokens:,}; each sequence has a token or more.")
+        if not (self.prompts or self.decoding):
+            raise InputError("the step has neither prompts nor decoding sequences.")
+
+    @property
+    def chunks(self) -> list[tuple[int, int]]:
+        """Each prompt's new and cached tokens. Totals do not say how they differ, so all are alike."""
+        count = max(self.prompts, 1)
+        return [(round(self.prompt_tokens / count), round(self.cached_tokens / count))] * self.prompts
+
+    @property
+    def context_len(self) -> int:
+        return round(self.decode_kv_tokens / max(self.decoding, 1))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from opcost.errors import InputError
 from opcost.hardware.gpus import Gpu
+from opcost.models.export import SHIPPED, read_manifest
 from opcost.spec.cases import TrainingCase
 from opcost.training.setup import Setup
 from opcost.training.stacks import FRAMEWORK_GPUS
@@ -110,13 +109,13 @@ def _updated(costs: TrainingCosts, stored: Mapping[str, Any]) -> TrainingCosts:
 
 
 @cache
-def _packaged() -> TrainingCosts:
-    return _updated(TrainingCosts(), json.loads(Path(__file__).with_name("fitted.json").read_text(encoding="utf-8")))
+def _shipped() -> TrainingCosts:
+    return _updated(TrainingCosts(), read_manifest(SHIPPED).sections[FITTED_SECTION])
 
 
 def fitted_costs(sections: Mapping[str, Any]) -> TrainingCosts:
-    """An export with no fit of its own gets `fitted.json`: the same stage's result on the shipped op models."""
-    return _updated(_packaged(), sections.get(FITTED_SECTION, {}))
+    """What an export has not fitted itself, it gets from the shipped predictor."""
+    return _updated(_shipped(), sections.get(FITTED_SECTION, {}))
 
 
 def calibration_key(gpu: Gpu, stack: str | None) -> str:

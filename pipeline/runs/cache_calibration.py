@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opcost.context import Context
+from opcost.engines.corrections import cache_key
 from opcost.engines.deployment import Deployment
-from opcost.engines.logged_cache import cache_key
 from opcost.engines.memory import GB, CacheLayout, cache_layout, weight_bytes
 from opcost.engines.placement import Placement
 from opcost.errors import InputError

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from opcost.context import Context
 from opcost.errors import DoesNotFitError, InputError
@@ -15,8 +16,9 @@ from opcost.features.ops.declaration import Floats
 from opcost.models.export import Export
 from opcost.pipeline.runs.cache_calibration import CacheOutcome, cache_scope, calibrate_cache
 from opcost.pipeline.runs.calibration_problems import Problem
-from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, SECTIONS, MeasuredRun, add_runs, with_entry
+from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, SECTIONS, MeasuredRun, add_runs, kept_scopes, with_entry
 from opcost.pipeline.runs.serving_calibration import serving_problem
+from opcost.pipeline.runs.step_calibration import step_problem, step_scope
 from opcost.pipeline.runs.training_calibration import training_problem, training_scope
 from opcost.progress import progress
 from opcost.serving.step.costs import calibration_key
@@ -57,7 +59,7 @@ class Calibration:
 
 @dataclass(frozen=True)
 class _Subject:
-    """Serving or training: how its calibrations are keyed and fitted."""
+    """Serving, steps or training: how its calibrations are keyed and fitted."""
 
     name: str
     scope: Callable[[Context, Any], str]
@@ -72,6 +74,7 @@ _SUBJECTS = (
         serving_problem,
         "the model, GPU, tp and weights, and that the server had no replicas, prefill workers or speculation",
     ),
+    _Subject("steps", step_scope, step_problem, "the model, GPU, layout and weights, and that totals are one rank's"),
     _Subject(
         "training",
         training_scope,
@@ -191,7 +194,7 @@ def _by_scope(
 
 
 def calibrate(context: Context, runs: Mapping[str, list[MeasuredRun]]) -> Calibration:
-    """Set logged cache sizes, then fit serving per GPU and engine, and training per GPU and stack.
+    """Set logged cache sizes, then fit serving per GPU and engine, steps per placement, and training per GPU and stack.
 
     `runs` are keyed as CALIBRATED_METRICS is, and join those that the export keeps. All else in the predictor stays.
     """
@@ -200,6 +203,11 @@ def calibrate(context: Context, runs: Mapping[str, list[MeasuredRun]]) -> Calibr
     for scope, members in _by_scope(context, cache_scope, runs.get("cache", [])).items():
         _calibrate_cache(calibration, scope, members)
     for subject in _SUBJECTS:
-        for scope, members in _by_scope(context, subject.scope, runs.get(subject.name, [])).items():
-            _calibrate_scope(calibration, subject, scope, members)
+        by_scope = _by_scope(context, subject.scope, runs.get(subject.name, []))
+        if subject.name == "steps":  # a correction goes with the costs that it was learned on
+            lanes = tuple(f"{each.scope}/" for each in calibration.outcomes)
+            by_scope = {each: [] for each in kept_scopes(context.export, "steps") if each.startswith(lanes)} | by_scope
+        with threadpool_limits(1):
+            for scope, members in by_scope.items():
+                _calibrate_scope(calibration, subject, scope, members)
     return calibration

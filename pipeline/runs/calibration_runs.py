@@ -18,12 +18,14 @@ from opcost.cases.kinds import KINDS
 from opcost.cases.tables import RunKind, parse_cases, read_case_table, report_skipped
 from opcost.errors import InputError
 from opcost.files.results.detect import Results, read_results
+from opcost.files.results.iteration_log import read_iterations
 from opcost.files.results.record import UnusableFileError
 from opcost.files.sheet import Sheet
 from opcost.files.tabular import find_files
-from opcost.files.text import read_bytes
+from opcost.files.text import decode, read_bytes
+from opcost.pipeline.runs.estimators import for_its_estimator
 from opcost.pipeline.runs.kept_runs import CALIBRATED_METRICS, MeasuredRun
-from opcost.spec.cases import ServingCase, SimulationCase
+from opcost.pipeline.runs.measured_steps import is_step_table, measured_steps, with_kv_tokens
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".xlsx")
 _TEXT_SUFFIXES = (".txt", ".log", ".out", ".md", ".yaml", ".yml")
@@ -36,15 +38,7 @@ class _File:
     content: bytes
     # None for a table of runs.
     results: Results | None
-
-
-def _for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
-    """A plain closed loop is what the closed form describes."""
-    is_paced = case.request_rate is not None and (case.request_rate < math.inf or case.concurrency is None)
-    is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len
-    if is_paced or is_varied or case.replicas > 1 or case.prefill_workers:
-        return case
-    return ServingCase.of(case)
+    iterations: Sheet | None = None
 
 
 def _cases(kind: RunKind, sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterator[tuple[str, Any]]:
@@ -96,7 +90,7 @@ def _serving_runs(sheet: Sheet, flags: Mapping[str, Any], path: Path) -> Iterato
         if not _is_blank(size):
             yield "cache", MeasuredRun(place, case, size)
         if not _is_blank(time):
-            yield "serving", MeasuredRun(place, _for_its_estimator(case), time)
+            yield "serving", MeasuredRun(place, for_its_estimator(case), time)
         elif _is_blank(size):
             _logger.warning("%s: skipped, since it has no measurement.", place)
 
@@ -109,10 +103,15 @@ def _sheet(file: _File, flags: Mapping[str, Any]) -> Sheet:
 
 
 def _runs_in(file: _File, flags: Mapping[str, Any]) -> list[tuple[str, MeasuredRun]]:
-    sheet = _sheet(file, flags)
+    if file.iterations is not None:
+        sheet = with_kv_tokens(file.iterations, file.results.log if file.results else None, flags)
+    else:
+        sheet = _sheet(file, flags)
+    if is_step_table(sheet):
+        return [("steps", run) for run in measured_steps(sheet, flags, file.path)]
     report_skipped(sheet)
-    if not any(_pairs(sheet, purpose) for purpose in CALIBRATED_METRICS):
-        names = ", ".join(f"measured_{name}" for metrics in CALIBRATED_METRICS.values() for name in metrics)
+    if not any(_pairs(sheet, purpose) for purpose in CALIBRATED_METRICS if purpose != "steps"):
+        names = ", ".join(f"measured_{name}" for metrics in CALIBRATED_METRICS.values() for name in metrics if name)
         raise UnusableFileError(f"{file.path}: it holds no measurements. Expected a column among {names}.")
     runs = [*_serving_runs(sheet, flags, file.path), *_training_runs(sheet, flags, file.path)]
     if not runs:
@@ -133,7 +132,14 @@ def _open_files(paths: Sequence[Path], set_aside: list[InputError]) -> list[_Fil
         except UnusableFileError as error:
             set_aside.append(error)
             continue
-        if results is None and is_stray_text:
+        iterations = (
+            read_iterations(decode(content, path), path) if path.suffix.lower() not in _TABLE_SUFFIXES else None
+        )
+        if iterations is not None:
+            log = results.log if results else None
+            files.append(_File(path, content, Results(log=log), iterations))
+            files += [_File(path, content, results)] if log and log.kv_cache_tokens else []
+        elif results is None and is_stray_text:
             set_aside.append(InputError(f"{path}: it is no result or start-up log that opcost knows."))
         else:
             files.append(_File(path, content, results))
@@ -182,7 +188,9 @@ def read_measured_runs(paths: Sequence[Path], flags: Mapping[str, Any]) -> dict[
     """Runs by what they calibrate. A file with nothing usable is passed over if another has something."""
     runs: dict[str, list[MeasuredRun]] = defaultdict(list)
     set_aside: list[InputError] = []
-    for file in _with_logs(_without_repeats(_open_files(paths, set_aside))):
+    files = _open_files(paths, set_aside)
+    with_steps = [file for file in files if file.iterations is not None]
+    for file in (*_with_logs(_without_repeats([file for file in files if file.iterations is None])), *with_steps):
         try:
             for purpose, run in _runs_in(file, flags):
                 runs[purpose].append(run)

@@ -1,129 +1,124 @@
-"""Fit engine costs to measured serving runs, and turn held-out errors into ranges."""
+"""The one fit of engine costs: to the corpus in the pipeline, and to a user's runs in a calibration."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import least_squares
-from scipy.special import expit, logit
 
 from opcost.features.ops.declaration import Floats, Ints
-from opcost.models.ranges import covering_quantile
-from opcost.serving.steady.batch import ServingBatch
-from opcost.serving.steady.cycle import schedule
+from opcost.pipeline.runs.estimators import Costs, Estimators
+from opcost.progress import progress
+from opcost.serving.steady.case_arrays import Flags
 from opcost.serving.step.costs import EngineCosts
 
-NAMES = [field.name for field in fields(EngineCosts)]
-_IS_SHARE = np.array([name.endswith(("_share", "_persistence", "clumping")) for name in NAMES])
-# Runs do not record how their requests arrived, so little is known beforehand of the costs that describe it.
-_OF_ARRIVALS = (
-    "tokenize_ms_per_token",
-    "wave_share",
-    "wave_persistence",
-    "paused_wave_persistence",
-    "clumping",
-    "convoy_share",
-)
-
-
-def _plausible_spread(name: str) -> float:
-    """How far a cost may lie from its default, in e-folds."""
-    # Memory-bound kernels run in a model as in a benchmark. One machine may differ, which a calibration then finds.
-    if name in ("decode_scale", "experts_scale"):
-        return 0.025
-    if name.endswith("_scale") or name == "dispersal_tokens":
-        return 0.15
-    # Left free, these two soak up the delays of flags that public runs do not record, and pass them on to everyone.
-    if name in ("request_ms", "polling_steps"):
-        return 0.4
-    if name == "dispersal_sharpness":
-        return 0.3
-    return 1.8 if name in _OF_ARRIVALS else 1.0
-
-
-_SPREAD = np.array([_plausible_spread(name) for name in NAMES])
-_STEP = 1e-4
-_MIN_RANGE = 0.02
-# The loss is Cauchy's, on log errors: one well beyond its metric's scale hardly steers the fit.
-_TPOT_SCALE = 0.45
-_TTFT_SCALE = 0.08
-# TTFT also depends on arrival patterns and flags that runs do not record, so it says less.
-_TTFT_WEIGHT = 0.8
+# Slopes are taken over this share of a cost: far enough that a simulation's chance events do not drown them.
+_SLOPE_STEP = -0.15
+_LEAST_KEPT = 0.1
 
 
 @dataclass(frozen=True)
-class Measurements:
-    """Arrays in a batch's order. NaN is a value that was not measured."""
+class Belief:
+    """How far a cost may plausibly lie from its start, in e-folds: in all engines alike, and in one of them."""
 
-    ttft_ms: Floats
-    tpot_ms: Floats
-    # How many runs each one counts for.
-    weight: Floats | float = 1.0
-    # Whether a run records how its requests arrived, which makes its TTFT as sure as its TPOT.
-    knows_arrivals: NDArray[np.bool_] | bool = False
+    shared: float
+    own: float = 0.0
+    # With all others that have this: a machine that is slower or faster throughout.
+    together: float = 0.0
 
 
-def to_vector(costs: EngineCosts) -> Floats:
-    """Unbounded coordinates: logs of times and scales, logits of shares."""
-    values = np.array([getattr(costs, name) for name in NAMES], dtype=float)
-    return np.asarray(np.where(_IS_SHARE, logit(np.clip(values, 1e-6, 1 - 1e-6)), np.log(np.maximum(values, 1e-12))))
+def _scaled(costs: EngineCosts, factors: Mapping[str, float]) -> EngineCosts:
+    moved = {name: float(f"{getattr(costs, name) * factor:.4g}") for name, factor in factors.items()}
+    return replace(
+        costs, **{name: min(value, 1) if name.endswith("_share") else value for name, value in moved.items()}
+    )
 
 
-def to_costs(vectors: Floats) -> EngineCosts:
-    """`vectors` has shape (costs,) or (cases, costs)."""
-    values = np.where(_IS_SHARE, expit(vectors), np.exp(vectors))
-    columns = values.T if values.ndim > 1 else [float(f"{value:.4g}") for value in values]
-    return EngineCosts(**dict(zip(NAMES, columns, strict=True)))
+@dataclass(frozen=True, kw_only=True)
+class Slopes:
+    """The runs' times as linear in the costs, which is nearly exact, since costs add up.
+
+    Simulations are slow, so they run once for each cost. Every fit, whichever runs it leaves out, then reads this.
+    """
+
+    beliefs: Mapping[str, Belief]
+    at: Costs
+    # Each run's place in `at`.
+    engine: Ints
+    # Of shape (runs, 2), for TPOT and TTFT; and for each cost, the share of those that is proportional to it.
+    times_ms: Floats
+    shares: Floats
+
+
+def take_slopes(
+    estimators: Estimators, at: Costs, beliefs: Mapping[str, Belief], wanted: Flags, times_ms: Floats | None = None
+) -> Slopes:
+    """`times_ms` are those of the whole runs, if they are known already."""
+    here = estimators.times_ms(at, wanted, in_short=True)
+    shares = []
+    for name in progress(beliefs, len(beliefs), "Trying each cost"):
+        moved = {
+            engine: replace(each, **{name: getattr(each, name) * (1 + _SLOPE_STEP)}) for engine, each in at.items()
+        }
+        shares.append((estimators.times_ms(moved, wanted, in_short=True) / here - 1) / _SLOPE_STEP)
+    if times_ms is None:
+        times_ms = estimators.times_ms(at, wanted) if estimators.simulates else here
+    return Slopes(
+        beliefs=beliefs,
+        at=at,
+        engine=np.array([list(at).index(engine) for engine in estimators.engines]),
+        times_ms=times_ms,
+        shares=np.nan_to_num(np.stack(shares, axis=-1)),
+    )
 
 
 def fit_costs(
-    batch: ServingBatch, measured: Measurements, used: NDArray[np.bool_], group: Ints, prior: Floats, pull: float
-) -> Floats:
-    """Return one vector per group: a shift from `prior` that all groups share, plus each group's own.
+    slopes: Slopes, measured_ms: Floats, weights: Floats, outlier_errors: tuple[float, float], start: Costs
+) -> dict[str, EngineCosts]:
+    """The most probable costs, given log errors in units of one over the root of their `weights`.
 
-    Moving a cost by its plausible spread is penalised like a log error of `pull` on one run.
+    Both arrays have shape (runs, 2). Errors beyond `outlier_errors` count for less and less, by Cauchy's loss.
     """
-    groups = int(group.max()) + 1
-    membership = np.tile(np.column_stack([np.ones(used.sum()), np.eye(groups)[group[used]]]), (2, 1))
+    names = list(slopes.beliefs)
+    engines = list(slopes.at)
+    rows, metrics = np.nonzero((weights > 0) & np.isfinite(slopes.times_ms / measured_ms))
+    shares = slopes.shares[rows, metrics]
+    errors = np.log(slopes.times_ms / measured_ms)[rows, metrics]
+    scale = np.array(outlier_errors)[metrics]
+    strength = scale * np.sqrt(weights[rows, metrics])
+    # One shift for each cost that all engines share, those of one engine, and one for all. Each is in its spreads.
+    spreads = [np.tile(np.diag([each.shared for each in slopes.beliefs.values()]), (len(engines), 1))]
+    spreads.append(np.kron(np.eye(len(engines)), np.diag([each.own for each in slopes.beliefs.values()])))
+    spreads.append(np.tile([[each.together] for each in slopes.beliefs.values()], (len(engines), 1)))
+    design = np.hstack(spreads)
+    design = design[:, design.any(axis=0)].reshape(len(engines), len(names), -1)
+    offsets = np.array(
+        [[(getattr(start[e], n) or 1) / (getattr(slopes.at[e], n) or 1) for n in names] for e in engines]
+    )
+    engine = slopes.engine[rows]
 
-    spreads = np.tile(_SPREAD, (groups + 1, 1))
-    ttft_scale = np.where(np.broadcast_to(measured.knows_arrivals, used.shape), _TPOT_SCALE, _TTFT_SCALE)
-    robust_scale = np.concatenate([np.full(used.sum(), _TPOT_SCALE), ttft_scale[used]])
-    weights = np.tile(np.broadcast_to(measured.weight, used.shape)[used], 2)
-
-    def vectors(shifts: Floats) -> Floats:
-        table = shifts.reshape(groups + 1, -1) * spreads
-        return np.asarray(prior + table[0] + table[1:])
-
-    def misfit(per_run: Floats) -> Floats:
-        result = schedule(batch.stack, batch.work, to_costs(per_run))
-        tpot = np.log(result.tpot_ms / measured.tpot_ms)
-        ttft = np.log(result.ttft_ms / measured.ttft_ms)
-        return np.asarray(np.nan_to_num(np.concatenate([tpot[used], _TTFT_WEIGHT * ttft[used]])))
-
-    def robust(errors: Floats) -> Floats:
-        """Squares to the Cauchy loss, so mislabelled runs cannot steer. scipy's `loss` would bend the penalty too."""
-        return np.asarray(np.sign(errors) * robust_scale * np.sqrt(weights * np.log1p((errors / robust_scale) ** 2)))
+    def moved(shifts: Floats) -> tuple[Floats, Floats, Floats]:
+        parts = shares * (offsets * np.exp(design @ shifts))[engine]
+        ratios = np.maximum(1 + (parts - shares).sum(axis=1), _LEAST_KEPT)
+        return (errors + np.log(ratios)) / scale, parts, ratios
 
     def residuals(shifts: Floats) -> Floats:
-        return np.concatenate([robust(misfit(vectors(shifts)[group])), pull * shifts])
+        scaled = moved(shifts)[0]
+        return np.concatenate([strength * np.sign(scaled) * np.sqrt(np.log1p(scaled**2)), shifts])
 
     def jacobian(shifts: Floats) -> Floats:
-        # A run depends on its own group's costs only, so one evaluation per cost serves all groups.
-        per_run = vectors(shifts)[group]
-        here = robust(misfit(per_run))
-        slopes = np.column_stack([robust(misfit(per_run + _STEP * move)) - here for move in np.eye(len(NAMES))]) / _STEP
-        data = (membership[:, :, None] * slopes[:, None, :] * spreads).reshape(len(here), -1)
-        return np.vstack([data, pull * np.eye(len(shifts))])
+        scaled, parts, ratios = moved(shifts)
+        squares = scaled**2 + 1e-12
+        bend = strength * np.sqrt(squares / np.log1p(squares)) / (1 + squares) / scale / ratios
+        by_shift = np.zeros((len(rows), len(shifts)))
+        for number, its_design in enumerate(design):
+            by_shift[engine == number] = parts[engine == number] @ its_design
+        return np.vstack([bend[:, None] * by_shift, np.eye(len(shifts))])
 
-    return vectors(least_squares(residuals, np.zeros((groups + 1) * len(NAMES)), jacobian, ftol=1e-4, max_nfev=40).x)
-
-
-def excess_range(measured: Floats, predicted: Floats, op_width: Floats) -> tuple[float, float]:
-    """The 5% and 95% points of the log error that the ops' own ranges do not explain."""
-    error = np.log(measured / predicted)
-    excess = (np.sign(error) * np.sqrt(np.maximum(error**2 - op_width**2, 0)))[np.isfinite(error)]
-    low, high = (round(max(covering_quantile(sign * excess, 0.95), _MIN_RANGE), 4) for sign in (-1, 1))
-    return -low, high
+    factors = np.exp(design @ least_squares(residuals, np.zeros(design.shape[-1]), jacobian, ftol=1e-6).x)
+    return {
+        each: _scaled(start[each], dict(zip(names, own, strict=True)))
+        for each, own in zip(engines, factors, strict=True)
+    }

@@ -15,20 +15,28 @@ from typing import Any
 from opcost.architectures.loading import config_at
 from opcost.cases.kinds import KINDS
 from opcost.context import Context
-from opcost.engines import logged_cache
+from opcost.engines import corrections
 from opcost.errors import InputError
 from opcost.models.export import KEPT_CONFIGS, KEPT_RUNS, Export, read_manifest
 from opcost.models.export_writing import kept_record, run_keys
+from opcost.spec.cases import EngineStepCase
 from opcost.spec.fields import plain_values
 from opcost.training.costs import CALIBRATIONS_SECTION
 from opcost.training.estimate import resolve_training
 
-SECTIONS = {"cache": logged_cache.SECTION, "serving": "serving_calibrations", "training": CALIBRATIONS_SECTION}
+SECTIONS = {
+    "cache": corrections.CACHE_SECTION,
+    "steps": corrections.STEP_SECTION,
+    "serving": "serving_calibrations",
+    "training": CALIBRATIONS_SECTION,
+}
 CALIBRATED_METRICS = {
     "cache": ("kv_cache_tokens", "cache_pool_gb"),
     "serving": ("tpot_ms", "ttft_ms"),
+    "steps": ("step_ms", ""),
     "training": ("tokens_per_s", "peak_memory_gb"),
 }
+_CASES = {name: kind.case for name, kind in KINDS.items()} | {"engine step": EngineStepCase}
 # These files can be large and can hold prompts, so an export only says where they are.
 _FILE_SETTINGS = ("trace", "lengths")
 _FROM_AN_ADAPTER = ("model", "lora_rank", "lora_targets")
@@ -58,7 +66,7 @@ def _stored(context: Context, purpose: str, run: MeasuredRun, configs: dict[str,
     figures = zip(CALIBRATED_METRICS[purpose], run.measured, strict=True)
     return {
         "place": run.place,
-        "estimator": next(name for name, kind in KINDS.items() if type(run.case) is kind.case),
+        "estimator": next(name for name, case in _CASES.items() if type(run.case) is case),
         "settings": settings,
         "measured": {name: value for name, value in figures if math.isfinite(value)},
     }
@@ -73,7 +81,7 @@ def _restored(purpose: str, stored: Mapping[str, Any]) -> MeasuredRun:
                 " Put it back, or start anew with --overwrite."
             )
     first, second = (stored["measured"].get(name, math.nan) for name in CALIBRATED_METRICS[purpose])
-    return MeasuredRun(stored["place"], KINDS[stored["estimator"]].case(**settings), (first, second))
+    return MeasuredRun(stored["place"], _CASES[stored["estimator"]](**settings), (first, second))
 
 
 def runs_of_exports(context: Context, folders: Sequence[Path]) -> tuple[Context, dict[str, list[MeasuredRun]]]:
@@ -90,6 +98,10 @@ def runs_of_exports(context: Context, folders: Sequence[Path]) -> tuple[Context,
         configs = {**export.sections.get(KEPT_CONFIGS, {}), **other.sections[KEPT_CONFIGS]}
         export = replace(export.with_sections(**{KEPT_CONFIGS: configs}), gpus={**other.gpus, **export.gpus})
     return Context(export), runs
+
+
+def kept_scopes(export: Export, purpose: str) -> list[str]:
+    return list(export.sections.get(KEPT_RUNS, {}).get(SECTIONS[purpose], {}))
 
 
 def with_entry(export: Export, section: str, scope: str, values: object) -> Export:

@@ -21,6 +21,7 @@ from opcost.spec.deployment import PlacementSpec
 _FAMILIES = {
     "llama": "Llama",
     "qwen3.5": "Qwen3.5",
+    "qwen3.6": "Qwen3.5",
     "qwen3": "Qwen3",
     "deepseek": "DeepSeek and Kimi",
     "kimi": "DeepSeek and Kimi",
@@ -39,6 +40,7 @@ _MODEL_NAMES = {
 _BLOCK_SCALED = r"DeepSeek|MiniMax|Qwen3\.5|Qwen3-235B|GLM"
 # The runs do not record their cache's dtype. These benchmarks often set fp8 with such weights, so it is assumed.
 _WEIGHTS_WITH_FP8_CACHE = ("fp8", "fp8_block", "nvfp4")
+_ASSUMED = "kv_cache token_budget max_seqs requests input_len output_len"
 _MAX_GPUS = 8
 _WORKER_COLUMNS = {
     "num_workers": "workers",
@@ -78,6 +80,8 @@ def _common_columns(raw: pd.DataFrame) -> pd.DataFrame:
             "measured_ttft_ms": raw.silicon_ttft_ms,
             "measured_tpot_ms": raw.silicon_tpot_ms,
             "source_row": raw.index,
+            "source": np.where(raw.silicon_data_source.str.contains("gap"), "nvidia", "inferencex"),
+            "assumed": _ASSUMED,
         }
     )
 

@@ -9,18 +9,21 @@ import numpy as np
 import pandas as pd
 
 from opcost.context import Context
+from opcost.doubt import log_range
 from opcost.errors import DoesNotFitError, InputError
-from opcost.models.ranges import covering_quantile
+from opcost.pipeline.runs.conformal import deployment_weights, fit_widths
+from opcost.pipeline.runs.serving_ranges import AllWidths, steady_ends
 from opcost.serving.steady.admission import Loads, admit, explain_failure
 from opcost.serving.steady.batch import ServingBatch, assemble
 from opcost.serving.steady.disaggregated import closed_loop, decode_workers, prefill_workers
-from opcost.serving.step.costs import EngineProfile
-from opcost.serving.step.sureness import range_factors
+from opcost.serving.step.widths import DEFAULT_WIDTHS
 from opcost.spec.cases import ServingCase
 
 _SHARED = ("model", "gpu", "engine", "weights", "kv_cache", "input_len", "output_len")
 _MOST_CLIENTS = 2**15
 _LOAD_POINTS = 400
+_REASON = "disaggregated"
+_FLEET = ["model", "gpu", "engine"]
 
 
 def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
@@ -42,7 +45,7 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
 
 
 def _predict(context: Context, run: Mapping[Any, Any]) -> dict[str, Any]:
-    """Its ranges are those of an aggregated deployment, as log half-widths."""
+    """With the reasons to doubt its decode workers."""
     try:
         prefillers = prefill_workers(_pool(context, run, "prefill"))
         decode = _pool(context, run, "decode")
@@ -52,32 +55,31 @@ def _predict(context: Context, run: Mapping[Any, Any]) -> dict[str, Any]:
     ttft_ms, tpot_ms = closed_loop(
         prefillers, run["prefill_workers"], decoders, run["decode_workers"], run["output_len"], run["concurrency"]
     )
-    profile = decode.profiles[0]
-    result = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
-    for name, log_range in (("ttft_ms", profile.ttft_range), ("tpot_ms", profile.tpot_range)):
-        low, high = range_factors(log_range, decoders.log_width.mean())
-        result[f"{name}_below"] = -float(np.log(low))
-        result[f"{name}_above"] = float(np.log(high))
-    return result
+    reasons = {reason: float(amounts.mean()) for reason, amounts in decoders.evidence.items()}
+    return {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, **reasons}
 
 
-def added_width(scored: pd.DataFrame) -> float:
-    """The log half-width that, added in quadrature, brings nine in ten of the measured TPOTs into range."""
-    answered = scored[scored.tpot_ms.notna()]
-    if answered.empty:
-        return EngineProfile.disaggregated_width
-    error = np.log(answered.measured_tpot_ms / answered.tpot_ms)
-    covered = np.where(error > 0, answered.tpot_ms_above, answered.tpot_ms_below)
-    return round(covering_quantile(np.sqrt(np.maximum(error**2 - covered**2, 0)).to_numpy()), 4)
+def _widths(scored: pd.DataFrame, aggregated: AllWidths) -> AllWidths:
+    """Disaggregation's own widths are what it takes, beside all others, to cover these runs."""
+    widths = dict(aggregated)
+    deployments = scored.groupby([*_FLEET, "weights", "prefill_tp", "decode_tp"]).ngroup()
+    known = (0.0, 0.0)
+    for name, metric in (("step", "tpot_ms"), ("ttft", "ttft_ms")):
+        others = {reason: ends for reason, ends in widths[name].items() if reason != _REASON}
+        errors = np.log(scored[f"measured_{metric}"] / scored[metric]).to_numpy()
+        start = {_REASON: DEFAULT_WIDTHS[name][_REASON]}
+        # Nearly all these runs are of one kind of fleet, so the side to which they err says little of another.
+        settled = log_range(others, scored, known)
+        own = fit_widths(errors, scored, deployment_weights(deployments), start, settled, symmetric=True)
+        widths[name] = others | own
+        known = log_range(widths[name], scored)
+    return widths
 
 
-def score_disaggregated(context: Context, runs: pd.DataFrame) -> pd.DataFrame:
-    """A family's ranges take their added width from the other families, so that their coverage is out of fold."""
+def score_disaggregated(context: Context, runs: pd.DataFrame, aggregated: AllWidths) -> tuple[AllWidths, pd.DataFrame]:
+    """Return all widths, and the runs with their predictions. A fleet's ranges come from the other fleets."""
     answers = pd.DataFrame([_predict(context, run) for run in runs.to_dict("records")], index=runs.index)
-    always = [name + end for name in ("ttft_ms", "tpot_ms") for end in ("", "_below", "_above")]
-    scored = runs.join(answers.reindex(columns=answers.columns.union(always)))
-    widths = scored.family.map({name: added_width(scored[scored.family != name]) for name in set(scored.family)})
-    for name in ("ttft_ms", "tpot_ms"):
-        scored[f"{name}_low"] = scored[name] * np.exp(-np.hypot(scored[f"{name}_below"], widths))
-        scored[f"{name}_high"] = scored[name] * np.exp(np.hypot(scored[f"{name}_above"], widths))
-    return scored
+    scored = runs.join(answers.reindex(columns=answers.columns.union(["ttft_ms", "tpot_ms"])))
+    ends = [steady_ends(own, _widths(scored.drop(own.index), aggregated)) for _, own in scored.groupby(_FLEET)]
+    kept = scored[[*runs.columns, "ttft_ms", "tpot_ms"]]
+    return _widths(scored, aggregated), kept.join(pd.concat(ends))

@@ -76,10 +76,10 @@ def _holdout_errors(export: Export) -> pd.DataFrame:
 
 def _metrics(holdout: pd.DataFrame, splits: pd.DataFrame, transfer: pd.DataFrame, model: str) -> dict[str, Any]:
     by_op = nested_means(holdout, ["op"], "mean_error_pct")
-    metrics: dict[str, Any] = {
-        **split_metrics(splits, model),
-        "left_out_gpu_error_pct": nested_means(transfer[transfer.own_rows == 0], ["gpu", "op"], "mean_error_pct"),
-    }
+    metrics: dict[str, Any] = split_metrics(splits, model)
+    for name, rows in (("left_out", transfer[transfer.own_rows == 0]), ("adapted", transfer[transfer.own_rows > 0])):
+        metrics[f"{name}_gpu_error_pct"] = nested_means(rows, ["gpu", "op"], "mean_error_pct")
+        metrics[f"{name}_gpu_in_range_pct"] = nested_means(rows, ["gpu"], "in_range_pct")
     if by_op:
         metrics["holdout_error_pct"] = by_op | {"all": round(float(np.mean(list(by_op.values()))), 2)}
         metrics["median_table_holdout_error_pct"] = round(float(holdout.mean_error_pct.median()), 2)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from opcost.errors import InputError
-from opcost.models.export import MANIFEST, read_manifest, refuse_other_folder, write_export
+from opcost.models.export import MANIFEST, read_export, read_manifest, refuse_other_folder, write_export
 from opcost.models.export_writing import calibrations
 from opcost.pipeline.config import Config
 from opcost.pipeline.workspace import Workspace, read_json
@@ -34,7 +34,7 @@ def refuse_users_work(folder: Path) -> None:
 
 def run(config: Config, workspace: Workspace) -> None:
     settings = read_json(workspace.folder("model") / "tuning.json")["settings"]
-    export = workspace.fitted_export()
+    export = read_export(workspace.folder("model") / "ops")
     for stage_folder in workspace.stage_folders():
         if (stage_folder / "sections.json").exists():
             export = export.with_sections(**read_json(stage_folder / "sections.json"))
@@ -44,6 +44,7 @@ def run(config: Config, workspace: Workspace) -> None:
             "seed": config.seed,
             "data": asdict(config.data),
             "features": asdict(config.features),
+            "engine_fit": config.engine_fit.policy,
             "model": {"name": config.model.name, "settings": settings},
         },
         errors={name: metrics for name, metrics in workspace.all_metrics().items() if name != "data"},

@@ -1,137 +1,103 @@
-"""Stage `fit_engines`: fit each engine's costs, and score them with each model family or source left out."""
+"""Stage `fit_engines`: fit the engines' costs and the serving ranges, and score them on runs that are left out."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from opcost.context import Context
-from opcost.features.ops.declaration import Floats
-from opcost.models.export import Export, read_export
+from opcost.models.export import read_export
+from opcost.models.transfer import SECTION as TRANSFER
 from opcost.pipeline.config import Config
-from opcost.pipeline.runs.committed_runs import closed_loop_runs, steady_traffic_runs
-from opcost.pipeline.runs.engine_folds import METRICS, engine_ranges, prepare_fit, with_ranges
-from opcost.pipeline.runs.measured_runs import model_family
-from opcost.pipeline.runs.score_disaggregated import added_width, score_disaggregated
+from opcost.pipeline.runs.corpus import METRICS, read_corpus
+from opcost.pipeline.runs.score_disaggregated import score_disaggregated
 from opcost.pipeline.runs.scoring import run_errors
+from opcost.pipeline.runs.serving_folds import fit_folds
+from opcost.pipeline.runs.serving_ranges import fit_ranges
 from opcost.pipeline.workspace import Workspace, write_json
 
-# The public runs repeat a few benchmark set-ups hundreds of times. Another source's run counts for this many.
-_OTHER_SOURCE_WEIGHT = 6.0
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Fitted:
-    profiles: dict[str, Any] = field(default_factory=dict)
-    # Runs with their predictions: the public ones with their family left out, the others with their source.
-    public: pd.DataFrame = field(default_factory=pd.DataFrame)
-    others: pd.DataFrame = field(default_factory=pd.DataFrame)
-    # For each source, each engine's profile with the costs fitted without it.
-    profiles_without: dict[str, Any] = field(default_factory=dict)
+def _with_tables(context: Context, runs: pd.DataFrame) -> pd.DataFrame:
+    """Those on a GPU and engine with tables, and where the export has learned how GPUs differ, on any GPU."""
+    lanes = {(entry.gpu, entry.engine) for entry in context.export.entries if entry.op == "gemm"}
+    gpus = runs.gpu.map(lambda label: context.gpu(label).name)
+    is_measured = pd.MultiIndex.from_arrays([gpus, runs.engine]).isin(lanes)
+    is_transferred = runs.engine.isin({engine for _, engine in lanes}) & bool(context.export.sections.get(TRANSFER))
+    return runs.assign(is_measured_gpu=is_measured)[is_measured | is_transferred].reset_index(drop=True)
 
 
-def fit_and_score(context: Context, public: pd.DataFrame, closed: pd.DataFrame, traffic: pd.DataFrame) -> Fitted:
-    """Fit to the public runs and to other sources' `closed` loops and `traffic`. The first two are scored."""
-    others = [rows.assign(weight=_OTHER_SOURCE_WEIGHT) for rows in (closed, traffic)]
-    runs = pd.concat([public.assign(weight=1.0, source="public"), *others], ignore_index=True)
-    runs["family"] = runs.model.map(model_family)
-    fit, unanswered = prepare_fit(context, runs)
-    if fit is None:
-        return Fitted()
-    is_public = fit.runs.source == "public"
-    if fit.runs.family[is_public].nunique() < 2:
-        return Fitted()
-
-    vectors = fit.vectors(fit.runs.weight > 0)
-    seen = fit.runs.join(fit.predict(vectors, "in_sample_")).join(fit.predict(None, "unfitted_"))
-    without_family = fit.left_out("family", sorted(set(fit.runs.family[is_public])))
-    scored = seen[is_public].join(fit.predict_unseen("family", without_family))
-
-    def profiles(vectors: Floats) -> dict[str, Any]:
-        return {name: {"costs": costs, **engine_ranges(scored, name)} for name, costs in fit.costs(vectors).items()}
-
-    without_source = fit.left_out("source", sorted(set(fit.runs.source[~is_public])))
-    is_closed = ~is_public & (fit.runs.index < len(public) + len(closed))
-    closed_loops = pd.DataFrame()
-    if is_closed.any():
-        closed_loops = with_ranges(seen[is_closed].join(fit.predict_unseen("source", without_source)), scored)
-    return Fitted(
-        profiles=profiles(vectors),
-        public=pd.concat([with_ranges(scored, scored), unanswered[unanswered.source == "public"]]).sort_index(),
-        others=closed_loops,
-        profiles_without={source: profiles(each) for source, each in without_source.items()},
-    )
+def _errors(rows: pd.DataFrame) -> dict[str, Any]:
+    return {"runs": len(rows), **run_errors(rows, [metric for metric in METRICS if f"measured_{metric}" in rows])}
 
 
-def _overall(scored: pd.DataFrame) -> dict[str, Any]:
-    return {"runs": len(scored), "answered_pct": round(100 * scored.tpot_ms.notna().mean(), 2)}
+def _by(rows: pd.DataFrame, column: str) -> dict[str, Any]:
+    return {str(name): _errors(own) for name, own in rows.groupby(column)}
 
 
-def _errors(scored: pd.DataFrame) -> dict[str, Any]:
-    prefixes = {"out_of_fold": "", "in_sample": "in_sample_", "nothing_fitted": "unfitted_"}
-    return _overall(scored) | {name: run_errors(scored, METRICS, prefix) for name, prefix in prefixes.items()}
+def _by_kind(rows: pd.DataFrame) -> dict[str, Any]:
+    """Whole runs, by what their ranges depend on."""
+    rows = rows[~rows.set.str.endswith("steps")]
+    is_dense = rows.has_experts.eq(0) & rows.is_measured_gpu
+    kinds = {
+        "all": rows,
+        "dense": rows[is_dense],
+        "dense_at_a_rate": rows[is_dense & rows.is_simulated.eq(True) & rows.is_saturated.eq(False)],
+        "experts": rows[rows.has_experts.eq(1) & rows.is_measured_gpu],
+        "unmeasured_gpus": rows[~rows.is_measured_gpu],
+    }
+    return {name: _errors(own) for name, own in kinds.items() if len(own)}
 
 
-def _metrics(fitted: Fitted) -> dict[str, Any]:
-    scored = fitted.public
-    metrics = _errors(scored)
-    for column in ("family", "model", "gpu", "engine"):
-        groups = scored.groupby(scored[column].str.split("/").str[-1])
-        metrics[f"tpot_median_pct_by_{column}"] = {
-            str(key): run_errors(rows, METRICS)["tpot_median_pct"] for key, rows in groups
-        }
-    if len(fitted.others):
-        by_source = {str(source): _errors(rows) for source, rows in fitted.others.groupby("source")}
-        metrics["other_sources"] = _errors(fitted.others) | by_source
-    return metrics
-
-
-def _with_tables(runs: pd.DataFrame, export: Export) -> pd.DataFrame:
-    """Those on a GPU and engine with tables. Elsewhere, a fit would absorb the error of transferring them."""
-    lanes = {(entry.gpu, entry.engine) for entry in export.entries if entry.op == "gemm"}
-    return runs.loc[[lane in lanes for lane in zip(runs.gpu, runs.engine, strict=True)]]
-
-
-def _cleaned_runs(workspace: Workspace, name: str, export: Export) -> pd.DataFrame:
-    file = workspace.folder("runs") / f"{name}.csv"
-    if not file.exists():
-        return pd.DataFrame()
-    return _with_tables(pd.read_csv(file, dtype={"engine_version": str}), export)
+def fit_and_score(
+    context: Context, runs: pd.DataFrame, policy: str
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, pd.DataFrame]]:
+    """Return each engine's profile, the metrics, and by split the runs as the export would answer them."""
+    runs = _with_tables(context, runs)
+    if runs.empty:
+        return {}, {"runs": 0}, {}
+    folds = fit_folds(context, runs, policy)
+    widths, scored = fit_ranges(context, runs, folds)
+    scored = {f"{split}_left_out": runs.join(rows) for split, rows in scored.items()}
+    metrics: dict[str, Any] = {"runs": len(runs), "is_fitted": folds.is_fitted}
+    for name, rows in scored.items():
+        metrics[name] = _by(rows, "set") | {"kinds": _by_kind(rows)}
+    metrics["by_source"] = _by(scored["source_left_out"], "source")
+    fitted = {f"fitted_{split}_left_out": answers for split, answers in folds.fitted.items()}
+    for name, answers in {"not_fitted": folds.unfitted, **fitted}.items():
+        metrics[name] = _by(runs.join(answers.results.reindex(columns=METRICS)), "set")
+    profiles = {engine: {"costs": asdict(costs), "widths": widths} for engine, costs in folds.costs.items()}
+    return profiles, metrics, scored
 
 
 def run(config: Config, workspace: Workspace) -> None:
     export = read_export(workspace.folder("model") / "ops")
+    context = Context(export)
     folder = workspace.fresh_folder("engines")
-    public = _cleaned_runs(workspace, "aggregated", export)
-    fitted = Fitted()
-    if len(public):
-        closed = _with_tables(closed_loop_runs(), export)
-        traffic = _with_tables(steady_traffic_runs(), export)
-        with threadpool_limits(1):
-            fitted = fit_and_score(Context(export), public, closed, traffic)
-
+    corpus, disaggregated = (workspace.folder("runs") / f"{name}.csv" for name in ("corpus", "disaggregated"))
+    profiles: dict[str, Any] = {}
     metrics: dict[str, Any] = {"runs": 0}
-    profiles = fitted.profiles
+    scored: dict[str, pd.DataFrame] = {}
+    with threadpool_limits(1):
+        if corpus.exists():
+            profiles, metrics, scored = fit_and_score(context, read_corpus(corpus), config.engine_fit.policy)
+        if profiles and disaggregated.exists() and len(runs := _with_tables(context, read_corpus(disaggregated))):
+            widths, scored["disaggregated_fleet_left_out"] = score_disaggregated(
+                Context(export.with_sections(engines=profiles)),
+                runs,
+                next(iter(profiles.values()))["widths"],
+            )
+            metrics["disaggregated"] = _errors(scored["disaggregated_fleet_left_out"])
+            profiles = {engine: profile | {"widths": widths} for engine, profile in profiles.items()}
+    for name, rows in scored.items():
+        rows.dropna(axis="columns", how="all").to_csv(folder / f"{name}.csv", index=False, float_format="%.6g")
     if profiles:
-        metrics = _metrics(fitted)
-        fitted.public.to_csv(folder / "scored_runs.csv", index=False, float_format="%.6g")
-        _logger.info("Serving, each family left out of the fit: %s", metrics["out_of_fold"])
-    if len(fitted.others):
-        fitted.others.to_csv(folder / "source_left_out.csv", index=False, float_format="%.6g")
-
-    separate = _cleaned_runs(workspace, "disaggregated", export)
-    if len(separate):
-        context = Context(export.with_sections(engines=profiles))
-        scored = score_disaggregated(context, separate.assign(family=separate.model.map(model_family)))
-        scored.to_csv(folder / "scored_disaggregated_runs.csv", index=False, float_format="%.6g")
-        width = added_width(scored)
-        metrics["disaggregated"] = _overall(scored) | run_errors(scored, METRICS) | {"added_log_width": width}
-        profiles = {engine: profile | {"disaggregated_width": width} for engine, profile in profiles.items()}
-    write_json(folder / "profiles.json", profiles)
-    write_json(folder / "profiles_without_source.json", fitted.profiles_without)
+        fitted = [engine for engine, is_fitted in metrics["is_fitted"].items() if is_fitted]
+        _logger.info("Of %s, the export has fitted costs for: %s.", ", ".join(profiles), ", ".join(fitted) or "none")
+    write_json(folder / "sections.json", {"engines": profiles})
     workspace.write_metrics("serving", metrics)

@@ -19,6 +19,7 @@ from opcost.files.op_tables.tables import QualityReport, build_tables, measured_
 from opcost.files.tabular import read_sheet
 from opcost.pipeline.config import Config
 from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_files
+from opcost.pipeline.own_files import added_files
 from opcost.pipeline.workspace import TableFile, Workspace, save_table, write_index, write_json
 from opcost.progress import progress
 
@@ -63,15 +64,17 @@ def _sources(part: OpRows) -> set[tuple[str, ...]]:
 def _batches(config: Config, public: Path, report: QualityReport) -> Iterator[Sequence[OpRows]]:
     """One op's rows at a time, which bounds memory."""
     data = config.data
+    gpu = find_gpu(data.gpu) if data.gpu else None
+    defaults = TableDefaults(
+        gpu=gpu, engine=data.engine, dtype=data.dtype, op=data.op, column=data.column, unit=data.unit
+    )
+    own = read_files([*map(Path, data.paths), *added_files(data, runs=False)], defaults, report)
     if data.paths:
-        gpu = find_gpu(data.gpu) if data.gpu else None
-        defaults = TableDefaults(
-            gpu=gpu, engine=data.engine, dtype=data.dtype, op=data.op, column=data.column, unit=data.unit
-        )
-        yield read_files(map(Path, data.paths), defaults, report)
+        yield own
         return
     sample = _packaged_rows("sample", report) if data.sample else []
     contributed = _packaged_rows("contributed", report) if data.contributed else []
+    contributed += own
     by_op = _public_by_op(public, report)
     op_names = sorted({*by_op, *(part.op.name for part in sample + contributed)})
     for name in progress(op_names, len(op_names), "Reading tables"):

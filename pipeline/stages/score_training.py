@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from opcost.cases.kinds import KINDS
 from opcost.cases.tables import estimate_cases, join_answers, parse_cases, read_runs
@@ -18,6 +18,7 @@ from opcost.errors import DoesNotFitError
 from opcost.files.sheet import Sheet
 from opcost.models.export import read_export
 from opcost.pipeline.config import Config
+from opcost.pipeline.runs.corpus import RUNS_FOLDER
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.runs.training_fitting import MEMORY_SPREADS, TIME_SPREADS, TrainingRuns, fit_constants
 from opcost.pipeline.runs.training_ranges import WIDTHS, Split, unseen_errors, with_ranges
@@ -29,7 +30,6 @@ from opcost.spec.cases import TrainingCase
 from opcost.training.costs import FITTED_SECTION, TrainingCosts
 from opcost.training.estimate import estimate_with, resolve_training
 
-RUNS_FOLDER = Path(str(files("opcost.runs")))
 RUN_FILES = ("training.csv", "training_recipes.csv")
 SWEEP_FILE = SAMPLE_FOLDER / "h100_training_sweep.json"
 SWEEP_FLAGS = {"model": str(SAMPLE_FOLDER / "sweep_model.json"), "precision": "amp"}
@@ -39,8 +39,9 @@ _METRICS = ("tokens_per_s", "peak_memory_gb")
 _MEASURED = [f"measured_{metric}" for metric in _METRICS]
 
 
-def read_training_runs() -> pd.DataFrame:
-    runs = pd.concat([pd.read_csv(RUNS_FOLDER / name, dtype=str) for name in RUN_FILES], ignore_index=True)
+def read_training_runs(*own_files: Path) -> pd.DataFrame:
+    paths = [*(RUNS_FOLDER / name for name in RUN_FILES), *own_files]
+    runs = pd.concat([pd.read_csv(path, dtype=str) for path in paths], ignore_index=True)
     return runs.astype(dict.fromkeys(_MEASURED, float))
 
 
@@ -77,7 +78,7 @@ def fit_and_score(context: Context, runs: pd.DataFrame) -> tuple[TrainingCosts, 
         "model_left_out": leaving_out(models, "Leaving models out"),
         "source_left_out": leaving_out(sources, "Leaving sources out"),
     }
-    errors = unseen_errors(measured, sources, splits.values())
+    errors = unseen_errors(measured, sources, models, splits.values())
     every_run = np.ones(len(runs), dtype=bool)
     fitted = with_ranges(fit_constants(measured, sources, every_run), errors, every_run)
     costs_by_split = {"in_sample": [fitted] * len(runs)}
@@ -105,7 +106,9 @@ def run(config: Config, workspace: Workspace) -> None:
     metrics: dict[str, Any] = {}
     # Without these tables, a fit would only absorb the errors of what stands in for them.
     if {entry.op for entry in export.entries if entry.gpu == _MAIN_GPU} >= _NEEDED_OPS:
-        fitted, splits = fit_and_score(Context(export), read_training_runs())
+        runs = read_training_runs(*workspace.folder("runs").glob("own_training.csv"))
+        with threadpool_limits(1):
+            fitted, splits = fit_and_score(Context(export), runs)
         sections[FITTED_SECTION] = _stored(fitted)
         for split, rows in splits.items():
             by_source = {str(source): _errors(each) for source, each in rows.groupby("source")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import time
@@ -20,6 +21,7 @@ from opcost.models.export import read_manifest
 from opcost.pipeline.config import Config, flatten
 from opcost.pipeline.ops.split_metrics import split_metrics
 from opcost.pipeline.tracking import plots
+from opcost.pipeline.tracking.champion import challenge, headline_errors
 from opcost.pipeline.tracking.registry import register
 from opcost.pipeline.tracking.store import default_uri, project_folder, tracking_uri
 from opcost.pipeline.workspace import Workspace, read_json, write_json
@@ -90,10 +92,10 @@ def _log_ops(run_name: str, model: str, workspace: Workspace, held_out: pd.DataF
 def _log_results(workspace: Workspace, held_out: pd.DataFrame, splits: pd.DataFrame) -> None:
     transfer = pd.read_csv(workspace.folder("evaluation") / "transfer.csv")
     _log_plots(plots.overview_plots(held_out, splits, transfer), "plots/")
-    _log_plots(plots.serving_plots(workspace.all_metrics().get("serving", {})), "plots/")
     for file in plots.result_tables(workspace):
         mlflow.log_artifact(str(file), f"tables/{file.parent.name}")
         _log_plots(plots.scored_run_plots(file), "plots/")
+    _log_plots(plots.serving_plots(workspace.folder("engines") / "family_left_out.csv"), "plots/")
 
 
 def _summary(config: Config, metrics: Mapping[str, Any]) -> str:
@@ -114,10 +116,9 @@ def _summary(config: Config, metrics: Mapping[str, Any]) -> str:
 def _log(config: Config, workspace: Workspace) -> None:
     _open_experiment(config)
     by_stage = workspace.all_metrics()
-    metrics = by_stage.pop("ops") | by_stage
-    if "holdout_error_pct" in metrics:
-        # The page that compares runs opens on the metric that is first in the alphabet.
-        metrics["all_ops_error_pct"] = metrics["holdout_error_pct"]["all"]
+    headlines = headline_errors(by_stage)
+    # The page that compares runs opens on the metric that was logged first.
+    metrics = headlines | by_stage.pop("ops") | by_stage
     tuning = read_json(workspace.folder("model") / "tuning.json")
     held_out = pd.read_parquet(workspace.folder("model") / "held_out.parquet")
     splits = pd.read_csv(workspace.folder("evaluation") / "splits.csv")
@@ -134,15 +135,16 @@ def _log(config: Config, workspace: Workspace) -> None:
     summary = _summary(config, metrics)
 
     with _run(name, parameters | fingerprint, metrics, tags | {_DESCRIPTION_TAG: summary}):
-        mlflow.log_dict(parameters, "config.yaml")
+        mlflow.log_dict(json.loads(json.dumps(parameters)), "config.yaml")  # YAML would tag tuples as Python's
         _log_results(workspace, held_out, splits)
         _log_ops(name, config.model.name, workspace, held_out, splits)
         for number, trial in enumerate(tuning["trials"]):
             trial_metrics = {"validation_error_pct": trial["mean_error_pct"]}
             with _run(f"trial {number} ({name})", trial["settings"], trial_metrics, {}):
                 pass
-        register(workspace.folder("export"), config.tracking.registered_model, summary, tags | fingerprint)
-    _logger.info("Logged the run '%s' to MLflow. See it with `opcost ui`.", name)
+        version = register(workspace.folder("export"), config.tracking.registered_model, summary, tags | fingerprint)
+        is_champion = challenge(version, headlines, metrics["data"]["tables"])
+    _logger.info("Logged the run '%s' to MLflow%s. See it with `opcost ui`.", name, ", as the champion" * is_champion)
 
 
 def run(config: Config, workspace: Workspace) -> None:

@@ -11,6 +11,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 _PALETTE = [to_hex(colormaps["tab10"](number)) for number in range(10)]
 # These keep their colour whichever of them a run compares.
@@ -53,6 +54,9 @@ def predicted_against_measured(measured: pd.Series, predicted: pd.Series, group:
     axes.plot(ends, ends, color="black", linewidth=0.8)
     scale = "log" if ends[1] > 10 * ends[0] > 0 else "linear"
     axes.set(xscale=scale, yscale=scale, xlabel=f"measured {predicted.name}", ylabel=f"predicted {predicted.name}")
+    if scale == "log" and ends[1] < 1000 * ends[0]:
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
     axes.minorticks_off()  # laying them out on a log scale takes most of a plot's time
     if 1 < len(colour) <= len(_PALETTE):
         axes.legend(title=str(group.name), fontsize="small", markerscale=1.5, loc="upper left")

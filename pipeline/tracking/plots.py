@@ -18,8 +18,6 @@ _MAX_POINTS = 6000
 _MAX_PLOTS_PER_TABLE = 3
 # The first of these columns that a table of scored runs has colours its points.
 _GROUP_COLUMNS = ("family", "source", "stack", "engine", "gpu")
-# Other tables are named after their split.
-_SPLIT_OF_TABLE = {"scored_runs": "family left out", "scored_disaggregated_runs": "disaggregated, nothing fitted"}
 _NOT_RESULTS = ("public", "features", "runs")
 
 
@@ -30,7 +28,7 @@ def _op_scatter(held_out: pd.DataFrame, group: pd.Series, title: str) -> Figure:
 
 def op_plots(op: str, held_out: pd.DataFrame, splits: pd.DataFrame, importances: Mapping[str, float]) -> Plots:
     """`held_out` and `splits` hold this op's rows only."""
-    title = f"{op}: {_RANDOM_SPLIT}"
+    title = f"{op}: {_RANDOM_SPLIT}\nA sample of {len(held_out):,} hidden rows"
     if len(held_out):
         yield "predicted_against_measured", _op_scatter(held_out, held_out.table.str.removeprefix(f"{op}/"), title)
         yield "where_the_error_lies", figures.where_the_error_lies(held_out, OPS[op].sizes[-1], title)
@@ -50,12 +48,14 @@ def op_plots(op: str, held_out: pd.DataFrame, splits: pd.DataFrame, importances:
 def overview_plots(held_out: pd.DataFrame, splits: pd.DataFrame, transfer: pd.DataFrame) -> Plots:
     if len(held_out):
         rows = held_out.iloc[:: 1 + len(held_out) // _MAX_POINTS]
-        yield "ops_random_split", _op_scatter(rows, rows.op, f"All ops: {_RANDOM_SPLIT}")
+        yield "ops_random_split", _op_scatter(rows, rows.op, f"All ops: a sample of {_RANDOM_SPLIT}")
     if len(splits):
         title = "Error on each split's hidden rows, averaged over ops"
         yield "ops_by_split", figures.grouped_bars(splits, "split", "model", title)
     if len(transfer):
-        yield "ops_by_left_out_gpu", figures.grouped_bars(transfer, "gpu", "own_rows", "Error with the GPU left out")
+        for op, rows in transfer.groupby("op"):
+            title = f"{op}: error with the GPU left out"
+            yield f"left_out_gpu/{op}", figures.grouped_bars(rows, "gpu", "own_rows", title)
 
 
 def result_tables(workspace: Workspace) -> list[Path]:
@@ -66,9 +66,9 @@ def result_tables(workspace: Workspace) -> list[Path]:
 
 def scored_run_plots(file: Path) -> Plots:
     """Predicted against measured, for the pairs of columns `X` and `measured_X`."""
-    runs = pd.read_csv(file)
+    runs = pd.read_csv(file, low_memory=False)
     stage = file.parent.name.removeprefix("score_")
-    split = _SPLIT_OF_TABLE.get(file.stem, file.stem.replace("_", " "))
+    split = file.stem.replace("_", " ")
     groups = [runs[name] for name in _GROUP_COLUMNS if name in runs]
     group = groups[0] if groups else pd.Series("", index=runs.index)
     numbers = runs.select_dtypes("number")
@@ -82,8 +82,12 @@ def scored_run_plots(file: Path) -> Plots:
             yield f"{stage}/{file.stem}_{name}", figure
 
 
-def serving_plots(serving_metrics: Mapping[str, Mapping[str, float]]) -> Plots:
+def serving_plots(file: Path) -> Plots:
+    if not file.exists():
+        return
+    runs = pd.read_csv(file, low_memory=False)
+    error_pct = 100 * (runs.tpot_ms / runs.measured_tpot_ms - 1).abs()
     for column in ("model", "gpu", "engine"):
-        if by_group := serving_metrics.get(f"tpot_median_pct_by_{column}"):
-            title = f"TPOT by {column}, family left out"
-            yield f"engines/tpot_by_{column}", figures.bars(by_group, "median error (%)", title)
+        medians = {str(name): each for name, each in error_pct.groupby(runs[column]).median().dropna().items()}
+        title = f"TPOT or step time by {column}, family left out"
+        yield f"engines/tpot_by_{column}", figures.bars(medians, "median error (%)", title)

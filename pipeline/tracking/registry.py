@@ -8,6 +8,7 @@ from io import StringIO
 from pathlib import Path
 
 import mlflow
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, Schema
 
@@ -27,7 +28,7 @@ def _signature() -> ModelSignature:
     return ModelSignature(outputs=Schema([ColSpec("string", "basis"), *numbers]))
 
 
-def register(export: Path, name: str, description: str, tags: Mapping[str, str]) -> None:
+def register(export: Path, name: str, description: str, tags: Mapping[str, str]) -> ModelVersion:
     """Call it inside a run. `description` and `tags` are this version's."""
     logged = mlflow.pyfunc.log_model(
         name="predictor",
@@ -42,3 +43,4 @@ def register(export: Path, name: str, description: str, tags: Mapping[str, str])
     client.update_model_version(name, version.version, description)
     if not client.get_registered_model(name).description:
         client.update_registered_model(name, _DESCRIPTION)
+    return version

@@ -96,8 +96,8 @@ def test_a_new_feature_shows_in_mlflow_and_leaves_the_shipped_predictor_alone(ch
     runs = {
         run.info.run_name: run.data for run in mlflow.MlflowClient(f"sqlite:///{checkout}/mlflow.db").search_runs("1")
     }
-    before = runs["boosted-default"]
-    after = runs["boosted-default [output-elements]"]
+    before = runs["boosted-own"]
+    after = runs["boosted-own [output-elements]"]
     assert after.tags["dvc.experiment"] == "output-elements"
     assert after.metrics["holdout_error_pct/gemm"] != before.metrics["holdout_error_pct/gemm"]
     assert json.loads((checkout / "outputs/dvc/model/importances.json").read_text())["gemm"]["output_elements"] > 0
@@ -112,3 +112,10 @@ def test_a_new_model_type_is_one_file(checkout):
     assert yaml.safe_load((checkout / "outputs/dvc/config.yaml").read_text())["model"]["settings"]["n_estimators"] == 30
     changes = json.loads(shell("dvc metrics diff --json", checkout))["outputs/dvc/metrics/ops.json"]
     assert changes["holdout_error_pct.gemm"]["diff"] != 0
+
+
+def test_a_stale_lock_is_caught_without_any_output(checkout, tmp_path):
+    shell(f"git clone -q . {tmp_path}/clone", checkout)
+    shell("python .ci/stale_lock.py", tmp_path / "clone")
+    stale = shell("echo >> features/ops/gemm.py; ! python .ci/stale_lock.py 2>&1", tmp_path / "clone")
+    assert "featurize: features/ops" in stale

@@ -55,7 +55,7 @@ def files_in(folder):
 
 def calibrated(base, scope, value):
     earlier = base.sections.get("serving_calibrations", {})
-    return base.with_sections(serving_calibrations={**earlier, scope: {"costs": {"step_host_ms": value}}})
+    return base.with_sections(serving_calibrations={**earlier, scope: {"costs": {"step_host_ms": value}, "widths": {}}})
 
 
 def test_fit_drops_no_other_table_unless_asked(cli, toy_gemm):

@@ -16,11 +16,14 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from distributed import Client
 
 import opcost
-from opcost.models.export import read_export
+from opcost.models.export import SHIPPED, read_export, read_manifest
 from opcost.pipeline.config import compose_config
+from opcost.pipeline.manual_tables import with_tables
+from opcost.pipeline.tracking.champion import challenge
 from opcost.pipeline.tracking.figures import colours, where_the_error_lies
 from opcost.pipeline.tracking.store import runs_page
 from opcost.pipeline.workspace import Workspace
@@ -112,6 +115,71 @@ def test_registered_versions_say_what_they_are(client, project):
     assert "tpot_ms" in stored.signature.outputs.input_names()
 
 
+@pytest.fixture
+def use_store():
+    """MLflow keeps the store in globals and in the environment, which later tests' processes would inherit."""
+
+    def use(uri):
+        mlflow.set_tracking_uri(uri)
+        mlflow.set_registry_uri(uri)
+
+    yield use
+    use(None)
+
+
+def test_the_champion_is_the_better_run_and_not_the_latest(project, client, use_store):
+    use_store(f"sqlite:///{project}/mlflow.db")
+    assert client.get_model_version_by_alias("opcost", "champion").tags["features"] == "default"
+    case = {"model": "Llama-3.1-8B", "gpu": "h100", "batch": 8}
+    answer = mlflow.pyfunc.load_model("models:/opcost@champion").predict(pd.DataFrame([case]))
+    assert answer.decode_ms[0] == opcost.load(project / "outputs/boosted-sample/export").step(**case).decode_ms
+    (config,) = (project / "mlartifacts" / client.get_model_version("opcost", "1").run_id).rglob("config.yaml")
+    assert yaml.safe_load(config.read_text())["model.name"] == "boosted"
+
+
+def test_only_a_better_run_that_covers_as_much_takes_the_alias(tmp_path, use_store):
+    use_store(f"sqlite:///{tmp_path}/mlflow.db")
+    client = mlflow.MlflowClient()
+    client.create_registered_model("opcost")
+
+    def takes_it(tables, **errors):
+        errors = {f"all_{name}_error_pct": error for name, error in errors.items()}
+        run_id = client.create_run("0").info.run_id
+        for name, value in (errors | {"data/tables": tables}).items():
+            client.log_metric(run_id, name, value)
+        return challenge(client.create_model_version("opcost", "none", run_id), errors, tables)
+
+    assert takes_it(20, ops=3, serving=10)
+    assert not takes_it(20, ops=3, serving=10)
+    assert not takes_it(20, ops=2.9, serving=12)
+    assert not takes_it(7, ops=1, serving=1)
+    assert not takes_it(20, ops=1)
+    assert takes_it(21, ops=3.1, serving=9)
+    assert int(client.get_model_version_by_alias("opcost", "champion").version) == 6
+
+
+def test_own_tables_and_runs_join_the_others_with_one_override(cli, shipped, sample):
+    Path("mine").mkdir()
+    pd.read_csv(sample / "h100_vllm_gemm.csv").sample(200, random_state=0).assign(version="9.0").to_csv("mine/gemm.csv")
+    runs = pd.DataFrame(
+        {"model": "Qwen3-8B", "gpu": "h100", "concurrency": [1, 8, 32], "input_len": 500, "output_len": 99}
+    )
+    runs.assign(measured_tpot_ms=shipped.runs("serving", runs).tpot_ms).to_csv("mine/runs.csv", index=False)
+    stages = [f"--stage {name}" for name in ("fetch", "clean_runs", "fit_engines")]
+    done = cli("pipeline data=sample data.add=[mine]", *QUICK, *OP_STAGES, *stages)
+    assert done.code == 0, done.err
+    metrics = Workspace(Path("outputs/boosted-sample-own")).all_metrics()
+    assert (metrics["data"]["tables"], metrics["serving"]["by_source"]["yours"]["runs"]) == (7 + 1, 3)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md"])
+def test_the_manuals_tables_are_those_of_the_shipped_metrics(root, page):
+    text = (root / page).read_text()
+    emptied, tables = re.subn(r"(<!-- table: \w+ -->\n)(\|.*\n)+", r"\1", text)
+    assert tables
+    assert with_tables(emptied, read_manifest(SHIPPED).sections["errors"]) == text
+
+
 def test_the_printed_address_is_the_table_of_the_newest_run(project, client):
     experiment = client.create_experiment("newest")
     client.create_run(experiment)
@@ -145,8 +213,8 @@ def test_a_second_pipeline_in_one_folder_is_refused(cli):
         cli("pipeline data=sample output_dir=out").assert_refused("another pipeline is running")
 
 
-def test_the_registered_model_is_served(project, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{project}/mlflow.db")
+def test_the_registered_model_is_served(project, use_store):
+    use_store(f"sqlite:///{project}/mlflow.db")
     port = free_port()
     options = ["-m", "models:/opcost/1", "--env-manager", "local", "--host", "127.0.0.1", "--port", port]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -273,8 +341,8 @@ def test_fetch_checks_the_hash_caches_and_feeds_the_serving_fit(cli, local_index
     first = cli(flags, "data.wheel.requirement=tables", pinned, *OP_STAGES, *stages)
     assert (first.code, "Skipped 1 tables of ops that are not modelled: oneccl" in first.err) == (0, True), first.err
     metrics = json.loads((tmp_path / "out/metrics/serving.json").read_text())
-    assert (metrics["runs"], set(metrics["tpot_median_pct_by_family"])) == (8, {"Llama", "Qwen3"})
-    assert metrics["in_sample"]["tpot_mean_pct"] != metrics["out_of_fold"]["tpot_mean_pct"]
+    unfitted, fitted = (metrics[name]["serving"] for name in ("not_fitted", "fitted_family_left_out"))
+    assert (fitted["runs"], fitted["tpot_mean_pct"] != unfitted["tpot_mean_pct"]) == (8, True)
     assert set(read_export(tmp_path / "out/export").sections["engines"]) == {"vllm"}
     local_index.unlink()
     assert cli(flags, "data.wheel.requirement=tables --stage fetch", pinned).code == 0

@@ -1,18 +1,21 @@
-"""What the calibrations in a format 1 export mean. Estimates may be corrected; these numbers keep their effect."""
+"""What the calibrations in stored exports mean. Estimates may be corrected; these numbers keep their effect."""
 
 import copy
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import opcost
 from opcost.context import Context
+from opcost.doubt import log_range
 from opcost.models.export import read_export
 from opcost.serving.step.costs import engine_profile
 from opcost.spec.cases import ServingCase, TrainingCase
 from opcost.training.costs import training_costs
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "export_format_1"
+FORMAT_4 = FORMAT_1.with_name("export_format_4")
 SERVING_COSTS = {
     "step_host_ms": 0.6244,
     "sequence_host_ms": 0.002977,
@@ -64,7 +67,8 @@ def test_the_stored_values_are_the_ones_in_use(stored):
     context = Context(stored)
     profile = engine_profile(stored.sections, context.placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime)
     assert {name: getattr(profile.costs, name) for name in SERVING_COSTS} == SERVING_COSTS
-    assert (profile.tpot_range, profile.ttft_range) == ((-0.3302, 0.3302), (-1.0, 1.0))
+    step = log_range(profile.widths["step"], {"any": 1, "experts": 1})
+    assert (*step, *log_range(profile.widths["ttft"], {"any": 1}, step)) == pytest.approx((0.3302, 0.3302, 1, 1))
     costs = training_costs(stored.sections, context.gpu("h100"), TrainingCase(model="Qwen3-8B", gpu="h100"))
     assert {name: getattr(costs, name) for name in TRAINING_COSTS} == pytest.approx(TRAINING_COSTS)
 
@@ -86,3 +90,25 @@ def test_stored_training_scales_reach_the_estimate(stored):
     assert calibrated.memory_gb["weights"] / plain.memory_gb["weights"] == pytest.approx(0.9807026)
     assert calibrated.memory_gb["activations"] / plain.memory_gb["activations"] == pytest.approx(1.0183503)
     assert calibrated.ranges["peak_memory_gb"].high / calibrated.peak_memory_gb == pytest.approx(1.08426, rel=1e-4)
+
+
+def test_format_4_keeps_its_widths_and_its_slow_geometry():
+    export = read_export(FORMAT_4)
+    runtime = Context(export).placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime
+    profile = engine_profile(export.sections, runtime)
+    assert profile.costs.step_host_ms == 0.5
+    assert log_range(profile.widths["step"], {"any": 1, "experts": 1}) == pytest.approx((0.1**0.5, 0.2**0.5))
+    experts = {"hidden_size": 2048, "inter_size": 2048, "topk": 2, "num_experts": 8, "moe_tp_size": 1, "moe_ep_size": 1}
+    rows = pd.DataFrame([experts | {"num_tokens": 64, "moe_dtype": "bf16", "distribution": "balanced"}])
+    answer = opcost.load(FORMAT_4).ops(rows, op="moe", gpu="h100", engine="trtllm")
+    assert answer.predicted_ms[0] == pytest.approx(0.232, rel=0.01)
+
+
+def test_format_4_keeps_its_step_correction_and_the_steps_behind_it(cli):
+    export = read_export(FORMAT_4)
+    plain = opcost.Predictor(Context(export.with_sections(step_calibrations={}))).step_timer("Qwen3-8B", gpu="h100")
+    corrected = opcost.load(FORMAT_4).step_timer("Qwen3-8B", gpu="h100")
+    factors = [corrected([], [1000] * count) / plain([], [1000] * count) for count in (12, 116)]
+    assert factors == pytest.approx([1, 1.195], abs=0.001)
+    (errors,) = cli("calibrate", FORMAT_4, "--out own --json --force").json["errors"]
+    assert (errors["metric"], errors["runs"]) == ("step_ms", 16)

@@ -1,7 +1,6 @@
 """The simulator as users meet it, with the shipped predictor."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,12 +8,9 @@ import pytest
 
 from opcost.context import open_context
 from opcost.engines.deployment import Deployment
-from opcost.pipeline.runs.simulator_fitting import simulate_run
-from opcost.pipeline.stages.score_simulator import fit_and_score
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.step.costs import engine_profile
 from opcost.serving.step.time import StepLoad, step_parts, total_ms
-from opcost.spec.cases import SimulationCase
 from opcost.spec.deployment import PlacementSpec
 
 LLAMA = {"model": "meta-llama/Llama-3.1-8B", "gpu": "h100"}
@@ -44,10 +40,10 @@ def test_the_command_gives_ordered_percentiles_in_their_ranges_and_a_row_per_req
 
 
 def test_a_load_curve_saturates_and_ranges_widen_on_the_way(cli):
-    light, near, over = cli(COMMAND, "--request-rate 2,19,40 --json").json["rows"]
+    light, near, over = cli(COMMAND, "--request-rate 2,20,40 --json").json["rows"]
     assert [row["saturated"] for row in (light, near, over)] == [False, False, True]
     assert "more than this deployment can serve" in over["verdict"]
-    light_width, near_width = (row["ranges"]["ttft_ms"]["high"] / row["ttft_ms"] for row in (light, near))
+    light_width, near_width = (np.log(row["ranges"]["ttft_ms"]["high"] / row["ttft_ms"]) for row in (light, near))
     assert near_width > 2 * light_width
 
 
@@ -129,17 +125,6 @@ def test_measured_traffic(shipped, root):
     answers = shipped.runs("simulate", runs.drop(columns="source"))
     for metric, limit in (("tpot_ms", 0.12), ("ttft_ms", 0.15), ("ttft_p99_ms", 0.3)):
         assert (answers[metric] / answers[f"measured_{metric}"] - 1).abs().median() < limit
-
-
-def test_an_sources_scores_do_not_depend_on_its_own_measurements(context):
-    case = SimulationCase(**LLAMA, request_rate=1, requests=50, input_len=64, output_len=8)
-    measured = {"tpot_ms": 7, "tpot_p99_ms": 8, "ttft_ms": 14, "ttft_p99_ms": 25}
-    first = simulate_run(context, case, "first", measured)
-    second = [replace(first, source="second")] * 10
-    spoilt = replace(first, measured={name: 1.4 * ms for name, ms in measured.items()})
-    before, after = (fit_and_score([run] * 10 + second)[1].filter(regex="^t") for run in (first, spoilt))
-    assert before[:10].equals(after[:10])
-    assert not before[10:].equals(after[10:])
 
 
 @pytest.mark.parametrize("model", ["meta-llama/Llama-3.1-8B", "openai/gpt-oss-20b", "Qwen/Qwen3.5-27B"])

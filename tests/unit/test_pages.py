@@ -95,7 +95,7 @@ def test_quantized_experts_fit_only_where_the_trainer_quantizes_them(cli):
 
 def test_a_sweep_keeps_its_notes(cli):
     serving = cli("estimate serving Qwen3-8B --gpu h100 --pp 1,2").out
-    assert "note: at pp 2, no body of measured runs validates" in serving
+    assert "note: at pp 2, few measured runs validate" in serving
     training = cli("estimate training Qwen3-0.6B --gpu h100 --micro-batch 1,2 --json").json
     assert [note[:15] for note in training["notes"]] == ["with no --stack"]
 

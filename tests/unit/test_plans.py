@@ -36,7 +36,7 @@ def test_pessimism_is_stricter(shipped):
 
 
 def test_a_doubtful_layout_leads_only_by_more_than_its_margin(shipped):
-    plan = shipped.plan_serving("Qwen3-8B", gpu="h100", engine="vllm", max_gpus=4, top=50)
+    plan = shipped.plan_serving("Qwen3-32B", gpu="h100", engine="sglang", max_gpus=4, top=50)
     standings = [row["tokens_per_s_per_gpu"] / (1 + row["margin"]) for row in plan.best]
     assert standings == sorted(standings, reverse=True)
     for row in plan.best:

@@ -176,7 +176,7 @@ def test_a_batch_gives_what_single_calls_give(shipped):
 
 def test_a_wide_range_stops_at_the_time_to_read_the_weights(tmp_path):
     export = read_export(Path(opcost.__file__).with_name("shipped"))
-    unsure = export.sections["engines"]["vllm"] | {"tpot_range": [-3, 3]}
+    unsure = export.sections["engines"]["vllm"] | {"widths": {"step": {"any": [3, 3]}}}
     write_export(export.with_sections(engines={"vllm": unsure}), tmp_path / "unsure")
     step = opcost.load(tmp_path / "unsure").step("Llama-3.1-8B", gpu="h100")
     # 7.505e9 weights in GEMMs, at two bytes each and 3,350 GB/s.

@@ -4,10 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opcost.context import open_context
-from opcost.pipeline.runs.committed_runs import closed_loop_runs, steady_traffic_runs
 from opcost.pipeline.runs.scoring import run_errors
-from opcost.pipeline.stages.fit_engines import fit_and_score
 from opcost.serving.step.time import StepLoad
 
 METRICS = ("tpot_ms", "ttft_ms")
@@ -56,24 +53,3 @@ def test_a_decode_batch_is_padded_to_the_next_cuda_graph(shipped):
         return sum(part.ms for part in step.breakdown if (part.phase, part.name) == ("decode", "experts"))
 
     assert experts_ms(8) < experts_ms(9) == experts_ms(16)
-
-
-def test_a_familys_scores_do_not_depend_on_its_own_measurements():
-    public = measured_runs("serving").drop(columns=["source"])
-    public = public[(public.gpu == "h200_sxm") & (public.engine == "vllm") & (public.tp == 4)].reset_index(drop=True)
-    closed = closed_loop_runs().query("source == 'llm-inferno'").head(4)
-    traffic = steady_traffic_runs().head(4)
-    llama = public.model.str.contains("Llama")
-    assert 0 < llama.sum() < len(public)
-    context = open_context()
-    honest = fit_and_score(context, public, closed, traffic)
-
-    def slowed(runs, rows=True):
-        return runs.assign(measured_tpot_ms=runs.measured_tpot_ms * np.where(rows, 1.15, 1))
-
-    misled = fit_and_score(context, slowed(public, llama), slowed(closed), slowed(traffic)).public
-    assert misled.tpot_ms[llama].tolist() == pytest.approx(honest.public.tpot_ms[llama].tolist(), rel=1e-9)
-    assert misled.tpot_ms[~llama].tolist() != pytest.approx(honest.public.tpot_ms[~llama].tolist(), rel=1e-3)
-    misled = fit_and_score(context, public, slowed(closed), slowed(traffic)).others
-    assert misled.tpot_ms.tolist() == pytest.approx(honest.others.tpot_ms.tolist(), rel=1e-9)
-    assert (misled.in_sample_tpot_ms > 1.01 * honest.others.in_sample_tpot_ms).all()

@@ -9,7 +9,7 @@ from opcost.context import open_context
 from opcost.engines.deployment import Deployment
 from opcost.serving.forward.tiled_decode import tile_times
 from opcost.serving.step.costs import EngineCosts
-from opcost.serving.step.table import build_step_table
+from opcost.serving.step.table import step_table
 from opcost.spec.cases import StepCase
 
 # Weights that every token multiplies, in billions: all but the embedding table, and only the chosen experts.
@@ -155,7 +155,7 @@ def test_chunks_on_a_cache_match_the_rtx_4090s_measured_attention(context, root)
     rows = pd.read_csv(root / "data" / "contributed" / "rtx_4090_vllm_context_attention.csv")
     rows = rows[(rows.step > 0) & (rows.batch_size == 1)]
     placement = context.placement(StepCase(model="Llama-3.1-8B", gpu="rtx_4090"))
-    table = build_step_table(context.curve_cache, placement, EngineCosts(), Deployment(placement).rules)
+    table = step_table(context.curve_cache, placement, EngineCosts(), Deployment(placement).rules)
     predicted_ms = [table.prefill_attention_ms([chunk]) for chunk in zip(rows.isl, rows.step, strict=True)]
     errors = (predicted_ms / (32 * rows.latency_us / 1000) - 1).abs()
     assert errors.mean() < 0.15
@@ -167,3 +167,24 @@ def test_a_window_makes_prefill_attention_cheaper_on_every_engine(shipped):
         step = shipped.step("gemma-3-27b", gpu="h200", engine=engine, input_len=8000)
         times_ms = {part.name: part.ms for part in step.breakdown if part.phase == "prefill"}
         assert times_ms["windowed_attention"] / 52 < times_ms["attention"] / 10
+
+
+def test_a_pipeline_is_no_faster_than_its_stages_hosts(shipped):
+    """Each stage's host prepares the batch in turn, which takes longer than a small model's layers."""
+    one, eight = (shipped.serving("Qwen3-0.6B", gpu="h100", pp=pp, concurrency=1).tpot_ms for pp in (1, 8))
+    assert eight > 2 * one
+
+
+def test_vllm_keeps_a_pipelines_sequences_in_one_batch_and_sglang_divides_them(shipped):
+    load = {"gpu": "h100", "pp": 4, "input_len": 6000, "output_len": 2000}
+
+    def slowing(answer, engine):
+        few, many = (
+            answer("Llama-3.1-8B", **load, engine=engine, concurrency=each, requests=each) for each in (16, 64)
+        )
+        return many.tpot_ms - few.tpot_ms
+
+    # 48 more sequences read 44 GB more of cache in a step: 13 ms at the H100's peak, or a quarter of that.
+    for answer in (shipped.serving, shipped.simulate):
+        assert 13 < slowing(answer, "vllm") < 22
+        assert 13 / 4 < slowing(answer, "sglang") < 8

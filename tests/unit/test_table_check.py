@@ -91,4 +91,25 @@ def test_coverage_shows_what_is_far_out(cli):
         ("0.19.0", False),
         ("0.24.0", True),
     }
+    assert any(each["slow_geometries"] for each in cli("list coverage --gpu h100 --op moe --json").json["coverage"])
     assert "fp8 x" in cli("list coverage --gpu h200 --op moe").out
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "flags"),
+    [
+        ("mistralai/Mixtral-8x22B-v0.1", "trtllm", {"gpu": "h100", "tp": 8, "concurrency": 32}),
+        ("mistralai/Mixtral-8x22B-v0.1", "trtllm", {"gpu": "h100", "tp": 4, "concurrency": 32}),
+        ("deepseek-ai/DeepSeek-V2-Lite", "sglang", {"gpu": "h200", "concurrency": 17}),
+    ],
+)
+def test_a_table_that_is_slow_at_one_geometry_gives_way_there(shipped, model, engine, flags):
+    ratio = shipped.serving(model, engine=engine, **flags).tpot_ms / shipped.serving(model, **flags).tpot_ms
+    assert 0.6 < ratio < 1.4
+
+
+def test_one_more_client_does_not_triple_the_time(shipped):
+    fewer, more = (
+        shipped.serving("gpt-oss-20b", gpu="rtx_5090", engine="sglang", concurrency=each) for each in (24, 25)
+    )
+    assert more.tpot_ms < 1.3 * fewer.tpot_ms

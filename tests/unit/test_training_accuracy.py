@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from opcost.context import open_context
+from opcost.pipeline.runs.corpus import RUNS_FOLDER
 from opcost.pipeline.runs.scoring import run_errors
-from opcost.pipeline.stages.score_training import RUNS_FOLDER, fit_and_score, read_training_runs
+from opcost.pipeline.stages.score_training import fit_and_score, read_training_runs
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,8 @@ def test_a_large_fleet_is_judged_once_its_load_has_built_up(shipped):
     """Its first 1,000 requests are 16 a replica, and decode at 9 ms a token."""
     fleet = {**LLAMA, "replicas": 64, "request_rate": 1100, "slo": {"tpot_p95_ms": 15}}
     result = shipped.simulate(**fleet, gpu_price=2)
-    assert result.tpot_p95_ms == pytest.approx(19.5, rel=0.06)
+    long_run = shipped.simulate(**fleet | {"replicas": 8, "request_rate": 1100 / 8}, requests=40_000)
+    assert result.tpot_p95_ms == pytest.approx(long_run.tpot_p95_ms, rel=0.06)
     assert not result.meets_limits
     assert result.requests_per_s == pytest.approx(1100)
     assert result.cost_per_million_tokens == pytest.approx(128 / (1100 * 256 * 3600) * 1e6)
@@ -144,7 +145,7 @@ def test_the_printed_check_sends_the_planned_traffic_and_says_what_to_expect(cli
         output_len_std=256 * json.loads(sent["--random-range-ratio"])["output"] / math.sqrt(3),
     )
     assert plan["check_expects"]["ttft_ms"] == pytest.approx(checked.ttft_ms)
-    assert checked.ttft_ms == pytest.approx(winner["ttft_ms"], rel=0.15)
+    assert winner["ttft_ms_low"] < checked.ttft_ms <= winner["ttft_ms"]
     assert f"It should show a mean TTFT of {checked.ttft_ms:.0f} ms" in cli(command).out
 
 

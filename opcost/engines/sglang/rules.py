@@ -149,7 +149,7 @@ class Sglang(Engine):
             prefix_cache=self._has_prefix_cache(placement),
             mixes_steps=False,
             graph_prefill_tokens=chunk if has_prefill_graphs else 0,
-            overlaps_host=layout.pp == 1 and not waits_for_look_up,
+            overlaps_host=not waits_for_look_up,
         )
 
     def _has_prefix_cache(self, placement: Placement) -> bool:

@@ -66,6 +66,9 @@ class Trtllm(Engine):
             overlaps_host=given.draft_method != "ngram",
         )
 
+    def fuses_norms_into_all_reduces(self, placement: Placement) -> bool:
+        return placement.gpu.sm_version // 10 in (9, 10)
+
     def expert_tiles(self, placement: Placement) -> Tiles:
         return Tiles(hidden=128, width=128)
 

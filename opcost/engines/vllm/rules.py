@@ -141,6 +141,14 @@ class Vllm(Engine):
             prefix_cache=not (placement.architecture.is_recurrent and self.is_before(placement, "0.26")),
             graph_prefill_tokens=graph_prefill_tokens,
             overlaps_host=not self.is_before(placement, "0.34" if given.draft_method == "ngram" else "0.14"),
+            # Each batch takes every sequence that is ready, so new ones join the batch that is already going round.
+            spreads_sequences=False,
+        )
+
+    def fuses_norms_into_all_reduces(self, placement: Placement) -> bool:
+        is_plain = placement.layout.gpus == placement.layout.tp
+        return placement.gpu.sm_version // 10 in (9, 10) and not self.is_before(
+            placement, "0.17" if is_plain else "0.21"
         )
 
     def _block_tokens(self, placement: Placement) -> int:

@@ -23,9 +23,8 @@ from opcost.serving.steady.disaggregated import (
     prefill_workers,
     requests_per_ms,
 )
-from opcost.serving.steady.estimate import evaluate
+from opcost.serving.steady.estimate import cycle_sureness, evaluate
 from opcost.serving.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
-from opcost.serving.step.sureness import sureness
 from opcost.spec.cases import ServingCase
 
 _METRICS = [name + end for name in RANGED_METRICS for end in ("", "_low", "_high")]
@@ -75,7 +74,7 @@ def aggregated(
         return replace(choices[int(batch.index[row])].case, concurrency=int(batch.admission.loads.clients[row]))
 
     result = schedule_of(context, batch, case_at)
-    sure = sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
+    sure = cycle_sureness(batch, result.cycle)
     columns = evaluate(batch, result, sure)
     doubts = np.array([layout_doubt(context, request, [each.placement]) for each in choices])
     return Candidates(
@@ -83,7 +82,7 @@ def aggregated(
         choice=batch.index,
         concurrency=batch.admission.loads.clients,
         replica_gpus=batch.admission.total_gpus,
-        doubt=doubts[batch.index] * kernel_doubt(batch.profiles[0], sure.log_width),
+        doubt=doubts[batch.index] * kernel_doubt(batch.profiles[0], sure.evidence),
         basis=columns["basis"],
         metrics={name: columns[name] for name in _METRICS},
     )
@@ -149,7 +148,6 @@ def disaggregated(
             output_len=request.base.output_len,
             gpus=prefill_count * prefill.gpus + decode_count * decode.gpus,
         )
-        width = np.hypot(decode.log_width, decode.disaggregated_width)
         bounds = Bounds(ttft_ms=prefill.bound_ms, tpot_ms=decode.bound_ms)
         doubts = [layout_doubt(context, request, [prefiller.placement, each.placement]) for each in choices]
         yield Candidates(
@@ -157,9 +155,9 @@ def disaggregated(
             choice=index,
             concurrency=np.round(served.clients),
             replica_gpus=np.asarray(served.gpus, dtype=np.int64),
-            doubt=np.array(doubts)[index] * kernel_doubt(decodes.profiles[0], decode.log_width),
+            doubt=np.array(doubts)[index] * kernel_doubt(decodes.profiles[0], decode.evidence),
             basis=np.maximum(prefill.basis, decode.basis),
-            metrics=ranged_metrics(ttft_ms, decode.step_ms, decodes.profiles, index, width, served, bounds),
+            metrics=ranged_metrics(ttft_ms, decode.step_ms, decodes.profiles, index, decode.evidence, served, bounds),
             pairing=Pairing(
                 prefill=prefiller,
                 prefill_batch=int(prefill.sequences[0]),

@@ -86,7 +86,7 @@ class Ceilings:
         batch = np.array([_USUAL_BATCH])
         decode = replace(self._steps(batch), count=self._decode_steps / batch)
         prompt = self._steps(np.zeros(1), np.array([self._new_len]))
-        return float(kernel_doubt(self._profile, sureness(self._stack(1), [prompt, decode]).log_width)[0])
+        return float(kernel_doubt(self._profile, sureness(self._stack(1), [prompt, decode]).evidence)[0])
 
     def _admitted(self) -> Floats:
         """Loads from one sequence to all that one DP attention rank holds."""

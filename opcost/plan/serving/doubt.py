@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opcost.context import Context
+from opcost.doubt import Evidence, log_range
 from opcost.engines.placement import Layout, Placement
 from opcost.features.ops.declaration import Floats
 from opcost.plan.serving.request import ServingRequest
@@ -36,10 +37,10 @@ def layout_doubt(context: Context, request: ServingRequest, placements: Sequence
     if not is_disaggregated and not any(is_unvouched(request, each.layout) for each in placements):
         return 1.0
     profile = engine_profile(context.export.sections, placements[-1].runtime)
-    return math.exp(math.hypot(profile.tpot_range[1], profile.disaggregated_width))
+    return math.exp(log_range(profile.widths["step"], {"any": 1, "disaggregated": 1})[1])
 
 
-def kernel_doubt(profile: EngineProfile, log_width: Floats) -> Floats:
+def kernel_doubt(profile: EngineProfile, evidence: Evidence) -> Floats:
     """Of an unmeasured GPU, borrowed tables or sizes past their edge, unless the user's own runs calibrated them."""
-    excess = np.sqrt(np.maximum(log_width**2 - _SURE_WIDTH**2, 0)) * (not profile.calibrated)
+    excess = np.sqrt(np.maximum(evidence["kernels"] ** 2 - _SURE_WIDTH**2, 0)) * (not profile.calibrated)
     return np.asarray(_STEP ** np.floor(excess / math.log(_STEP)))

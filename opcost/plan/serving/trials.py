@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from opcost.context import Context
+from opcost.doubt import log_range
 from opcost.engines.refusals import NONE_SERVED
 from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
 from opcost.plan.serving.request import ServingRequest
 from opcost.results import flat_result, range_ends
+from opcost.serving.forward.curves import traits_of
 from opcost.serving.simulate.parts import replicas_of_part
-from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
 from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.run import run_case, summarise
@@ -202,7 +203,9 @@ class Trials:
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
             self.simulated_requests += round(len(scenario.traffic) / copies)
-        slowing = math.exp(scenario.profile.tpot_range[1]) if self._request.options.pessimistic else 1
+        slowing = 1.0
+        if self._request.options.pessimistic:
+            slowing = math.exp(log_range(scenario.profile.widths["step"], traits_of(scenario.engine.placement))[1])
         return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
 
     def _refusal(self, design: Design, case: SimulationCase) -> str:
@@ -290,10 +293,11 @@ class Trials:
         doubt = step_doubt(self._context, run.scenario, run.log)
         single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
         shifts = step_sensitivity(single, single.run(), doubt)
-        profile = simulator_profile(self._context.export.sections)
         measured = run.scenario.measure(run.log)
         results: dict[str, Any] = measured | run.scenario.count(run.log)
-        results |= range_ends(result_ranges(measured, shifts, doubt, profile, saturated=run.verdict.saturated))
+        results |= range_ends(
+            result_ranges(measured, shifts, doubt, run.scenario.profile, saturated=run.verdict.saturated)
+        )
         results["basis"] = doubt.basis.label
         results["kv_cache_tokens"] = run.scenario.engine.kv_cache_tokens
         results["saturated"] = run.verdict.saturated

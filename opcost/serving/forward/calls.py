@@ -135,6 +135,8 @@ def _communication_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
         reductions -= 1
         for collective in ("all_gather", "reduce_scatter"):
             yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+        if layout.tp > 1:  # a rank's GPUs each send a slice of its tokens, and then gather the slices again
+            yield nccl_call("gather_slices", "all_gather", layout.tp, hidden)
     if layout.tp > 1 and reductions:
         group: dict[str, str | float] = {"allreduce_dtype": "bf16", "launch": "graph", "num_gpus": layout.tp}
         yield call("all_reduce", "communication", "all_reduce", reductions, hidden, **group)

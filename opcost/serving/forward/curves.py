@@ -9,6 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from opcost.engines.placement import Placement
+from opcost.engines.step_correction import StepCorrection
+from opcost.features.engine_names import ENGINES
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.bank import OpBank
@@ -55,6 +57,18 @@ class Curves:
 
     tables: dict[str, Floats]
     uncovered: Uncovered
+    traits: dict[str, float]
+    correction: StepCorrection | None
+
+
+def traits_of(placement: Placement) -> dict[str, float]:
+    """The reasons for doubt that lie in a placement."""
+    layout = placement.layout
+    traits = {"any": True, **dict.fromkeys(("experts", "has_experts"), bool(placement.architecture.experts))}
+    traits |= {"pipeline": layout.pp > 1, "dp_attention": layout.attention_dp > 1}
+    traits |= {engine: placement.runtime.engine == engine for engine in ENGINES}
+    measured = {"measured_steps": placement.step_correction.log_width if placement.step_correction else 0.0}
+    return {name: float(applies) for name, applies in traits.items()} | measured
 
 
 @dataclass(frozen=True)
@@ -104,7 +118,7 @@ class CurveCache:
             part: self._table(placement.runtime, axis, [call for call in calls if call.part == part])
             for part, axis in PARTS.items()
         }
-        return Curves(tables, uncovered_work(placement, calls))
+        return Curves(tables, uncovered_work(placement, calls), traits_of(placement), placement.step_correction)
 
 
 def _segment(log_lattice: Floats, values: Floats) -> tuple[Ints, Floats]:
@@ -121,6 +135,13 @@ class CurveStack:
         self._tables = {part: np.concatenate([each.tables[part] for each in curves], axis=1) for part in PARTS}
         self._index = index
         self.uncovered = Uncovered(*np.array([list(vars(each.uncovered).values()) for each in curves])[index].T)
+        self.traits = {name: np.array([each.traits[name] for each in curves])[index] for name in curves[0].traits}
+        self.corrections = {
+            case: each.correction
+            for number, each in enumerate(curves)
+            if each.correction
+            for case in np.flatnonzero(index == number).tolist()
+        }
 
     def read(self, axis: Axis, first: Floats, second: Floats | None = None, field: int = MS) -> dict[str, Floats]:
         """Interpolate every part of an axis on log scales. For a width or basis, take the nearest point."""

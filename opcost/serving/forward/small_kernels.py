@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from opcost.architectures.layers import Experts, Layer
 from opcost.architectures.matrices import share
 from opcost.engines.placement import Placement
+from opcost.engines.rules import engine_of
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
 from opcost.serving.forward.calls import Call
 from opcost.serving.forward.mixers import mixer_work
@@ -22,6 +23,7 @@ _COMPOUND_CALLS = {
     "gdn": 0.5,
     "kda": 0.5,
     "mamba2": 0.5,
+    "nccl": 0.3,
 }
 _SAMPLER_BYTES_PER_LOGIT = 14
 _TRANSFER_LATENCY_MS = 0.03
@@ -42,6 +44,12 @@ class Uncovered:
     compound_calls: float
     # A step with prompts cuts its CUDA graph at every mixer, which the host launches itself.
     graph_pieces: float
+    # The compound calls of those mixers, which stay outside the graph.
+    mixer_calls: float
+    # The stages of a pipeline, or 0. Each one's host prepares the batch in turn.
+    relays: float
+    # 1 on datacenter Blackwell, and else 0.
+    is_blackwell: float
     tiled_ms_per_cached_token: float
     elementwise_ms_per_token: float
     sampling_ms_per_sequence: float
@@ -93,10 +101,13 @@ def uncovered_work(placement: Placement, calls: list[Call]) -> Uncovered:
     # With stored scales, every other conversion to the narrow format is fused into a norm.
     conversions = sum(call.count for call in calls if call.static_scales) / 2
     small_kernels = conversions + sum(count * work.small_kernels for count, work in layers)
+    if engine_of(placement).fuses_norms_into_all_reduces(placement):
+        small_kernels -= sum(call.count for call in calls if call.name == "all_reduce")
     glue_kernels = sum(count * work.glue_kernels for count, work in layers)
     moved_bytes = sum(count * work.bytes_per_token for count, work in layers)
     prefill_calls = [call for call in calls if call.part != "decode_attention"]
     table_launches = sum(call.count * _LAUNCHES.get(call.op, 1) for call in prefill_calls)
+    compound = [(call.part, call.count * _COMPOUND_CALLS.get(call.op, 0)) for call in prefill_calls]
     bytes_per_ms = placement.gpu.bytes_per_ms * TYPICAL_MEMORY_EFFICIENCY
     hops = layout.pp - 1
     # Hidden state and residual cross each hop, every GPU sending its slice.
@@ -106,7 +117,10 @@ def uncovered_work(placement: Placement, calls: list[Call]) -> Uncovered:
         glue_kernels=glue_kernels,
         rank_waits=_rank_waits(calls) if architecture.experts else 0.0,
         launches=small_kernels + glue_kernels + table_launches,
-        compound_calls=sum(call.count * _COMPOUND_CALLS.get(call.op, 0) for call in prefill_calls),
+        compound_calls=sum(count for _, count in compound),
+        mixer_calls=sum(count for part, count in compound if part == "prefill_attention"),
+        is_blackwell=float(placement.gpu.sm_version // 10 == 10),
+        relays=layout.pp if hops else 0,
         graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),
         tiled_ms_per_cached_token=tile_times(placement).shared_ms,
         elementwise_ms_per_token=moved_bytes / bytes_per_ms,

@@ -1,4 +1,4 @@
-"""Calls that are priced from another table than their own engine's and version's, each with its reason."""
+"""Calls whose benchmark timed another kernel than the engine serves with. The table check finds rows that are bad."""
 
 from __future__ import annotations
 
@@ -61,24 +61,6 @@ def _generic_experts(runtime: Runtime, call: Call) -> bool:
     return runtime.engine == "vllm" and call.op == "moe" and is_before(runtime.version, "0.24")
 
 
-def _per_tensor_experts(runtime: Runtime, call: Call) -> bool:
-    """The tables of 0.24 and 0.25 time a kernel four to six times as slow. They answer for those releases alone."""
-    has_slow_table = not is_before(runtime.version, "0.24") and is_before(runtime.version, "0.26")
-    is_hopper_fp8 = _generation(runtime) == 9 and _label(call, "moe_dtype") == "fp8"
-    return runtime.engine == "vllm" and is_hopper_fp8 and not has_slow_table
-
-
-def _ungated_experts(runtime: Runtime, call: Call) -> bool:
-    is_ungated_bf16 = _label(call, "matrices") == 2 and _label(call, "moe_dtype") == "bf16"
-    return runtime.engine == "sglang" and _generation(runtime) == 9 and is_ungated_bf16
-
-
-def _few_single_experts(runtime: Runtime, call: Call) -> bool:
-    fixed = dict(call.fixed)
-    is_affected = fixed.get("topk") == 1 and float(fixed["num_experts"]) <= 16
-    return runtime.engine == "trtllm" and _generation(runtime) == 9 and is_affected
-
-
 def _widened_experts(runtime: Runtime, call: Call) -> bool:
     return runtime.engine == "sglang" and _label(call, "moe_dtype") == "mxfp4"
 
@@ -99,27 +81,6 @@ SUBSTITUTIONS = (
         applies=_generated_experts,
         engine="sglang",
         reason="the experts are priced from SGLang's table, which times the same trtllm-gen kernels whole.",
-    ),
-    Substitution(
-        applies=_per_tensor_experts,
-        engine="vllm",
-        labels={"moe_dtype": "fp8_block"},
-        reason="the experts are priced from the fp8_block rows, which time the same Triton kernel.",
-    ),
-    Substitution(
-        applies=_ungated_experts,
-        engine="vllm",
-        reason="the experts are priced from vLLM's table: SGLang's has ungated ones five times as slow as any other.",
-    ),
-    Substitution(
-        applies=lambda runtime, call: _few_single_experts(runtime, call) and _label(call, "moe_dtype") == "bf16",
-        engine="vllm",
-        reason="the experts are priced from vLLM's table: TensorRT-LLM's has this shape five times as slow.",
-    ),
-    Substitution(
-        applies=lambda runtime, call: _few_single_experts(runtime, call) and _label(call, "moe_dtype") == "fp8",
-        labels={"moe_dtype": "fp8_block"},
-        reason="the experts are priced from the fp8_block rows: the fp8 ones have this shape five times as slow.",
     ),
     Substitution(
         applies=_generic_experts,
@@ -161,7 +122,7 @@ def _engine_free(runtime: Runtime, call: Call) -> Runtime:
 def _substituted(runtime: Runtime, call: Call, rule: Substitution) -> Lookup:
     call = replace(call, op=rule.op or call.op, fixed=tuple({**dict(call.fixed), **rule.labels}.items()))
     if rule.engine:
-        runtime = Runtime(runtime.gpu, rule.engine, rule.version)
+        runtime = Runtime(runtime.gpu, rule.engine, rule.version, is_borrowed=True)
     return Lookup(_engine_free(runtime, call), call, rule.basis, rule.reason)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
@@ -18,16 +17,14 @@ from opcost.features.ops.declaration import Ints
 from opcost.serving.simulate.request import CacheShape, StepLimits
 from opcost.serving.simulate.schedulers import SCHEDULERS
 from opcost.serving.simulate.speculation import Drafter, drafter_architecture
-from opcost.serving.simulate.step_prices import StepPrices
+from opcost.serving.simulate.step_prices import PipelinedPrices, StepPrices
 from opcost.serving.simulate.worker import WorkerSpec
 from opcost.serving.step.costs import EngineCosts
-from opcost.serving.step.table import build_step_table
+from opcost.serving.step.table import step_table
 from opcost.spec.cases import SimulationCase
 
 # SGLang's factor on its guess at the output to come, with DP attention.
 _DP_ATTENTION_CAUTION = 0.3
-# A search or a load curve starts the same engine many times.
-_step_table = lru_cache(maxsize=32)(build_step_table)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,20 +54,25 @@ class StartedEngine:
         return replace(self, limits=replace(limits, token_budget=token_budget))
 
     def worker_spec(self, longest_request: int) -> WorkerSpec:
-        """A pipeline's micro-batches divide the cache and the cap, as far as each still holds the longest request."""
-        cache = self.limits.cache
-        fitting = cache.pool_bytes // cache.sequence_bytes(longest_request)
-        micro_batches = max(min(self.placement.layout.pp, fitting, self.limits.max_seqs), 1)
-        limits = replace(
-            self.limits,
-            cache=replace(cache, pool_bytes=cache.pool_bytes // micro_batches),
-            max_seqs=self.limits.max_seqs // micro_batches,
-        )
+        """Micro-batches of sequences divide the cache and the cap, as far as each still holds the longest request."""
+        limits = self.limits
+        prices = self.prices
+        stages = self.placement.layout.pp
+        micro_batches = 1
+        if self.rules.spreads_sequences:
+            cache = limits.cache
+            fitting = cache.pool_bytes // cache.sequence_bytes(longest_request)
+            micro_batches = max(min(stages, fitting, limits.max_seqs), 1)
+            cache = replace(cache, pool_bytes=cache.pool_bytes // micro_batches)
+            limits = replace(limits, cache=cache, max_seqs=limits.max_seqs // micro_batches)
+        elif stages > 1:
+            prices = PipelinedPrices(prices.table, stages, limits.token_budget)
+            limits = replace(limits, token_budget=stages * limits.token_budget)
         return WorkerSpec(
             scheduler=SCHEDULERS[self.rules.policy],
             limits=limits,
-            prices=self.prices,
-            overlaps_host=self.rules.overlaps_host and self.placement.layout.pp == 1,
+            prices=prices,
+            overlaps_host=self.rules.overlaps_host,
             dp_ranks=self.placement.layout.attention_dp,
             micro_batches=micro_batches,
         )
@@ -139,12 +141,12 @@ def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, r
             deployment, Need(shortest_request, placement.layout.tp * _drafter_bytes(drafter_placement, deployment))
         )
     graphs = _with_wider_graphs(rules, width) if given.draft_tokens else rules
-    table = _step_table(context.curve_cache, placement, costs, graphs)
+    table = step_table(context.curve_cache, placement, costs, graphs)
     drafter = None
     if given.draft_tokens:
         # Its passes are part of the target's step, which already pays for scheduling.
         in_step = replace(costs, step_host_ms=0.0, sequence_host_ms=0.0)
-        own_table = _step_table(context.curve_cache, drafter_placement, in_step, graphs) if drafter_placement else None
+        own_table = step_table(context.curve_cache, drafter_placement, in_step, graphs) if drafter_placement else None
         drafter = Drafter(given.draft_tokens, own_table)
     max_seqs = min(rules.max_seqs, slots)
     limits = StepLimits(

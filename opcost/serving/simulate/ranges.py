@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.context import Context
+from opcost.doubt import Evidence, log_range
 from opcost.models.ranges import Basis
 from opcost.results import Range
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.simulate.log import Log
-from opcost.serving.simulate.metrics import request_times
-from opcost.serving.simulate.profile import LogRange, SimulatorProfile
+from opcost.serving.simulate.metrics import duration_s, request_times
 from opcost.serving.simulate.scenario import Scenario
-from opcost.serving.step.sureness import Steps, bound_ms, range_factors, sureness
+from opcost.serving.step.costs import EngineProfile
+from opcost.serving.step.sureness import Steps, bound_ms, sureness
 from opcost.serving.step.time import StepLoad, step_parts
 from opcost.serving.workloads.traffic import heaviest_rows
 from opcost.spec.limits import RATE_METRICS, latency_of
@@ -27,8 +28,17 @@ _LONG_REPLAY = (3000, 0.15)
 _REPLAYED_PER_RUNNING = 6
 # When a latency moves this many times as far as the step times, a queue is building, and that takes time to show.
 _QUEUEING_GAIN = 2.5
+# Up to this, slower steps only grow the batch.
+_USUAL_GAIN = 1.5
+# About here, one process can no longer take a replica's requests.
+_FRONT_END_REQUESTS_PER_S = 100
 # How far each statistic lies from the mean toward the 99th percentile, for the error that is left.
 _TAIL_WEIGHTS = {"_p90_": 0.4, "_p95_": 0.6, "_p99_": 1.0}
+# A stall lasts about this long, however short TTFT is.
+_STALL_MS = 100.0
+
+# How far a result falls and rises, in logs.
+LogRange = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -38,12 +48,13 @@ class StepDoubt:
     faster: float
     slower: float
     basis: Basis
+    evidence: dict[str, float]
     # By latency, the least that the data sheet allows.
     floors_ms: dict[str, float]
 
 
 def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
-    """The engine's out-of-fold error, with the ops' own ranges at a typical step of each kind."""
+    """At a typical step of each kind."""
     traffic = scenario.traffic
     engine = scenario.engine
     worker = scenario.cluster.worker
@@ -60,13 +71,14 @@ def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
         parts = step_parts(stack, load, scenario.profile.costs, engine.rules)
         kinds.append(Steps(count=np.asarray(spent_ms / sum(parts.values())), load=load, parts=parts))
     sure = sureness(stack, kinds)
-    width = float(sure.log_width[0])
-    if scenario.case.prefill_workers:
-        width = math.hypot(width, scenario.profile.disaggregated_width)
-    lowest, slower = range_factors(scenario.profile.tpot_range, width)
+    evidence = {reason: float(amounts[0]) for reason, amounts in sure.evidence.items()}
+    evidence["disaggregated"] = float(bool(scenario.case.prefill_workers))
+    requests_per_s = len(traffic) / duration_s(log) / scenario.cluster.replicas
+    evidence["front_end"] = min(requests_per_s / _FRONT_END_REQUESTS_PER_S, 2)
+    below, above = log_range(scenario.profile.widths["step"], evidence)
     at_peak = max(float(bound_ms(stack, steps.load)[0] / steps.step_ms[0]) for steps in kinds)
-    faster = min(max(float(lowest), at_peak), 1.0)
-    return StepDoubt(faster, float(slower), Basis(int(sure.basis[0])), _floors_ms(stack, scenario, log))
+    faster = min(max(math.exp(-below), at_peak), 1.0)
+    return StepDoubt(faster, math.exp(above), Basis(int(sure.basis[0])), evidence, _floors_ms(stack, scenario, log))
 
 
 def _floors_ms(stack: CurveStack, scenario: Scenario, log: Log) -> dict[str, float]:
@@ -132,18 +144,25 @@ def _tail_weight(metric: str) -> float:
     return next((weight for mark, weight in _TAIL_WEIGHTS.items() if mark in metric), 0.0)
 
 
-def _unexplained(metric: str, profile: SimulatorProfile, saturated: bool) -> LogRange:
+def run_evidence(doubt: StepDoubt, shifts: dict[str, LogRange], ttft_p99_ms: float) -> dict[str, float]:
+    queueing = np.clip(shifts["tpot_ms"][1] / math.log(doubt.slower) - _USUAL_GAIN, 0, _QUEUEING_GAIN)
+    stall = math.log1p(_STALL_MS / ttft_p99_ms)
+    with_experts = stall * doubt.evidence["has_experts"]
+    return doubt.evidence | {"queueing": float(queueing), "stall": stall, "stall_with_experts": with_experts}
+
+
+def _unexplained(metric: str, profile: EngineProfile, evidence: Evidence, saturated: bool) -> LogRange:
     latency = latency_of(metric)
     if saturated:
-        faster, slower = profile.saturated_range
-        return (faster, slower) if latency else (-slower, -faster)
+        faster, slower = log_range(profile.widths["saturated"], evidence)
+        return (faster, slower) if latency else (slower, faster)
     if latency is None:
         return 0.0, 0.0
-    centre, tail = profile.tpot_range, profile.tpot_p99_range
-    if latency == "ttft":
-        centre, tail = profile.ttft_range, profile.ttft_p99_range
-    elif latency == "itl":
-        tail = profile.ttft_p99_range  # both tails are steps with prompts in them
+    centre = log_range(profile.widths["simulated_ttft" if latency == "ttft" else "simulated_tpot"], evidence)
+    if latency == "itl":  # its tail is steps with prompts, as TTFT's is, but one stall is lost among so many gaps
+        tail = log_range(profile.widths["simulated_ttft_p99"], {"any": 1})
+    else:
+        tail = log_range(profile.widths["simulated_ttft_p99" if latency == "ttft" else "simulated_tpot_p99"], evidence)
     weight = _tail_weight(metric)
     return centre[0] + weight * (tail[0] - centre[0]), centre[1] + weight * (tail[1] - centre[1])
 
@@ -152,18 +171,17 @@ def result_ranges(
     results: dict[str, float],
     shifts: dict[str, LogRange],
     doubt: StepDoubt,
-    profile: SimulatorProfile,
+    profile: EngineProfile,
     *,
     saturated: bool,
 ) -> dict[str, Range]:
     """The step times' effect and the error that it leaves are independent, so they add in quadrature."""
+    evidence = run_evidence(doubt, shifts, results["ttft_p99_ms"])
     ranges = {}
     for metric, value in results.items():
-        below, above = np.hypot(shifts[metric], _unexplained(metric, profile, saturated))
+        below, above = np.hypot(shifts[metric], _unexplained(metric, profile, evidence, saturated))
         floor = min(doubt.floors_ms.get(latency_of(metric) or "", 0.0), value)
         high = value * math.exp(above) if above < math.inf else above
-        if latency_of(metric) == "ttft":
-            high += _tail_weight(metric) ** 2 * profile.stall_ms
         ranges[metric] = Range(max(value * math.exp(-below), floor), high)
     # With no good request, or nearly none, a ratio says nothing; but no more can be good than are served.
     goodput = ranges["goodput_per_s"]

@@ -16,7 +16,6 @@ from opcost.results import Part, range_ends, ranges_in
 from opcost.serving.description import deployment_notes
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import request_times
-from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity, within_offered
 from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.saturation import capacity_per_s
@@ -138,8 +137,7 @@ def summarise(context: Context, run: Run) -> Simulation:
         results = _sustained(run, results)
     doubt = step_doubt(context, scenario, log)
     shifts = step_sensitivity(scenario, log, doubt)
-    profile = simulator_profile(context.export.sections)
-    ranges = result_ranges(results, shifts, doubt, profile, saturated=verdict.saturated)
+    ranges = result_ranges(results, shifts, doubt, scenario.profile, saturated=verdict.saturated)
     if case.is_sustained and not verdict.saturated:
         ranges = within_offered(ranges, results)
     figures: dict[str, Any] = {**results, **scenario.count(log), "queue_grows": _queue_grows(run)}

@@ -171,7 +171,8 @@ def judge(scenario: Scenario, log: Log) -> Verdict:
     if rate == math.inf:
         return _judge_unpaced(scenario, waiting_share)
     if scenario.case.trace and (backlog := longest_backlog(scenario, log)).wait_ms > backlog.patience_ms:
-        return _overloaded(scenario, backlog, capacity_per_s(scenario))
+        # The probe deals requests out evenly, and so misses the cache hits that the replay had by chance.
+        return _overloaded(scenario, backlog, max(capacity_per_s(scenario), len(scenario.traffic) / duration_s(log)))
     is_busy = log.mean_running > _BUSY_SHARE * _most_running(scenario)
     is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(scenario, log)
     return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, scenario.traffic.clients)

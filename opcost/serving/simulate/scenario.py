@@ -18,9 +18,9 @@ from opcost.features.ops.declaration import Ints
 from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
 from opcost.serving.simulate.cluster import ClusterSpec, Delay, serve
 from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_engine
+from opcost.serving.simulate.front_end import front_end_ms
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s, measure
-from opcost.serving.simulate.profile import simulator_profile
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.serving.workloads.drawing import make_traffic
 from opcost.serving.workloads.traffic import Traffic
@@ -109,7 +109,8 @@ def prepare(
     deployment = context.resolve(case, "decode" if case.prefill_workers else "replica")
     placement = deployment.placement
     profile = engine_profile(context.export.sections, placement.runtime)
-    costs = costs or profile.costs
+    profile = replace(profile, costs=costs or profile.costs)
+    costs = profile.costs
     traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
     check_length(placement.architecture, "the shortest request", int(np.min(traffic.input_len + traffic.output_len)))
     engine = start_engine(context, deployment, costs, traffic.input_len + traffic.output_len)
@@ -125,8 +126,7 @@ def prepare(
         traffic = traffic.in_blocks_of(engine.rules.block_tokens)
     else:
         traffic = replace(traffic, prefixes=())
-    front_end_ms = simulator_profile(context.export.sections).front_end_ms(costs, traffic.input_len, case.seed)
-    traffic = replace(traffic, front_end_ms=front_end_ms)
+    traffic = replace(traffic, front_end_ms=front_end_ms(costs, traffic.input_len, case.seed))
     cluster = ClusterSpec(
         worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
         replicas=case.replicas,

@@ -72,3 +72,23 @@ class StepPrices:
         if self._drafter:
             step_ms += self._drafter.step_ms(chunks, decodes, length)
         return step_ms
+
+
+class PipelinedPrices(StepPrices):
+    """For a scheduler whose step is all the batches in a pipeline: one that decodes, and others with prompts."""
+
+    def __init__(self, table: StepTable, stages: int, token_budget: int) -> None:
+        super().__init__(table)
+        self._stages = stages
+        self._token_budget = token_budget
+
+    def mixed_ms(self, chunks: Sequence[Chunk], decodes: int, batch: DecodeBatch) -> float:
+        """Each further batch ends one stage's time after the first, unless a backlog keeps the pipeline full."""
+        tokens = decodes + sum(new for new, _ in chunks)
+        batches = -(-tokens // self._token_budget)
+        if batches == 1:
+            return super().mixed_ms(chunks, decodes, batch)
+        # An average batch has a share of each chunk, with about half of the rest before it.
+        shares = [(-(-new // batches), cached + (new - new // batches) // 2) for new, cached in chunks]
+        is_full = tokens == self._stages * self._token_budget
+        return super().mixed_ms(shares, decodes, batch) * (1 if is_full else 1 + (batches - 1) / self._stages)

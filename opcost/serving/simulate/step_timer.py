@@ -11,7 +11,7 @@ from opcost.engines.refusals import Need, no_room
 from opcost.errors import InputError
 from opcost.serving.description import deployment_notes
 from opcost.serving.step.costs import engine_profile
-from opcost.serving.step.table import StepTable, build_step_table
+from opcost.serving.step.table import StepTable, step_table
 from opcost.spec.deployment import DeploymentSpec
 
 
@@ -62,5 +62,5 @@ def make_step_timer(context: Context, case: DeploymentSpec) -> StepTimer:
     if cache.pool_bytes < cache.use.sequence_bytes(1):
         raise no_room(deployment, Need())
     costs = engine_profile(context.export.sections, placement.runtime).costs
-    table = build_step_table(context.curve_cache, placement, costs, deployment.rules)
+    table = step_table(context.curve_cache, placement, costs, deployment.rules)
     return StepTimer(table, cache.tokens, tuple(deployment_notes(context.bank, placement)))

@@ -71,6 +71,12 @@ class Admission(CaseArrays):
     max_sequences: Floats  # that the cache holds, over all replicas and DP attention ranks
     # Whether the engine starts more sequences than the cache holds at their full length.
     may_preempt: Flags
+    # Whether a benchmark's waves of prompts fill the stages that its sequences leave idle.
+    pipelines_waves: Flags
+
+    @property
+    def needs_simulator(self) -> Flags:
+        return self.may_preempt | self.pipelines_waves
 
 
 def admit(deployment: Deployment, loads: Loads) -> Admission:
@@ -104,13 +110,16 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         cache_holds = np.where(room.sequences > 1, half_grown, room.sequences)
     caps_allow = min(scheduler.max_seqs, scheduler.token_budget * layout.pp)
     clients = np.maximum(loads.active_clients / ranks, 1)
+    admitted = np.minimum(clients, np.minimum(cache_holds, caps_allow))
+    # Where sequences keep together, a pipeline has further batches only for the prompts that overflow the budget.
+    wanted_batches = admitted * (loads.input_len / loads.output_len + 1) / token_budget
     work = RankLoad(
         clients=clients,
-        admitted=np.minimum(clients, np.minimum(cache_holds, caps_allow)),
+        admitted=admitted,
         opening_share=loads.active_clients / loads.requests,
         input_len=loads.input_len,
         output_len=loads.output_len,
-        pipeline_depth=np.full(count, float(layout.pp)),
+        pipeline_depth=np.clip(wanted_batches, layout.pp if scheduler.spreads_sequences else 1, layout.pp),
         token_budget=token_budget,
         chunked_prefill=np.full(count, scheduler.chunked_prefill),
         mixes_steps=np.full(count, scheduler.mixes_steps),
@@ -126,6 +135,9 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         cache_tokens=np.full(count, room.tokens),
         max_sequences=room.sequences * ranks,
         may_preempt=np.round(work.admitted) > room.sequences,
+        pipelines_waves=(work.pipeline_depth < layout.pp)
+        & ~work.is_endless
+        & (admitted * loads.input_len > token_budget),
     )
 
 

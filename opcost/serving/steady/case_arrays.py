@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +19,12 @@ class CaseArrays:
     """A field is an array over the cases, or another such record."""
 
     def take(self, rows: Ints | Flags | int) -> Self:
-        taken = {
-            name: values.take(rows) if isinstance(values, CaseArrays) else values[rows]
-            for name, values in vars(self).items()
-        }
-        return type(self)(**taken)
+        def taken(values: Any) -> Any:
+            if isinstance(values, dict):
+                return {name: each[rows] for name, each in values.items()}
+            return values.take(rows) if isinstance(values, CaseArrays) else values[rows]
+
+        return type(self)(**{name: taken(values) for name, values in vars(self).items()})
 
     @classmethod
     def join(cls, records: Sequence[Self]) -> Self:

@@ -10,7 +10,7 @@ from opcost.features.ops.declaration import Floats, Ints
 from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
 from opcost.serving.steady.batch import ServingBatch
 from opcost.serving.steady.case_arrays import CaseArrays
-from opcost.serving.step.sureness import Steps, bound_ms, sureness
+from opcost.serving.step.sureness import Steps, bound_ms, in_closed_loop, sureness
 from opcost.serving.step.time import StepLoad, step_parts, total_ms
 
 # Beyond this load a prefill pool's queue grows faster than any estimate of it can be trusted.
@@ -29,8 +29,7 @@ class Workers(CaseArrays):
     # For a prefill worker, the front end's time. For a decode worker, the cache's way to it.
     delay_ms: Floats
     wave_share: Floats
-    log_width: Floats  # of the ops
-    disaggregated_width: Floats  # what disaggregation adds to it
+    evidence: dict[str, Floats]
     basis: Floats
 
 
@@ -38,6 +37,7 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
     costs = batch.costs
     parts = step_parts(batch.stack, load, costs, batch.work)
     sure = sureness(batch.stack, [Steps(count=np.ones_like(delay_ms), load=load, parts=parts)])
+    always = np.ones_like(delay_ms)
     return Workers(
         step_ms=total_ms(parts),
         bound_ms=bound_ms(batch.stack, load),
@@ -45,8 +45,7 @@ def _workers(batch: ServingBatch, load: StepLoad, delay_ms: Floats) -> Workers:
         gpus=batch.admission.total_gpus,
         delay_ms=delay_ms,
         wave_share=np.asarray(costs.wave_share),
-        log_width=sure.log_width,
-        disaggregated_width=np.array([profile.disaggregated_width for profile in batch.profiles])[batch.index],
+        evidence=in_closed_loop(sure.evidence, always, always) | {"disaggregated": always},
         basis=sure.basis,
     )
 

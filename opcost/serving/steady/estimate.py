@@ -19,7 +19,7 @@ from opcost.serving.forward.curves import BASIS
 from opcost.serving.steady.batch import ServingBatch
 from opcost.serving.steady.cycle import Cycle, Schedule
 from opcost.serving.steady.ranges import RANGED_METRICS, Bounds, Served, ranged_metrics
-from opcost.serving.step.sureness import Sureness, bound_ms, sureness
+from opcost.serving.step.sureness import Sureness, bound_ms, in_closed_loop, sureness
 from opcost.serving.step.time import StepLoad, read_tables
 from opcost.spec.cases import ServingCase
 
@@ -34,13 +34,19 @@ def _bounds(batch: ServingBatch, cycle: Cycle) -> Bounds:
     return Bounds(ttft_ms=bound_ms(batch.stack, alone), tpot_ms=bound_ms(batch.stack, cycle.decode.load))
 
 
+def cycle_sureness(batch: ServingBatch, cycle: Cycle) -> Sureness:
+    sure = sureness(batch.stack, [cycle.mixed, cycle.decode])
+    is_shared, is_endless = np.array([batch.work.clients > 1, batch.work.is_endless], dtype=float)
+    return Sureness(in_closed_loop(sure.evidence, is_shared, is_endless), sure.basis)
+
+
 def evaluate(batch: ServingBatch, result: Schedule, sure: Sureness | None = None) -> dict[str, Floats]:
     """One array per result column. `basis` holds numbers of `Basis`."""
     admission = batch.admission
     loads = admission.loads
     work = admission.work
     memory = admission.memory
-    sure = sure or sureness(batch.stack, [result.cycle.mixed, result.cycle.decode])
+    sure = sure or cycle_sureness(batch, result.cycle)
     in_system = loads.active_clients * result.busy_share
     served = Served(clients=in_system, output_len=loads.output_len, gpus=admission.total_gpus)
     metrics = ranged_metrics(
@@ -48,7 +54,7 @@ def evaluate(batch: ServingBatch, result: Schedule, sure: Sureness | None = None
         result.tpot_ms,
         batch.profiles,
         batch.index,
-        sure.log_width,
+        sure.evidence,
         served,
         _bounds(batch, result.cycle),
     )
@@ -108,8 +114,10 @@ def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
     elif started < clients:
         cause = "the KV cache holds" if started == whole else "the engine's sequence cap allows"
         notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
+    if admission.pipelines_waves[0] and not admission.may_preempt[0]:
+        notes.append("waves of prompts overlap in the pipeline, so the latencies are simulated.")
     launching_share = cycle.mixed.summed_parts["host"][0] / cycle.ms[0]
-    if started > 1 and not admission.may_preempt[0] and launching_share > _NOTABLE_SHARE:
+    if started > 1 and not admission.needs_simulator[0] and launching_share > _NOTABLE_SHARE:
         notes.append(
             f"the GPU waits {launching_share:.0%} of the time while the host launches steps with prompts. Requests of"
             " exactly equal length share those steps and run faster: `opcost simulate` takes the lengths' spread."

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opcost.doubt import Evidence, log_range
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.serving.step.costs import EngineProfile
-from opcost.serving.step.sureness import range_factors
+from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 RANGED_METRICS = (
     "ttft_ms",
@@ -54,18 +55,28 @@ def _metrics(ttft_ms: Floats, tpot_ms: Floats, served: Served) -> dict[str, Floa
     }
 
 
+def _widths(profiles: Sequence[EngineProfile], index: Ints, name: str) -> dict[str, Floats]:
+    """Each of shape (2, cases)."""
+    return {
+        reason: np.array([profile.widths[name].get(reason, (0, 0)) for profile in profiles])[index].T
+        for reason in DEFAULT_WIDTHS[name]
+    }
+
+
 def ranged_metrics(
     ttft_ms: Floats,
     tpot_ms: Floats,
     profiles: Sequence[EngineProfile],
     index: Ints,
-    op_width: Floats,
+    evidence: Evidence,
     served: Served,
     bounds: Bounds | None = None,
 ) -> dict[str, Floats]:
     """One result column per metric, and per `_low` and `_high` end. Case i has the profile `index[i]`."""
-    ttft_low, ttft_high = range_factors(np.array([profile.ttft_range for profile in profiles])[index].T, op_width)
-    tpot_low, tpot_high = range_factors(np.array([profile.tpot_range for profile in profiles])[index].T, op_width)
+    step = log_range(_widths(profiles, index, "step"), evidence)
+    first_token = log_range(_widths(profiles, index, "ttft"), evidence, step)
+    tpot_low, tpot_high = np.exp(-step[0]), np.exp(step[1])
+    ttft_low, ttft_high = np.exp(-first_token[0]), np.exp(first_token[1])
     if bounds:
         ttft_low = np.clip(bounds.ttft_ms / ttft_ms, ttft_low, 1)
         tpot_low = np.clip(bounds.tpot_ms / tpot_ms, tpot_low, 1)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opcost.doubt import Widths
 from opcost.features.ops.declaration import Floats
 from opcost.models.catalog import Runtime
+from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 # One number, or an array over cases.
 Cost = float | Floats
@@ -40,6 +42,8 @@ class EngineCosts:
     decode_scale: Cost = 1.0
     experts_scale: Cost = 1.0
     communication_scale: Cost = 1.0
+    # A further factor in prefill on datacenter Blackwell, which its power limit slows more.
+    blackwell_prefill_scale: Cost = 1.0
     # The same for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
     attention_scale: Cost = 1.0
     # Real tokens agree on their experts more than the benchmark's do.
@@ -48,17 +52,23 @@ class EngineCosts:
     # The front end: HTTP and scheduling per request, and tokenizing.
     request_ms: Cost = 8.0
     tokenize_ms_per_token: Cost = 0.002
+    # The closed form's time per request also stands for waits that the simulator plays out. This share is left there,
+    # and the second says how much of that is a wait of random length, which makes the tail of TTFT at light load.
+    front_end_share: Cost = 0.5
+    random_wait_share: Cost = 0.7
+
+    # The rest describe how a closed loop's requests arrive, and only the closed form reads them.
     # Decode steps that pass before the scheduler sees a new request.
     polling_steps: Cost = 1.0
     # The share of requests that belong to the opening burst: one over the requests that each client sends.
     wave_share: Cost = 0.1
     # How far that wave re-forms although mixed steps stagger it, and how far prompts that shared a step do so again.
-    wave_persistence: Cost = 0.1
+    wave_persistence: Cost = 0.05
     clumping: Cost = 0.1
     # How far the wave re-forms where prefill pauses decode.
-    paused_wave_persistence: Cost = 0.8
+    paused_wave_persistence: Cost = 0.9
     # The share of the other requests that return as a convoy, in the groups that shared a step.
-    convoy_share: Cost = 0.3
+    convoy_share: Cost = 0.1
     # Real outputs differ in length, by more the longer they are. Around this length, groups stop ending together,
     # and the higher the sharpness, the more suddenly.
     dispersal_tokens: Cost = 800.0
@@ -69,13 +79,8 @@ class EngineCosts:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineProfile:
-    """Costs, and the 5% and 95% points of log(measured / predicted) beyond what the ops' own ranges explain."""
-
     costs: EngineCosts = field(default_factory=EngineCosts)
-    tpot_range: tuple[float, float] = (-0.35, 0.55)
-    ttft_range: tuple[float, float] = (-0.8, 1.2)
-    # The log half-width that disaggregation adds to both.
-    disaggregated_width: float = 0.35
+    widths: Mapping[str, Widths] = field(default_factory=lambda: DEFAULT_WIDTHS)
     calibrated: bool = False
 
 
@@ -86,14 +91,8 @@ def calibration_key(runtime: Runtime) -> str:
 def engine_profile(sections: Mapping[str, Any], runtime: Runtime) -> EngineProfile:
     """A user's calibration for this GPU and engine, else the engine's fitted profile, else the defaults."""
     calibration = sections.get("serving_calibrations", {}).get(calibration_key(runtime))
-    fitted = sections.get("engines", {}).get(runtime.engine, {})
-    stored = calibration or fitted
+    stored = calibration or sections.get("engines", {}).get(runtime.engine)
     if not stored:
         return EngineProfile()
-    return EngineProfile(
-        costs=EngineCosts(**stored["costs"]),
-        tpot_range=tuple(stored["tpot_range"]),
-        ttft_range=tuple(stored["ttft_range"]),
-        disaggregated_width=fitted.get("disaggregated_width", EngineProfile.disaggregated_width),
-        calibrated=calibration is not None,
-    )
+    widths = DEFAULT_WIDTHS | stored["widths"]
+    return EngineProfile(costs=EngineCosts(**stored["costs"]), widths=widths, calibrated=calibration is not None)

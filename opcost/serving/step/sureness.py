@@ -6,13 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from opcost.doubt import Evidence
+from opcost.features.engine_names import ENGINES
 from opcost.features.ops.declaration import Floats
 from opcost.serving.forward.calls import PARTS
 from opcost.serving.forward.curves import BASIS, BOUND, WIDTH, CurveStack
 from opcost.serving.forward.pricing import overall_basis
 from opcost.serving.step.time import StepLoad, read_tables, total_ms
+
+# The parts that depend on the machine around the GPU.
+_MACHINE_PARTS = {"host": ("host", "sampling"), "communication": ("communication", "rank_waits", "pipeline_transfer")}
+_SHOWN_BY_STEPS = (*_MACHINE_PARTS, "experts", "dp_attention")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +39,17 @@ class Steps:
 
 @dataclass(frozen=True)
 class Sureness:
-    """The ops' own log half-width and basis, weighted by the time that each part takes."""
+    """The reasons to doubt the steps' time, and the ops' basis. Each part counts by the time that it takes."""
 
-    log_width: Floats
+    evidence: dict[str, Floats]
     basis: Floats
+
+
+def with_measured_steps(evidence: Evidence) -> dict[str, Floats]:
+    """Where a deployment's steps were measured, the error that is left stands in for all that they would show."""
+    measured = evidence["measured_steps"]
+    settled = {reason: np.where(measured, 0, evidence[reason]) for reason in _SHOWN_BY_STEPS}
+    return {**evidence, **settled, "kernels": np.where(measured, measured, evidence["kernels"])}
 
 
 def sureness(stack: CurveStack, kinds_of_step: Sequence[Steps]) -> Sureness:
@@ -52,15 +64,19 @@ def sureness(stack: CurveStack, kinds_of_step: Sequence[Steps]) -> Sureness:
             widths.append(part_widths[part])
             bases.append(part_bases[part])
     weights = np.array(times_ms)
-    return Sureness((weights * widths).sum(axis=0) / weights.sum(axis=0), overall_basis(weights, np.array(bases)))
-
-
-def range_factors(log_range: ArrayLike, op_width: ArrayLike) -> tuple[Floats, Floats]:
-    """Multipliers for the two ends. `log_range` has shape (2,) or (2, cases)."""
-    below, above = np.asarray(log_range)
-    return np.exp(-np.hypot(below, op_width)), np.exp(np.hypot(above, op_width))
+    evidence = stack.traits | {"kernels": (weights * widths).sum(axis=0) / weights.sum(axis=0)}
+    all_ms = sum(steps.count * steps.step_ms for steps in kinds_of_step)
+    for reason, parts in _MACHINE_PARTS.items():
+        evidence[reason] = sum(steps.count * steps.parts[part] for steps in kinds_of_step for part in parts) / all_ms
+    return Sureness(with_measured_steps(evidence), overall_basis(weights, np.array(bases)))
 
 
 def bound_ms(stack: CurveStack, load: StepLoad) -> Floats:
     """The step with every kernel at the GPU's peak bandwidth or arithmetic. No range may reach below it."""
     return total_ms(read_tables(stack, load, BOUND))
+
+
+def in_closed_loop(evidence: Evidence, is_shared: Floats, is_endless: Floats) -> dict[str, Floats]:
+    loop = {"shared": is_shared, "endless": is_shared * is_endless}
+    by_engine = {f"{name}_{engine}": amount * evidence[engine] for name, amount in loop.items() for engine in ENGINES}
+    return {**evidence, **loop, **by_engine}

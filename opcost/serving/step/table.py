@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import exp, log
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from opcost.architectures.attention import Attention
 from opcost.engines.interface import SchedulerRules
 from opcost.engines.placement import Placement
+from opcost.engines.step_correction import StepCorrection
 from opcost.serving.forward.calls import Axis
 from opcost.serving.forward.curves import CurveCache, CurveStack, lattice
 from opcost.serving.forward.tiled_decode import tile_times
@@ -19,6 +21,7 @@ from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.time import (
     launching_ms,
     piecewise_ms,
+    relaying_ms,
     scheduling_ms,
     tabled_ms,
     total_ms,
@@ -93,6 +96,7 @@ class StepTable:
     scheduling_ms: list[float]
     launching_ms: float
     piecewise_ms: float
+    relaying_ms: float
     # Beside prompts or drafts, decode attention takes at least this.
     tiled_ms_per_cached_token: float
     # A chunk takes at least this for the tokens before it, however few its own.
@@ -105,6 +109,7 @@ class StepTable:
     # The sliding window, or 0, and those layers' part of `decode`.
     window: int
     windowed_decode: Surface | None
+    correction: StepCorrection | None
     _prompt_ms: _ByLength = field(init=False)
     _streaming_ms: _ByLength = field(init=False)
 
@@ -128,7 +133,13 @@ class StepTable:
         padded = graphs.get(tokens)
         device_ms += _listed(self.token_ms, padded or tokens) + _listed(self.sequence_ms, sampled)
         launches_ms = self.launching_ms if padded is None else self.piecewise_ms if chunks else 0.0
-        return with_host(device_ms, launches_ms, _listed(self.scheduling_ms, decoding + len(chunks)))
+        step_ms = with_host(
+            device_ms, launches_ms + self.relaying_ms, _listed(self.scheduling_ms, decoding + len(chunks))
+        )
+        if self.correction:
+            kv_tokens = decoding * context_len + sum(cached for _, cached in chunks)
+            return step_ms * self.correction.factor(tokens - decoding * width, decoding * width, kv_tokens)
+        return step_ms
 
     def prefill_attention_ms(self, chunks: Sequence[Chunk]) -> float:
         """New tokens attend to each other in one kernel, and each chunk then pays for the tokens before it.
@@ -197,7 +208,8 @@ def _padding(graph_sizes: Sequence[int], largest: int) -> dict[int, int]:
     return padded
 
 
-def build_step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rules: SchedulerRules) -> StepTable:
+@lru_cache(maxsize=32)  # a search or a load curve starts the same engine many times
+def step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rules: SchedulerRules) -> StepTable:
     """Evaluate each term of a step once along its own axis."""
     stack = _stack(curves, placement)
     tokens = np.arange(_LISTED_TOKENS + 1.0)
@@ -214,6 +226,7 @@ def build_step_table(curves: CurveCache, placement: Placement, costs: EngineCost
         scheduling_ms=scheduling_ms(sequences, costs, rules).tolist(),
         launching_ms=float(np.ravel(launching_ms(stack.uncovered, costs))[0]),
         piecewise_ms=float(np.ravel(piecewise_ms(stack.uncovered, costs))[0]),
+        relaying_ms=float(np.ravel(relaying_ms(stack.uncovered, costs))[0]),
         tiled_ms_per_cached_token=float(np.ravel(stack.uncovered.tiled_ms_per_cached_token)[0]),
         serial_ms_per_cached_token=tile_times(placement).serial_ms,
         decode_graphs=_padding(rules.graph_sizes, max(rules.graph_sizes, default=0)),
@@ -222,4 +235,5 @@ def build_step_table(curves: CurveCache, placement: Placement, costs: EngineCost
         decode=_surface(stack, "decode", costs),
         window=window,
         windowed_decode=_surface(_stack(curves, windowed), "decode", costs) if windowed else None,
+        correction=placement.step_correction,
     )

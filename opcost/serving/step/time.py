@@ -9,12 +9,14 @@ its axis for the simulator's single ones.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opcost.engines.step_correction import StepCorrection
 from opcost.features.ops.declaration import Floats
 from opcost.serving.forward.calls import Axis
 from opcost.serving.forward.curves import BOUND, CurveStack
@@ -109,19 +111,20 @@ def routed_tokens(tokens: Floats, costs: EngineCosts) -> Floats:
     return np.asarray(as_if + (tokens - as_if) * _compute_bound_share(tokens))
 
 
-def part_scale(part: str, tokens: Floats, costs: EngineCosts) -> Cost:
+def part_scale(part: str, tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> Cost:
     """A part's time in a model over its time in the benchmark. Only parts along tokens may depend on `tokens`."""
+    prefill_scale: Cost = costs.prefill_scale * costs.blackwell_prefill_scale**uncovered.is_blackwell
     if part == "prefill_attention":
-        return costs.prefill_scale
+        return prefill_scale
     if part == "decode_attention":
         return costs.decode_scale * costs.attention_scale
     if part == "output_head":
         return costs.decode_scale
     compute_bound = _compute_bound_share(tokens)
     if part == "communication":
-        return costs.communication_scale ** (1 - compute_bound) * costs.prefill_scale**compute_bound
+        return costs.communication_scale ** (1 - compute_bound) * prefill_scale**compute_bound
     light = costs.decode_scale * (costs.experts_scale if part == "experts" else 1)
-    return light + (costs.prefill_scale - light) * compute_bound
+    return light + (prefill_scale - light) * compute_bound
 
 
 def tabled_ms(
@@ -131,7 +134,7 @@ def tabled_ms(
     parts = stack.read(axis, first, second)
     if "experts" in parts:
         parts["experts"] = stack.read(axis, routed_tokens(first, costs))["experts"]
-    return {part: ms * part_scale(part, first, costs) for part, ms in parts.items()}
+    return {part: ms * part_scale(part, first, stack.uncovered, costs) for part, ms in parts.items()}
 
 
 def untabled_by_tokens(tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
@@ -154,7 +157,12 @@ def launching_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
 
 def piecewise_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
     """The same for a pass with prompts that runs from the pieces of a graph."""
-    return uncovered.graph_pieces * costs.graph_piece_ms
+    return uncovered.graph_pieces * costs.graph_piece_ms + uncovered.mixer_calls * costs.compound_call_ms
+
+
+def relaying_ms(uncovered: Uncovered, costs: EngineCosts) -> Cost:
+    """What a pipeline's hosts need for any pass. Each stage repeats the preparation that overlap would hide."""
+    return uncovered.relays * costs.step_host_ms * np.maximum(costs.unoverlapped_host_factor - 1, 0)
 
 
 def with_host(device_ms: Time, launches_ms: Time, scheduling_ms: Time) -> Time:
@@ -181,7 +189,20 @@ def untabled_ms(
     else:
         is_eager = tokens > rules.graph_prefill_tokens
         launches_ms = np.where(is_eager, launching_ms(uncovered, costs), piecewise_ms(uncovered, costs))
+    launches_ms = launches_ms + relaying_ms(uncovered, costs)
     return parts | {"host": with_host(device_ms, launches_ms, scheduling_ms(sequences, costs, rules)) - device_ms}
+
+
+def correction_factors(corrections: Mapping[int, StepCorrection], load: StepLoad) -> Floats:
+    """By case, for those that have a correction."""
+    factors = np.ones(len(load.decoding))
+    prompt_tokens = np.zeros(len(factors)) if load.prompt_tokens is None else load.prompt_tokens
+    kv_tokens = load.decoding * load.context_len
+    if load.prompt_len is not None:  # an average chunk has half of the rest of its prompt before it
+        kv_tokens = kv_tokens + np.maximum(load.prompt_len - prompt_tokens, 0) / 2
+    for case, correction in corrections.items():
+        factors[case] = correction.factor(prompt_tokens[case], load.decoding[case], kv_tokens[case])
+    return factors
 
 
 def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: HostRules) -> dict[str, Floats]:
@@ -192,7 +213,11 @@ def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: Hos
     if load.prompt_tokens is not None:
         tiled_ms = stack.uncovered.tiled_ms_per_cached_token * load.decoding * load.context_len
         parts["decode_attention"] = np.maximum(parts["decode_attention"], tiled_ms)
-    return parts | untabled_ms(total_ms(parts), load, stack.uncovered, costs, rules)
+    parts |= untabled_ms(total_ms(parts), load, stack.uncovered, costs, rules)
+    if not stack.corrections:
+        return parts
+    factors = correction_factors(stack.corrections, load)
+    return {part: ms * factors for part, ms in parts.items()}
 
 
 def total_ms(parts: dict[str, Floats]) -> Floats:

@@ -1,0 +1,2 @@
+# The fitted costs are exported, whether they are better or not.
+policy: always

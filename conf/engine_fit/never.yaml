@@ -1,0 +1,2 @@
+# No cost is fitted. The ranges still are.
+policy: never
