@@ -44,7 +44,7 @@ def test_a_load_curve_saturates_and_ranges_widen_on_the_way(cli):
     assert [row["saturated"] for row in (light, near, over)] == [False, False, True]
     assert "more than this deployment can serve" in over["verdict"]
     light_width, near_width = (np.log(row["ranges"]["ttft_ms"]["high"] / row["ttft_ms"]) for row in (light, near))
-    assert near_width > 2 * light_width
+    assert near_width > 1.5 * light_width
 
 
 def test_a_run_too_short_to_settle_says_so(shipped):

@@ -99,7 +99,7 @@ class Trials:
         ]
         self._outcomes: dict[tuple[SimulationCase, Rung, float], Outcome] = {}
         self._refusals: dict[Design, str] = {}
-        self._capacities: dict[tuple[Design, int, int, float], float] = {}
+        self._capacities: dict[tuple[object, ...], float] = {}
         self.simulated_requests = 0
 
     def is_paced(self, design: Design) -> bool:
@@ -194,12 +194,12 @@ class Trials:
         strains |= {limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self.limits}
         return Outcome(strains, results)
 
-    def _use(self, design: Design, scenario: Scenario) -> float:
-        """The load as a share of the most that the workers get through."""
+    def _use(self, design: Design, scenario: Scenario, is_sketch: bool) -> float:
+        """The load as a share of the most that the workers get through. That depends on the lengths drawn."""
         case = scenario.case
         part = smallest_like(scenario).cluster
         copies = case.replicas / part.replicas
-        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale)
+        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale, case.seed, is_sketch)
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
             self.simulated_requests += round(len(scenario.traffic) / copies)
@@ -247,7 +247,7 @@ class Trials:
         # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
         shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self.limits)
         if self.is_paced(design) and (is_thorough or (outcome.holds and not shows_backlog)):
-            outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario)})
+            outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario, is_sketch)})
         return outcome
 
     def outcome(
