@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 _OPPOSITE_ENDS = {"": "", "_low": "_high", "_high": "_low"}
+
+
+class TokenShare(NamedTuple):
+    """One kind of token's share of the bill, and how many of them a request has."""
+
+    share: float
+    tokens: float
 
 
 def inverse_of(name: str, product: Any, rate: str, results: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,3 +29,14 @@ def token_costs(
     return {"cost_per_hour": cost_per_hour} | inverse_of(
         "cost_per_million_tokens", 1e6 * cost_per_hour / 3600, rate, results
     )
+
+
+def split_costs(cost_per_hour: float, shares: Mapping[str, TokenShare], results: Mapping[str, Any]) -> dict[str, Any]:
+    """Prices by kind of token that add up to the bill, as an API states them; and a session's cost."""
+    per_request = {f"cost_per_million_{kind}_tokens": 1e6 * each.share / each.tokens for kind, each in shares.items()}
+    if results.get("requests_per_session"):
+        per_request["cost_per_session"] = results["requests_per_session"]
+    costs: dict[str, Any] = {}
+    for name, requests in per_request.items():
+        costs |= inverse_of(name, requests * cost_per_hour / 3600, "requests_per_s", results)
+    return costs

@@ -29,6 +29,7 @@ def simulate(
 ) -> None:
     """Real traffic, request by request: latency percentiles, throughput, and whether the deployment keeps up."""
     from opcost.report.simulation_pages import load_curve_page, simulation_page
+    from opcost.serving.simulate.cliff import hit_rate_curve
     from opcost.serving.simulate.run import simulate, simulate_curve
 
     to = Destination(as_json, out, report, runs, requests_out)
@@ -55,4 +56,6 @@ def simulate(
     if requests_out:
         to.check_not_inputs()
         write_rows(results[0].to_frame(), requests_out)
-    to.show(simulation_page(results[0]), results[0].to_dict(), rows)
+    live_sessions = results[0].live_sessions
+    cliff = hit_rate_curve(context, cases[0], live_sessions) if report and live_sessions else []
+    to.show(simulation_page(results[0], cliff), results[0].to_dict(), rows)

@@ -48,6 +48,7 @@ class Deployment:
     def inputs(self) -> dict[str, Any]:
         """By flag, with every default filled in."""
         settings = {name: getattr(self.rules, name, value) for name, value in vars(self.given).items()}
+        del settings["offload_gb"]  # only a simulation knows it
         return self.placement.inputs | {name: value for name, value in settings.items() if value is not None}
 
     def started_with(self, **flags: Any) -> Deployment:

@@ -51,6 +51,9 @@ class SchedulerRules:
     overlaps_host: bool = True
     # Whether a pipeline divides its running sequences among its stages. Otherwise only prompts overlap there.
     spreads_sequences: bool = True
+    # With offload: whether blocks go to the host when they are computed, not when evicted; and whether answers' do.
+    host_duplicates_gpu: bool = True
+    offloads_answers: bool = True
 
     @property
     def budget_bounds_context(self) -> bool:
@@ -76,6 +79,8 @@ class Engine(ABC):
     # and the newest whose source was read.
     assumed_version: ClassVar[str]
     newest_version: ClassVar[str]
+    # The policy of the cache-aware router that usually stands before it.
+    cache_aware_router: ClassVar[str] = "prefix-tree"
 
     def version(self, placement: Placement) -> str:
         """The release that is priced, and that launch commands are for."""

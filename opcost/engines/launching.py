@@ -40,6 +40,36 @@ class Launch:
     files: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """With `prefillers`, the replicas only decode, and the policy chooses among the prefillers."""
+
+    policy: str
+    replicas: Sequence[Address]
+    prefillers: Sequence[Address] = ()
+    # Of a worker that gets prompts: the DP attention ranks that the router must tell apart.
+    ranks: int = 1
+
+
+# SGLang's router and vLLM's have the same names for them.
+ROUTER_POLICIES = {
+    "least-loaded": "power_of_two",
+    "round-robin": "round_robin",
+    "random": "random",
+    "cache-aware": "cache_aware",
+}
+
+
+def policy_flags(routing: Routing) -> str:
+    policy = ROUTER_POLICIES[routing.policy]
+    usual = ROUTER_POLICIES["least-loaded"]
+    return (
+        f"--policy {usual} --prefill-policy {policy}"
+        if routing.prefillers and policy != usual
+        else f"--policy {policy}"
+    )
+
+
 class Launcher(ABC):
     # The formats that the engine can make from a 16-bit checkpoint as it loads.
     quantizes_to: ClassVar[tuple[str, ...]] = ()
@@ -48,8 +78,8 @@ class Launcher(ABC):
     def worker(self, deployment: Deployment, context_len: int, address: Address) -> Launch: ...
 
     @abstractmethod
-    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
-        """What listens on the front port. With `prefillers`, the replicas only decode."""
+    def router(self, routing: Routing) -> Launch | None:
+        """What listens on the front port, if the engine has a router with that policy."""
 
     def least_token_budget(self, placement: Placement) -> int:
         """The smallest that the engine surely starts with."""

@@ -42,6 +42,7 @@ class Gpu:
     sm_version: float = 0
     intra_node_gb_s: float = 32
     inter_node_gb_s: float = 25
+    host_gb_s: float = 32
     gpus_per_node: float = 8
     vendor: str = ""  # in lower case; blank if unknown
     power_w: float = 0  # the board's limit; 0 if unknown

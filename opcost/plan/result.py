@@ -71,6 +71,9 @@ class ServingPlan(Plan):
     worth_a_trial: tuple[Row, ...]
     # The winner at other loads. Each row has its load under `load`.
     load_curve: tuple[Row, ...]
+    # Where prompts repeat: the GPUs that the winner's layout needs, and the requests a second that it serves, with
+    # each `router` and `offload_gb`. A row without them holds at no size.
+    reuse_options: tuple[Row, ...] = ()
     # The engine's release that was priced, and that the commands are for.
     release: str
     workers: tuple[WorkerGroup, ...]
@@ -78,6 +81,8 @@ class ServingPlan(Plan):
     config_files: Mapping[str, str] = field(default_factory=dict)
     # The load test that would check the prediction, then the calibration on its result.
     checks: tuple[str, ...] = ()
+    # Whether the load test goes through the router, and not to one replica.
+    check_covers_fleet: bool = False
     # The latencies that the load test should report, each with its `_low` and `_high` ends.
     check_expects: Mapping[str, float] = field(default_factory=dict)
 

@@ -22,7 +22,16 @@ _METRICS = {
     "device_memory_gb": "memory on the device (GB)",
     "gpu_hours": "GPU-hours",
     "cost_per_million_tokens": "cost per million tokens",
+    "cost_per_million_input_tokens": "per million uncached input tokens",
+    "cost_per_million_cached_tokens": "per million cached input tokens",
+    "cost_per_million_output_tokens": "per million output tokens",
+    "cost_per_session": "per session",
     "cost": "cost of the run",
+    "gpu_hit_rate": "hit rate on the GPUs",
+    "host_hit_rate": "hit rate from host memory",
+    "ttft_first_turn_ms": "mean TTFT of first turns (ms)",
+    "ttft_later_turns_ms": "mean TTFT of later turns (ms)",
+    "session_duration_s": "session duration (s)",
 }
 _PARTS = {
     "cache_pool": "KV cache",
@@ -34,7 +43,8 @@ _PARTS = {
 # Settings that say nothing at these values.
 _UNREMARKABLE = {
     **dict.fromkeys(("pp", "ep", "cp", "attention_dp", "virtual_stages", "replicas"), 1),
-    **dict.fromkeys(("burstiness", "speed_up", "prefix_count"), 1),
+    **dict.fromkeys(("burstiness", "speed_up", "prefix_count", "turns"), 1),
+    "router": "least-loaded",
     "base_weights": "bf16",
     "optimizer": "adamw",
     **dict.fromkeys(("chunked_prefill", "prefix_cache"), True),
@@ -79,6 +89,7 @@ def settings_text(inputs: Mapping[str, Any], *, in_full: bool = False) -> str:
         for name, value in inputs.items()
         if (value or (value is False and name in _SHOWN_WHEN_OFF))
         and name not in _IN_THE_TITLE
+        and (name != "turn_input_len" or inputs["turns"] > 1)
         and value != _UNREMARKABLE.get(name)
     )
 

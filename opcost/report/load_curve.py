@@ -71,6 +71,22 @@ def throughput_chart(rows: Sequence[Row], load_label: str, limits: Sequence[Limi
     return Chart("Load curve: throughput, with 90% ranges", load_label, "requests/s served", series, guides)
 
 
+def hit_rate_charts(rows: Sequence[Row], guides: Sequence[Guide] = ()) -> list[Chart]:
+    """One, if the rows are of sessions."""
+    rows = sorted((row for row in rows if row.get("live_sessions")), key=lambda row: row["live_sessions"])
+    tiers = {"prefix_hit_rate": "in all"}
+    if any(row["host_hit_rate"] for row in rows):
+        tiers |= {"gpu_hit_rate": "on the GPUs", "host_hit_rate": "from host memory"}
+    series = [
+        Series(label, [Point(row["live_sessions"], 100 * row[name]) for row in rows]) for name, label in tiers.items()
+    ]
+    caption = "It falls where the live sessions' contexts no longer fit the KV cache."
+    chart = Chart(
+        "Hit rate against live sessions", "live sessions", "% of prompt tokens", series, guides, False, caption
+    )
+    return [chart] if rows else []
+
+
 def status(row: Row, limits: Sequence[Limit]) -> str:
     """In a word or two, how a row stands against the limits."""
     broken = [metric_name(each.metric) for each in limits if not each.is_met(row[each.metric])]
@@ -95,6 +111,7 @@ def _cell(row: Row, metric: str) -> str:
 
 def load_table(rows: Sequence[Row], load_label: str, limits: Sequence[Limit]) -> Table:
     metrics = [name for names in _metrics(rows[0], limits).values() for name in names]
+    metrics += ["live_sessions", "prefix_hit_rate"] if rows[0].get("live_sessions") else []
     metrics += [name for name in ("output_tokens_per_s", "cost_per_million_tokens") if rows[0].get(name)]
     cells = [[status(row, limits), _load_text(row["load"]), *(_cell(row, name) for name in metrics)] for row in rows]
     header = ["verdict", load_label, *map(metric_label, metrics)]

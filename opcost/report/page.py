@@ -110,6 +110,8 @@ def span(low: float, high: float) -> str:
 
 def figure(metric: str, value: float | None) -> str:
     """A cost is shown in dollars, which stand for the currency of the price that was given."""
+    if value is not None and metric.endswith("hit_rate"):
+        return f"{value:.0%}"
     if value is None or not metric.startswith("cost"):
         return f"{value:,}" if isinstance(value, int) else number(value)
     return f"${value:,.2f}" if metric == "cost_per_hour" else f"${number(value)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.plan.result import Row, ServingPlan
-from opcost.plan.serving.rows import counted, describe_workers
+from opcost.plan.serving.rows import counted, describe_reuse, describe_workers
 from opcost.report.labels import metric_name
 from opcost.report.page import figure, number, span
 from opcost.spec.limits import Limit, parse_slo
@@ -19,7 +19,12 @@ def _money(winner: Row) -> str:
     if "cost_per_hour" not in winner:
         return ""
     per_hour, per_million = (figure(name, winner[name]) for name in ("cost_per_hour", "cost_per_million_tokens"))
-    return f" for {per_hour} an hour ({per_million} per million output tokens)"
+    kinds = {kind: f"cost_per_million_{kind}_tokens" for kind in ("input", "cached", "output")}
+    prices = [f"{figure(name, winner[name])} {kind}" for kind, name in kinds.items() if name in winner]
+    per_token = f"per million tokens, {', '.join(prices)}" if prices else f"{per_million} per million output tokens"
+    if "cost_per_session" in winner:
+        per_token += f"; {figure('cost', winner['cost_per_session'])} a session"
+    return f" for {per_hour} an hour ({per_token})"
 
 
 def _service(plan: ServingPlan, *, has_limits: bool) -> str:
@@ -61,5 +66,6 @@ def plan_answer(plan: ServingPlan) -> str:
     basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
     return (
         f"Rent {counted(winner['total_gpus'], winner['gpu'] + ' GPU')}{_money(winner)} and run {winner['engine']} as"
-        f" {describe_workers(winner)}: {_service(plan, has_limits=bool(limits))}; {_sureness(winner, limits)}{basis}."
+        f" {describe_workers(winner)}{describe_reuse(winner)}: {_service(plan, has_limits=bool(limits))};"
+        f" {_sureness(winner, limits)}{basis}."
     )

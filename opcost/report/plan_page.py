@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.plan.result import Row, ServingPlan, WorkerGroup
-from opcost.plan.serving.rows import counted, describe_workers
+from opcost.plan.serving.rows import counted, describe_reuse, describe_workers
 from opcost.report.estimate_pages import figures_table
 from opcost.report.frontier import frontier_blocks
 from opcost.report.labels import metric_label, metric_name, part_label, settings_text
-from opcost.report.load_curve import load_charts, load_table, status
+from opcost.report.load_curve import hit_rate_charts, load_charts, load_table, status
 from opcost.report.page import Block, Command, Guide, Page, Script, Table, figure, number, span
 from opcost.report.plan_answer import plan_answer, plan_limits
+from opcost.report.reuse_tables import reuse_tables, worth_table
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
 
 _LISTED_ADDRESSES = 4
@@ -19,7 +20,7 @@ _LABELS = {
     "total_gpus": "GPUs",
     "concurrency": "clients per replica",
     "requests_per_s": "requests/s in all",
-    "cost_per_million_tokens": "cost per million output tokens",
+    "cost_per_million_tokens": "whole bill per million output tokens",
 }
 _ROLES = {"replica": "replica", "prefill": "prefill worker", "decode": "decode worker"}
 
@@ -29,7 +30,7 @@ def _label(name: str) -> str:
 
 
 def _configuration(row: Row) -> str:
-    return f"{row['gpu']}, {row['engine']}, {describe_workers(row)}"
+    return f"{row['gpu']}, {row['engine']}, {describe_workers(row)}{describe_reuse(row)}"
 
 
 def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:
@@ -75,7 +76,9 @@ def _load_curve(plan: ServingPlan) -> list[Block]:
     label = "requests/s in all" if is_paced else "clients per replica"
     load = winner.get("peak_request_rate") or winner["request_rate" if is_paced else "concurrency"]
     planned = Guide("x", load, "planned", is_limit=False)
-    return [*load_charts(plan.load_curve, label, limits, [planned]), load_table(plan.load_curve, label, limits)]
+    sessions = Guide("x", winner.get("live_sessions", 0), "planned", is_limit=False)
+    charts = [*load_charts(plan.load_curve, label, limits, [planned]), *hit_rate_charts(plan.load_curve, [sessions])]
+    return [*charts, load_table(plan.load_curve, label, limits)]
 
 
 def _frontier(plan: ServingPlan) -> list[Block]:
@@ -143,7 +146,7 @@ def _scripts(plan: ServingPlan) -> list[Block]:
     launch += [Command(_worker_comment(worker), worker.command) for worker in plan.workers]
     if plan.router:
         launch.append(Command("The router, which clients call", plan.router))
-    target = "the workers through their router" if len(plan.workers) > 1 else "one replica at its share of the load"
+    target = "the workers through their router" if plan.check_covers_fleet else "one replica at its share of the load"
     comments = (
         f"Test {target}. {_expected(plan.check_expects)}",
         "See how far off the prediction was, then plan again with --predictor calibrated",
@@ -162,8 +165,11 @@ def plan_page(plan: ServingPlan, winner_details: Sequence[Table] = ()) -> Page:
     if plan.worth_a_trial:
         caption = "It looks better than the winner, but by less than its uncertainty: measure it before you rely on it."
         blocks.append(_options_table(plan, "Worth a trial", plan.worth_a_trial, caption))
-    blocks += [*_scripts(plan), *_load_curve(plan), *_frontier(plan), _winner_table(plan), *winner_details]
-    blocks += [_memory_table(plan.workers)]
+    if plan.reuse_options:
+        has_load = plan.ranked_by in ("cost_per_hour", "total_gpus")
+        blocks.append(worth_table(plan.reuse_options, has_load=has_load))
+    blocks += [*_scripts(plan), *_load_curve(plan), *_frontier(plan), _winner_table(plan)]
+    blocks += [*reuse_tables(plan.best[0]), *winner_details, _memory_table(plan.workers)]
     hidden = ("gpus", "input_len", "output_len") if plan.inputs["trace"] or plan.inputs["lengths"] else ("gpus",)
     settings = {name.replace("prices", "price"): value for name, value in plan.inputs.items() if name not in hidden}
     title = f"{plan.inputs['model']} on {', '.join(plan.inputs['gpus'])}"

@@ -10,7 +10,16 @@ import numpy as np
 from opcost.features.ops.declaration import Floats
 from opcost.report.estimate_pages import memory_table
 from opcost.report.labels import LATENCY_NAMES, basis_label, metric_label, metric_name, settings_text
-from opcost.report.load_curve import GROWING, keeps_growing, limit_guide, load_charts, load_table, throughput_chart
+from opcost.report.load_curve import (
+    GROWING,
+    Row,
+    hit_rate_charts,
+    keeps_growing,
+    limit_guide,
+    load_charts,
+    load_table,
+    throughput_chart,
+)
 from opcost.report.page import (
     Block,
     Chart,
@@ -24,6 +33,7 @@ from opcost.report.page import (
     merged_notes,
     number,
 )
+from opcost.report.reuse_tables import reuse_tables
 from opcost.results import flat_result, range_ends
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of, parse_slo
@@ -57,10 +67,9 @@ def _totals_table(result: Simulation, limits: Sequence[Limit]) -> Table:
         metrics.append("goodput_per_s")
     metrics += ["completed", "refused", "preemptions"]
     rows = [_row(result, metric, metric_label(metric)) for metric in metrics]
-    rows.append(["prefix hit rate", f"{result.prefix_hit_rate:.0%}", ""])
     if result.cost_per_hour:
         rows.append(_row(result, "cost_per_hour", "cost per hour"))
-        rows.append(_row(result, "cost_per_million_tokens", "cost per million output tokens"))
+        rows.append(_row(result, "cost_per_million_tokens", "whole bill per million output tokens"))
     return Table("Throughput, of the whole deployment", ["", "estimate", "90% range"], rows)
 
 
@@ -106,6 +115,8 @@ def _answer(result: Simulation, limits: Sequence[Limit]) -> str:
     sentences = [result.verdict]
     if result.refused:
         sentences.append(f"It refuses {result.refused:,} of the requests.")
+    if result.outgrown_sessions:
+        sentences.append("Some sessions outgrow the context.")
     broken = [metric_name(limit.metric) for limit in limits if limit.is_broken_by(vars(result))]
     if broken:
         sentences.append(f"It breaks the limit on {' and '.join(broken)}.")
@@ -114,12 +125,15 @@ def _answer(result: Simulation, limits: Sequence[Limit]) -> str:
     return " ".join(sentences)
 
 
-def simulation_page(result: Simulation) -> Page:
+def simulation_page(result: Simulation, cliff: Sequence[Row] = ()) -> Page:
+    """`cliff` has the hit rates at other numbers of live sessions."""
     limits = parse_slo(result.inputs["slo"])
     blocks: list[Block] = [_limits_table(result, limits)] if limits else []
     blocks += [
         _latency_table(result),
         _totals_table(result, limits),
+        *reuse_tables(flat_result(result)),
+        *hit_rate_charts(cliff, [Guide("x", result.live_sessions or 0, "this run", is_limit=False)]),
         *_charts(result, limits),
         memory_table(
             "Memory per GPU, at the KV cache's fullest",
@@ -144,7 +158,7 @@ def _curve_answer(loads: Sequence[float], holds: Sequence[bool], load_label: str
 def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
     """`load` is the input that differs between the results."""
     limits = parse_slo(results[0].inputs["slo"])
-    label = _LOAD_LABELS[load]
+    label = "sessions" if load == "concurrency" and results[0].live_sessions else _LOAD_LABELS[load]
     rows = [flat_result(result) | {"load": float(result.inputs[load])} for result in results]
     rows.sort(key=lambda row: row["load"])
     blocks: list[Block] = [load_table(rows, label, limits)]
@@ -158,6 +172,7 @@ def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
             guides = [Guide("x", capacity, f"capacity: {number(capacity)}", is_limit=False)]
     if drawn := [row for row in rows if row["load"] < math.inf]:
         blocks += [*load_charts(drawn, label, limits, guides), throughput_chart(drawn, label, limits, guides)]
+    blocks += hit_rate_charts(rows)
     varying = (load, "requests") if len({each.inputs["requests"] for each in results}) > 1 else (load,)
     settings = settings_text({name: value for name, value in results[0].inputs.items() if name not in varying})
     notes = merged_notes([(f"{each.inputs[load]} {label}", each.notes) for each in results])

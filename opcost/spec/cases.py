@@ -1,6 +1,6 @@
 """The questions that can be asked, each made of specs. A dataclass lists the fields of its last base first."""
 
-from opcost.spec.deployment import DeploymentSpec, PlacementSpec, SpeculationSpec
+from opcost.spec.deployment import DeploymentSpec, OffloadSpec, PlacementSpec, SpeculationSpec
 from opcost.spec.fields import spec
 from opcost.spec.fleet import FleetSpec, ReplicaSpec
 from opcost.spec.limits import LimitsSpec
@@ -24,7 +24,7 @@ class ServingCase(PriceSpec, ClientSpec, ReplicaSpec, DeploymentSpec):
 
 
 @spec
-class SimulationCase(PriceSpec, LimitsSpec, WorkloadSpec, FleetSpec, SpeculationSpec, DeploymentSpec):
+class SimulationCase(PriceSpec, LimitsSpec, WorkloadSpec, OffloadSpec, FleetSpec, SpeculationSpec, DeploymentSpec):
     """Any traffic, request by request."""
 
 

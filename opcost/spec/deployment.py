@@ -119,7 +119,16 @@ class SpeculationSpec(Spec):
 
 
 @spec
-class EngineSpec(SpeculationSpec, SchedulerSpec):
+class OffloadSpec(Spec):
+    TOPIC = "Fleet"
+
+    offload_gb: float = flag(
+        amount(1e6, least=0), "Host memory for the KV cache, per replica or per prefill worker.", default=0.0
+    )
+
+
+@spec
+class EngineSpec(OffloadSpec, SpeculationSpec, SchedulerSpec):
     """What an engine is started with, beside its placement."""
 
 

@@ -3,9 +3,11 @@
 from opcost.errors import InputError
 from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import MAX_WAYS
-from opcost.values import count
+from opcost.values import count, one_of
 
 MAX_WORKERS = 4096
+BLIND_ROUTERS = ("least-loaded", "round-robin", "random")
+ROUTERS = (*BLIND_ROUTERS, "cache-aware", "llm-d", "dynamo")
 _REPLICAS_OWN = "the replicas' if they have as many DP attention ranks, else the engine's"
 
 
@@ -13,11 +15,16 @@ _REPLICAS_OWN = "the replicas' if they have as many DP attention ranks, else the
 class ReplicaSpec(Spec):
     TOPIC = "Fleet"
 
-    replicas: int = flag(count(MAX_WORKERS), "Copies of the deployment behind a least-loaded router.", default=1)
+    replicas: int = flag(count(MAX_WORKERS), "Copies of the deployment behind a router.", default=1)
 
 
 @spec
 class FleetSpec(ReplicaSpec):
+    router: str = flag(
+        one_of(ROUTERS, lambda name: name.strip().lower().replace("_", "-")),
+        "How requests are shared out. cache-aware is the policy of the engine's own router.",
+        default="least-loaded",
+    )
     prefill_workers: int = flag(
         count(MAX_WORKERS, least=0), "Workers that only prefill. The replicas then only decode.", default=0
     )

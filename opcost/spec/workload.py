@@ -9,7 +9,9 @@ from opcost.values import NAME_OR_FILE, amount, count
 
 DEFAULT_REQUESTS = 1000
 REQUESTS_PER_CLIENT = 10
+_TURNS_PER_CLIENT = 20
 MAX_REQUESTS = 2_000_000
+MAX_TURNS = 10_000
 SLOWEST_RATE = 1e-4
 _SPREAD = amount(1e7, least=0)
 _TOTAL = count(2**40, least=0)
@@ -42,7 +44,8 @@ class ClientSpec(PromptSpec):
     )
     concurrency: int | None = flag(
         count(),
-        "Clients that each send a new request when their last one ends. With a rate, the most requests in flight.",
+        "Clients that each send a new request when their last one ends. With a rate, the most requests in flight."
+        " With sessions, it counts live sessions.",
         default=None,
         unset="1 in an estimate",
         also="max_concurrency",
@@ -65,7 +68,20 @@ class PrefixSpec(Spec):
 
 
 @spec
-class WorkloadSpec(PrefixSpec, ClientSpec):
+class SessionSpec(Spec):
+    TOPIC = PromptSpec.TOPIC
+
+    turns: int = flag(
+        count(MAX_TURNS), "Requests in a session. Each later prompt repeats the last one and its answer.", default=1
+    )
+    turn_input_len: int = flag(count(least=0), "New tokens in each later prompt of a session.", default=128)
+    think_time_s: float = flag(
+        amount(1e6, least=0), "Seconds from an answer's end to the session's next request.", default=0.0
+    )
+
+
+@spec
+class WorkloadSpec(SessionSpec, PrefixSpec, ClientSpec):
     request_rate: float | None = flag(_PACE, "Requests a second; inf sends all at once.", default=None)
     burstiness: float = flag(
         _PACE, "Shape of the gaps between requests: below 1 is bursty, 1 Poisson, inf even.", default=1.0
@@ -75,23 +91,28 @@ class WorkloadSpec(PrefixSpec, ClientSpec):
     lengths: str | Path | None = flag(NAME_OR_FILE, "A table or trace to draw length pairs from.", default=None)
     trace: str | Path | None = flag(
         NAME_OR_FILE,
-        "A trace to replay: arrival_s, input_len and output_len, or Azure's, Mooncake's or BurstGPT's.",
+        "A trace to replay: input_len, output_len and arrival_s or session; or a public format, or a log of usage.",
         default=None,
     )
     speed_up: float = flag(amount(least=SLOWEST_RATE), "Replay the trace this many times faster.", default=1.0)
+    warmup_requests: int = flag(
+        count(MAX_REQUESTS, least=0), "The first requests, which run but count in no result.", default=0
+    )
     seed: int = flag(count(2**32, least=0), "The same seed gives the same traffic.", default=0)
 
     def _check(self) -> None:
         super()._check()
         if self.requests and self.requests > MAX_REQUESTS:
             raise InputError(f"requests is {self.requests:,}; a simulation takes at most {MAX_REQUESTS:,}.")
-        if self.trace and (self.request_rate or self.lengths):
-            raise InputError(
-                "a trace has its own arrivals and lengths. Change its pace with speed_up, or give it as lengths"
-                " to draw only its lengths at a request_rate."
-            )
-        if self.speed_up != 1 and not self.trace:
-            raise InputError("speed_up changes the pace of a trace; give a trace too, or use request_rate.")
+        if self.trace and self.lengths:
+            raise InputError("a trace has its own lengths. Give the file as trace or as lengths, not both.")
+        if self.trace and self.turns > 1:
+            raise InputError("a trace has its own sessions, in a column `session`. Leave out turns.")
+        for name in () if self.turns > 1 else ("turn_input_len", "think_time_s"):
+            if getattr(self, name) != self.FLAGS[name].default:
+                raise InputError(f"{name} is for made-up sessions; give turns too.")
+        if self.speed_up != 1 and (self.request_rate or not self.trace):
+            raise InputError("speed_up changes the pace of a trace; give it with a trace, or use request_rate alone.")
         if self.prefix_len > self.input_len and not (self.trace or self.lengths):
             raise InputError(f"prefix_len is {self.prefix_len:,}, but input_len, {self.input_len:,}, includes it.")
 
@@ -100,18 +121,27 @@ class WorkloadSpec(PrefixSpec, ClientSpec):
         """How many requests are made up, when no trace gives them."""
         if self.requests:
             return self.requests
-        if self.concurrency and not self.request_rate:
-            return min(REQUESTS_PER_CLIENT * max(self.concurrency, REQUESTS_PER_CLIENT), MAX_REQUESTS)
-        return DEFAULT_REQUESTS
+        counted = DEFAULT_REQUESTS
+        if self.concurrency and self.has_sessions:
+            counted = max(_TURNS_PER_CLIENT * self.concurrency * (self.turns if self.request_rate else 1), counted)
+        elif self.concurrency and not self.request_rate:
+            counted = REQUESTS_PER_CLIENT * max(self.concurrency, REQUESTS_PER_CLIENT)
+        return min(self.warmup_requests + counted, MAX_REQUESTS)
+
+    @property
+    def has_sessions(self) -> bool:
+        """Whether sessions are drawn. Only a trace of sessions takes a rate."""
+        return self.turns > 1 or bool(self.trace and self.request_rate)
 
     @property
     def is_sustained(self) -> bool:
         """Whether the question is about a rate that goes on, and not about a run of some length."""
-        return not self.requests and (self.request_rate or math.inf) < math.inf
+        is_paced = (self.request_rate or math.inf) < math.inf
+        return is_paced and not self.requests and not (self.has_sessions and self.concurrency)
 
 
-# What a load test's result says of its workload. None records a shared prefix.
-RECORDED_FLAGS = WorkloadSpec.FLAGS.keys() - PrefixSpec.FLAGS.keys()
+# What a load test's result says of its workload. None records a shared prefix, or sessions.
+RECORDED_FLAGS = WorkloadSpec.FLAGS.keys() - PrefixSpec.FLAGS.keys() - SessionSpec.FLAGS.keys()
 
 
 @spec

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
 from opcost.architectures.recurrent import GatedDeltaNet
 from opcost.engines.deployment import Deployment
 from opcost.engines.launching import (
     DRAFTER_PLACEHOLDER,
     FRONT_PORT,
+    ROUTER_POLICIES,
     Address,
     CommandFlags,
     Launch,
     Launcher,
+    Routing,
     cache_dtype_option,
     checkpoint,
     flag_words,
     nodes_of,
+    policy_flags,
 )
 from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
@@ -85,6 +88,8 @@ class SglangLauncher(Launcher):
             "--kv-cache-dtype": cache_dtype_option(placement, {"fp8": "fp8_e4m3", "bf16": "bf16"}),
             "--attention-backend": _attention_backend(placement),
             "--disable-radix-cache": deployment.given.prefix_cache is False,
+            "--enable-hierarchical-cache": deployment.given.offload_gb > 0,
+            "--hicache-size": math.ceil(deployment.given.offload_gb / layout.gpus),
             **_speculation(deployment),
             "--host": address.host != "localhost" and address.host,
             "--port": address.port,
@@ -97,12 +102,16 @@ class SglangLauncher(Launcher):
             command += " --node-rank $NODE_RANK"
         return Launch(command)
 
-    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch:
-        words = [f"python -m sglang_router.launch_router --port {FRONT_PORT} --policy power_of_two"]
-        if prefillers:
+    def router(self, routing: Routing) -> Launch | None:
+        if routing.policy not in ROUTER_POLICIES:
+            return None
+        words = [f"python -m sglang_router.launch_router --port {FRONT_PORT} {policy_flags(routing)}"]
+        if routing.ranks > 1:
+            words.append("--dp-aware")
+        if routing.prefillers:
             words.append("--pd-disaggregation")
-            words += [f"--prefill {each.url} {each.side_port}" for each in prefillers]
-            words += [f"--decode {each.url}" for each in replicas]
+            words += [f"--prefill {each.url} {each.side_port}" for each in routing.prefillers]
+            words += [f"--decode {each.url}" for each in routing.replicas]
         else:
-            words += ["--worker-urls", *(each.url for each in replicas)]
+            words += ["--worker-urls", *(each.url for each in routing.replicas)]
         return Launch(" ".join(words))

@@ -16,15 +16,18 @@ from opcost.engines.launching import (
     Address,
     Launch,
     Launcher,
+    Routing,
     checkpoint,
     flag_words,
     nodes_of,
 )
+from opcost.engines.memory import GB
 from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
 
 # Families whose layers come in equal groups: some with a window, then one without.
 _FULL_LAYER_COMES_LAST = ("gpt_oss", "gemma2", "gemma3", "cohere2")
+_ROUTER_TYPES = {"least-loaded": "load_balancing", "round-robin": "round_robin"}
 
 
 def _yaml(config: Mapping[str, object]) -> str:
@@ -80,6 +83,7 @@ def _config(deployment: Deployment, context_len: int) -> dict[str, object]:
         "free_gpu_memory_fraction": deployment.given.memory_fraction,
         "max_attention_window": _windows(placement.architecture, context_len),
         "enable_block_reuse": deployment.given.prefix_cache,
+        "host_cache_size": round(deployment.given.offload_gb * GB / placement.layout.gpus) or None,
     }
     if given := {name: value for name, value in cache.items() if value is not None}:
         config["kv_cache_config"] = given
@@ -91,8 +95,9 @@ def _config(deployment: Deployment, context_len: int) -> dict[str, object]:
     return config
 
 
-def _servers(addresses: Sequence[Address]) -> dict[str, object]:
-    return {"num_instances": len(addresses), "urls": [f"{each.host}:{each.port}" for each in addresses]}
+def _servers(addresses: Sequence[Address], policy: str) -> dict[str, object]:
+    urls = [f"{each.host}:{each.port}" for each in addresses]
+    return {"num_instances": len(addresses), "router": {"type": _ROUTER_TYPES[policy]}, "urls": urls}
 
 
 class TrtllmLauncher(Launcher):
@@ -136,15 +141,15 @@ class TrtllmLauncher(Launcher):
             )
         return notes
 
-    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch | None:
+    def router(self, routing: Routing) -> Launch | None:
         """It has a router only for disaggregated serving."""
-        if not prefillers:
+        if not routing.prefillers or routing.policy not in _ROUTER_TYPES:
             return None
         config = {
             "hostname": "localhost",
             "port": FRONT_PORT,
             "backend": "pytorch",
-            "context_servers": _servers(prefillers),
-            "generation_servers": _servers(replicas),
+            "context_servers": _servers(routing.prefillers, routing.policy),
+            "generation_servers": _servers(routing.replicas, "least-loaded"),
         }
         return Launch("trtllm-serve disaggregated -c router.yaml", {"router.yaml": _yaml(config)})

@@ -40,6 +40,7 @@ class Trtllm(Engine):
     title = "TensorRT-LLM"
     assumed_version = "1.3"
     newest_version = "1.3"
+    cache_aware_router = "dynamo"
 
     def model_obstacle(self, placement: Placement, given: EngineSpec) -> str | None:
         gpu = placement.gpu
@@ -60,6 +61,7 @@ class Trtllm(Engine):
             memory_fraction=0.90,
             block_tokens=32,
             policy="reserve",
+            host_duplicates_gpu=False,
             graph_sizes=(*sizes_up_to(max_seqs - 1, _GRAPH_SIZES), max_seqs),
             prefix_cache=not placement.architecture.is_recurrent,
             chunked_prefill=False,

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.launching import (
     DRAFTER_PLACEHOLDER,
     FRONT_PORT,
+    ROUTER_POLICIES,
     Address,
     Launch,
     Launcher,
+    Routing,
     cache_dtype_option,
     checkpoint,
     flag_words,
     nodes_of,
+    policy_flags,
 )
+from opcost.engines.memory import GB
 from opcost.engines.placement import Placement
+from opcost.engines.working_memory import GIB
 
 _TRANSFER_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _ROOMY_BUDGET = 8192
@@ -30,6 +35,23 @@ _DRAFTERS = {
 
 def _json(config: Mapping[str, object]) -> str:
     return json.dumps(config, separators=(",", ":"))
+
+
+def _offload_bytes(deployment: Deployment) -> int:
+    """Each DP attention rank is an engine with a host tier of its own."""
+    return round(deployment.given.offload_gb * GB / deployment.placement.layout.attention_dp)
+
+
+def _connectors(deployment: Deployment) -> dict[str, object]:
+    """`--kv-offloading-size` would replace the connector that hands prompts over, so the two are listed together."""
+    role = _TRANSFER_ROLES[deployment.role]
+    transfer: dict[str, object] = {"kv_connector": "NixlConnector", "kv_role": role}
+    if not deployment.given.offload_gb:
+        return transfer
+    size = {"cpu_bytes_to_use": _offload_bytes(deployment)}
+    offload = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": size}
+    both = {"connectors": [transfer, offload]}
+    return {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": both}
 
 
 class VllmLauncher(Launcher):
@@ -69,9 +91,10 @@ class VllmLauncher(Launcher):
         if redundant := placement.spec.redundant_experts:
             flags |= {"--enable-eplb": True, "--eplb-config": _json({"num_redundant_experts": redundant})}
         environment = ""
-        if deployment.role != "replica":
-            role = _TRANSFER_ROLES[deployment.role]
-            flags["--kv-transfer-config"] = _json({"kv_connector": "NixlConnector", "kv_role": role})
+        if deployment.role == "replica":
+            flags["--kv-offloading-size"] = round(_offload_bytes(deployment) / GIB, 2)
+        else:
+            flags["--kv-transfer-config"] = _json(_connectors(deployment))
             environment = f"VLLM_NIXL_SIDE_CHANNEL_HOST={address.host} VLLM_NIXL_SIDE_CHANNEL_PORT={address.side_port} "
         command = f"{environment}vllm serve {checkpoint(placement)} {flag_words(flags)}"
         if nodes_of(placement) > 1:
@@ -79,12 +102,16 @@ class VllmLauncher(Launcher):
             command += " $([ $NODE_RANK = 0 ] || echo --headless)"
         return Launch(command)
 
-    def router(self, replicas: Sequence[Address], prefillers: Sequence[Address]) -> Launch:
-        words = [f"vllm-router --port {FRONT_PORT} --policy power_of_two"]
-        if prefillers:
+    def router(self, routing: Routing) -> Launch | None:
+        if routing.policy not in ROUTER_POLICIES:
+            return None
+        words = [f"vllm-router --port {FRONT_PORT} {policy_flags(routing)}"]
+        if routing.ranks > 1:
+            words.append(f"--intra-node-data-parallel-size {routing.ranks}")
+        if routing.prefillers:
             words.append("--vllm-pd-disaggregation")
-            words += [f"--prefill {each.url}" for each in prefillers]
-            words += [f"--decode {each.url}" for each in replicas]
+            words += [f"--prefill {each.url}" for each in routing.prefillers]
+            words += [f"--decode {each.url}" for each in routing.replicas]
         else:
-            words += ["--worker-urls", *(each.url for each in replicas)]
+            words += ["--worker-urls", *(each.url for each in routing.replicas)]
         return Launch(" ".join(words))

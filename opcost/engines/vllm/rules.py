@@ -137,6 +137,7 @@ class Vllm(Engine):
             memory_fraction=self._default_fraction(placement, token_budget, max_seqs, role),
             block_tokens=self._block_tokens(placement),
             policy="recompute",
+            offloads_answers=self.is_before(placement, "0.23"),
             graph_sizes=graph_sizes,
             prefix_cache=not (placement.architecture.is_recurrent and self.is_before(placement, "0.26")),
             graph_prefill_tokens=graph_prefill_tokens,

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opcost.context import Context
 from opcost.engines.launching import FRONT_PORT, CommandFlags, flag_words
-from opcost.plan.result import WorkerGroup
+from opcost.plan.result import Row
+from opcost.plan.serving.commands import Start
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow
-from opcost.serving.simulate.parts import part_of
+from opcost.plan.serving.session_checks import session_test
+from opcost.serving.simulate.parts import part_of, prefix_count_of_part
 from opcost.serving.simulate.scenario import prepare
 from opcost.serving.simulate.settling import SETTLED_LATENCIES
 from opcost.spec.cases import SimulationCase
@@ -35,6 +36,7 @@ class Check:
 
     commands: tuple[str, ...]
     expects: dict[str, float]
+    covers_fleet: bool
 
 
 def _client_flags(traffic: WorkloadSpec) -> CommandFlags:
@@ -82,7 +84,8 @@ def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> Work
         rate = row.results["requests_per_s"]
     requests = max(DEFAULT_REQUESTS, SETTLED_LATENCIES * clients) if rate else REQUESTS_PER_CLIENT * clients
     shared_len = round(demand.shared_len)
-    prefix_count = min((shared_len and request.base.prefix_count) or 1, MAX_REQUESTS)
+    prefixes = prefix_count_of_part(request.base, row.router, copies / row.replicas.count)
+    prefix_count = min((shared_len and prefixes) or 1, MAX_REQUESTS)
     own_len = max(round(demand.input_len) - shared_len, 1)
     output_len = max(round(demand.output_len), 1)
     output_ratio = _range_ratio(output_len, demand.output_len_std) if row.simulated else _STEADY_OUTPUT_RATIO
@@ -102,19 +105,20 @@ def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> Work
 
 
 def _tested_fleet(winner: PlanRow) -> dict[str, Any]:
-    return winner.flags if winner.prefill else winner.flags | {"replicas": 1}
+    return winner.flags if winner.prefill else winner.flags | {"replicas": 1, "router": None}
 
 
-def _expected(context: Context, request: ServingRequest, traffic: WorkloadSpec, winner: PlanRow) -> dict[str, float]:
-    """The test's own traffic, simulated, with ranges as wide as the winner's. A large fleet needs only a part."""
-    row = results = winner.results
-    if winner.has_flags:
-        whole = request.case(**_tested_fleet(winner), **vars(traffic))
-        part = part_of(whole, 1)
-        scenario = prepare(
-            context, replace(part, requests=max(traffic.request_count * part.replicas // whole.replicas, 1))
-        )
-        results = scenario.measure(scenario.run())
+def _simulated(context: Context, request: ServingRequest, traffic: WorkloadSpec, winner: PlanRow) -> dict[str, float]:
+    """A large fleet needs only a part."""
+    whole = request.case(**_tested_fleet(winner), **vars(traffic))
+    part = part_of(whole, 1)
+    scenario = prepare(context, replace(part, requests=max(traffic.request_count * part.replicas // whole.replicas, 1)))
+    return scenario.measure(scenario.run())
+
+
+def _expected(request: ServingRequest, results: Row, winner: PlanRow) -> dict[str, float]:
+    """The results of the test's own traffic, with ranges as wide as the winner's."""
+    row = winner.results
     limited = (limit.metric for limit in request.limits if latency_of(limit.metric))
     return {
         name + end: results[name] * row[name + end] / row[name]
@@ -131,11 +135,15 @@ def _calibration(traffic: WorkloadSpec, winner: PlanRow) -> str:
     return f"opcost calibrate {_RESULT_FILE} {as_options(flags)} --out calibrated"
 
 
-def plan_check(
-    context: Context, request: ServingRequest, demand: Demand, winner: PlanRow, workers: Sequence[WorkerGroup]
-) -> Check:
+def plan_check(context: Context, request: ServingRequest, demand: Demand, winner: PlanRow, start: Start) -> Check:
+    """Sessions are tested through their router, since it decides what they find cached."""
+    has_turns = round(winner.results.get("requests_per_session", 1)) > 1
+    covers_fleet = bool(winner.prefill or (has_turns and start.router))
+    address = f"localhost:{FRONT_PORT}" if covers_fleet else start.workers[0].addresses[0]
+    if has_turns:
+        command, results = session_test(context, request, demand, winner, address, covers_fleet=covers_fleet)
+        return Check(commands=(command,), expects=_expected(request, results, winner), covers_fleet=covers_fleet)
     traffic = _test_traffic(request, demand, winner)
-    address = workers[0].addresses[0] if len(workers) == 1 else f"localhost:{FRONT_PORT}"
     bench = {
         "--model": winner.replicas.deployment.placement.architecture.repository,
         "--base-url": f"http://{address}",
@@ -150,4 +158,7 @@ def plan_check(
     commands = [f"vllm bench serve {flag_words(bench)}"]
     if winner.has_flags and not request.base.draft_method:  # no calibration covers speculation
         commands.append(_calibration(traffic, winner))
-    return Check(commands=tuple(commands), expects=_expected(context, request, traffic, winner))
+    expects = _expected(
+        request, _simulated(context, request, traffic, winner) if winner.has_flags else winner.results, winner
+    )
+    return Check(commands=tuple(commands), expects=expects, covers_fleet=covers_fleet)

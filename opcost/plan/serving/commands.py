@@ -8,12 +8,13 @@ from dataclasses import asdict, dataclass
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.launchers import LAUNCHERS
-from opcost.engines.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, nodes_of
+from opcost.engines.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, Routing, nodes_of
 from opcost.engines.memory import GB, cache_layout
 from opcost.plan.result import WorkerGroup
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.rows import Pool, describe_ways
 from opcost.plan.serving.space import TEMPLATE_TOKENS
+from opcost.spec.fleet import BLIND_ROUTERS
 
 _FIRST_PORT = 8100
 # With DP attention, SGLang also takes the seven ports from 233 above its own.
@@ -23,6 +24,14 @@ _FIRST_SIDE_PORT = 5600
 _CONTEXT_SHARE_OF_CACHE = 0.75
 _CONTEXT_STEP = 1024
 _MOST_ROUTED_WORKERS = 64
+_ROUTERS = {
+    "least-loaded": "a router in front that sends each request to the least loaded worker",
+    "round-robin": "a router in front that takes the workers in turn",
+    "random": "a router in front that picks a worker at random",
+    "prefix-tree": "the engine's router in front with --policy cache_aware",
+    "llm-d": "llm-d's router in front, with its optimized baseline's plugins",
+    "dynamo": "the workers behind Dynamo's frontend with --router-mode kv",
+}
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,10 @@ class Start:
     notes: list[str]
 
 
-def _places(pools: Sequence[Pool]) -> list[list[_Place]]:
+def _places(pools: Sequence[Pool], *, is_alone: bool) -> list[list[_Place]]:
     """Fill one node after another. A worker that spans nodes has them to itself."""
     node_gpus = int(pools[0].deployment.placement.gpu.gpus_per_node)
     is_one_node = sum(pool.count * pool.layout.gpus for pool in pools) <= node_gpus
-    is_alone = len(pools) == 1 and pools[0].count == 1
     next_gpu = 0
     on_node: Counter[int] = Counter()
     places: list[list[_Place]] = []
@@ -91,7 +99,7 @@ def _memory_gb(deployment: Deployment) -> dict[str, float]:
     }
 
 
-def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
+def _notes(pools: Sequence[Pool], length: int, missing_router: str | None) -> list[str]:
     deployment = pools[0].deployment
     placement = deployment.placement
     architecture = placement.architecture
@@ -109,17 +117,23 @@ def _notes(pools: Sequence[Pool], length: int, *, is_routed: bool) -> list[str]:
         notes.append(f"replace {DRAFTER_PLACEHOLDER} with the drafter whose accepted length you gave.")
     if any(pool.count > 1 and nodes_of(pool.deployment.placement) == 1 for pool in pools):
         notes.append(f"give each worker on a node its own GPUs with {placement.gpu.platform.device_variable}.")
-    if not is_routed and sum(pool.count for pool in pools) > 1:
-        notes.append("put a router in front that sends each request to the least loaded worker, as the plan assumes.")
+    if offload_gb := deployment.given.offload_gb:
+        notes.append(f"each worker that offloads its KV cache needs {offload_gb:,.0f} GB of host memory for that.")
+    if missing_router:
+        policy = deployment.engine.cache_aware_router if missing_router == "cache-aware" else missing_router
+        notes.append(f"put {_ROUTERS[policy]}, as the plan assumes.")
     return notes
 
 
-def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
+def start_of(pools: Sequence[Pool], policy: str, demand: Demand) -> Start:
     """Prefill and decode workers share one context, since either may turn a request away."""
     placement = pools[0].deployment.placement
     launcher = LAUNCHERS[placement.runtime.engine]
     length = min(context_len(pool.deployment, demand) for pool in pools)
-    places = _places(pools)
+    ranks = 1 if policy in BLIND_ROUTERS else placement.layout.attention_dp
+    count = sum(pool.count for pool in pools)
+    needs_router = count > 1 or ranks > 1
+    places = _places(pools, is_alone=not needs_router)
     workers = []
     files: dict[str, str] = {}
     for pool, its_places in zip(pools, places, strict=True):
@@ -143,12 +157,13 @@ def start_of(pools: Sequence[Pool], demand: Demand) -> Start:
         workers.append(worker)
     addresses = [[place.address for place in its_places] for its_places in places]
     router = None
-    if 1 < sum(pool.count for pool in pools) <= _MOST_ROUTED_WORKERS:
-        router = launcher.router(addresses[-1], addresses[0] if len(pools) > 1 else ())
+    if needs_router and count <= _MOST_ROUTED_WORKERS:
+        prefillers = addresses[0] if len(pools) > 1 else ()
+        router = launcher.router(Routing(policy=policy, replicas=addresses[-1], prefillers=prefillers, ranks=ranks))
     return Start(
         release=pools[0].deployment.release,
         workers=tuple(workers),
         router=router.command if router else None,
         config_files=files | dict(router.files if router else {}),
-        notes=_notes(pools, length, is_routed=router is not None),
+        notes=_notes(pools, length, policy if needs_router and not router else None),
     )

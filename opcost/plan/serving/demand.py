@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from opcost.errors import DoesNotFitError, InputError
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.stretches import busiest_stretch
 from opcost.serving.workloads.drawing import make_traffic
+from opcost.serving.workloads.outgrown import Outgrown
 from opcost.serving.workloads.summary import TrafficSummary, shared_lens, summarise_traffic
 from opcost.serving.workloads.traffic import Traffic
 from opcost.spec.workload import MAX_REQUESTS
@@ -21,6 +22,8 @@ from opcost.spec.workload import MAX_REQUESTS
 _SAMPLED_REQUESTS = 20_000
 # A gamma distribution's longest draw in a long run lies within this many standard deviations.
 _TAIL_STDS = 10
+# A share of the prompt tokens that is too small to search routers for.
+_LITTLE_REUSE = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +39,10 @@ class Demand(TrafficSummary):
     extremes: Traffic | None = None
     trace: Traffic | None = None
     stretch: range = range(0)
+    has_sessions: bool = False
+    outgrown: Outgrown = field(default_factory=Outgrown)
+    # Whether there is more shared text than every replica can simply keep, so that the router and offload matter.
+    has_reuse: bool = False
 
     @property
     def is_part_of_trace(self) -> bool:
@@ -52,6 +59,7 @@ def _from_flags(request: ServingRequest) -> Demand:
         longest_prompt=round(request.base.input_len + _TAIL_STDS * request.base.input_len_std),
         longest_output=round(request.base.output_len + _TAIL_STDS * request.base.output_len_std),
         rate_per_s=request.base.request_rate,
+        has_reuse=request.base.prefix_len > 0 and request.base.prefix_count > 1,
     )
 
 
@@ -75,10 +83,8 @@ def _check_lengths(request: ServingRequest, traffic: Traffic, architecture: Arch
         )
 
 
-def _request_count(request: ServingRequest) -> int | None:
+def _request_count(request: ServingRequest) -> int:
     """Enough to hold every row of a file."""
-    if request.base.trace:
-        return request.base.requests
     if not request.base.lengths:
         return _SAMPLED_REQUESTS
     from opcost.serving.workloads.traces import read_lengths
@@ -86,19 +92,48 @@ def _request_count(request: ServingRequest) -> int | None:
     return min(max(len(read_lengths(Path(request.base.lengths))), _SAMPLED_REQUESTS), MAX_REQUESTS)
 
 
+def _sample(request: ServingRequest) -> Traffic:
+    if request.base.trace and request.draws_sessions:
+        return make_traffic(request.case(request_rate=None, requests=None, warmup_requests=0))
+    if not request.is_replay:
+        return make_traffic(request.case(requests=_request_count(request), warmup_requests=0))
+    trace = make_traffic(request.base)
+    return trace.stretch(range(trace.warmup_requests, len(trace)))
+
+
+def _within_context(traffic: Traffic, architecture: Architecture) -> tuple[Traffic, Outgrown]:
+    """No fleet can serve a turn that is too long for the model. A plan is for the others, if most sessions fit."""
+    is_too_long = traffic.input_len + traffic.output_len > architecture.max_positions
+    outgrown = Outgrown.of(traffic, is_too_long)
+    if 2 * outgrown.count > outgrown.among:
+        raise DoesNotFitError(
+            f"no deployment can serve this traffic: {outgrown}. Take a model with more than"
+            f" {architecture.max_positions:,} tokens of context, or shorter sessions."
+        )
+    return traffic.take(np.flatnonzero(~is_too_long)) if outgrown.count else traffic, outgrown
+
+
 def summarise_demand(request: ServingRequest, architecture: Architecture) -> Demand:
     demand = _from_flags(request)
     if not request.is_simulated:
         return demand
-    traffic = make_traffic(request.case(requests=_request_count(request)))
+    traffic, outgrown = _within_context(_sample(request), architecture)
     _check_lengths(request, traffic, architecture)
     longest = np.unique([traffic.input_len.argmax(), (traffic.input_len + traffic.output_len).argmax()])
-    demand = replace(demand, extremes=traffic.take(longest))
-    if not (request.base.trace or request.base.lengths):
-        return replace(demand, new_len_at=summarise_traffic(traffic).new_len_at)
-    demand = replace(demand, longest_prompt=int(traffic.input_len.max()), longest_output=int(traffic.output_len.max()))
-    if request.base.lengths:
-        return replace(demand, **vars(summarise_traffic(traffic)))
+    demand = replace(demand, extremes=replace(traffic, turns=None, history=None).take(longest), outgrown=outgrown)
+    summary = summarise_traffic(traffic)
+    if not (request.base.trace or request.base.lengths or traffic.turns):
+        return replace(demand, new_len_at=summary.new_len_at)
+    has_own_reuse = bool(traffic.turns) or not request.base.prefix_len
+    demand = replace(
+        demand,
+        longest_prompt=int(traffic.input_len.max()),
+        longest_output=int(traffic.output_len.max()),
+        has_sessions=bool(traffic.turns),
+        has_reuse=demand.has_reuse or (has_own_reuse and summary.shared_len > _LITTLE_REUSE * summary.input_len),
+    )
+    if not request.is_replay:
+        return replace(demand, **vars(summary))
     if traffic.rate_per_s == math.inf:
         raise InputError(f"{request.base.trace}: all its requests arrive at once. Give it as --lengths, with a rate.")
     return in_stretch(replace(demand, trace=traffic), busiest_stretch(traffic, shared_lens(traffic)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.doubt import layout_doubt
 from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.reuse import offloads_for, routers_for
 from opcost.plan.serving.rows import has_flags
 from opcost.plan.serving.space import Space
 
@@ -45,6 +47,8 @@ class Design:
     prefill: Choice | None = None
     prefill_per_s: float = math.inf
     prefill_max_seqs: int | None = None
+    router: str = "least-loaded"
+    offload_gb: float = 0.0
 
     @property
     def gpu(self) -> str:
@@ -52,7 +56,7 @@ class Design:
 
     @property
     def choice_key(self) -> tuple[int, bool]:
-        """Designs that share it differ only in their settings and prefill workers."""
+        """Designs that share it differ only in their settings, router and prefill workers."""
         return id(self.choice.placement), self.prefill is None
 
     def has_room_for(self, rate_per_s: float) -> bool:
@@ -154,8 +158,17 @@ def _designs_of(
 
 
 def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
-    """Each at its usual settings."""
-    return [design for part in space.by_runtime() for design in _designs_of(context, request, demand, *part)]
+    """Each at its usual settings, and with the most offload that it might have."""
+    designs = [design for part in space.by_runtime() for design in _designs_of(context, request, demand, *part)]
+    ways = (ways_to_reuse(request, demand, design) for design in designs)
+    return [each for its_ways in ways for each in its_ways if each.offload_gb == its_ways[0].offload_gb]
+
+
+def ways_to_reuse(request: ServingRequest, demand: Demand, design: Design) -> list[Design]:
+    """A design with each router and host tier that the search may choose."""
+    front = design.prefill or design.choice
+    ways = product(routers_for(request, demand, front), offloads_for(request, demand, front))
+    return [replace(design, router=router, offload_gb=offload_gb) for router, offload_gb in ways]
 
 
 def _counts(fewest: int, most: int) -> Iterator[int]:

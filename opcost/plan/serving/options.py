@@ -37,6 +37,7 @@ class Findings:
     ranked: Sequence[Option]
     frontier: Sequence[Row]
     load_curve: Sequence[Row]
+    reuse_options: Sequence[Row] = ()
     headroom: float
     ranked_by: str
     searched: int

@@ -11,6 +11,7 @@ from typing import Any
 from opcost.engines.placement import LAYOUT_NAMES
 from opcost.errors import InputError
 from opcost.features.engine_names import ENGINES
+from opcost.serving.workloads.drawing import session_pool
 from opcost.spec.cases import ALL_FLAGS, ServingCase, SimulationCase
 from opcost.spec.fields import listed, option_of, plain_values
 from opcost.spec.fleet import PREFILL_FLAGS, FleetSpec
@@ -21,9 +22,9 @@ from opcost.values import amount
 _MAX_CONCURRENCIES = 64
 _MAX_RATE = 1e6
 # The search chooses these, unless they are given.
-SEARCHED = (*LAYOUT_NAMES, "engine", "token_budget", "max_seqs", *FleetSpec.FLAGS)
+SEARCHED = (*LAYOUT_NAMES, "engine", "token_budget", "max_seqs", "offload_gb", *FleetSpec.FLAGS)
 _MEAN_LATENCIES = ("ttft_ms", "tpot_ms", "request_latency_ms")
-_READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {"requests"}
+_READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {"requests", "router"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +58,19 @@ class ServingRequest:
     def has_prices(self) -> bool:
         return self.kinds[0]["gpu_price"] is not None
 
+    @cached_property
+    def draws_sessions(self) -> bool:
+        return session_pool(self.base) is not None
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether a trace gives the arrivals. One of sessions alone takes any load."""
+        return bool(self.base.trace) and not self.draws_sessions
+
     @property
     def has_load(self) -> bool:
         """Whether the load is given, so that the search is for the least that serves it."""
-        return bool(self.base.request_rate or self.base.trace)
+        return bool(self.base.request_rate or self.is_replay)
 
     @property
     def pins_prefill(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.placement import LAYOUT_NAMES, Layout
-from opcost.money import token_costs
+from opcost.money import TokenShare, split_costs, token_costs
 from opcost.plan.result import Row
 
 
@@ -38,12 +38,14 @@ class PlanRow:
     # The workers that decode, which in aggregated serving prefill too.
     replicas: Pool
     prefill: Pool | None = None
+    router: str = "least-loaded"
     simulated: bool
     # The factor by which it ranks worse than it looks.
     doubt: float
     gpu_price: float | None = None
     # By name, with the `_low` and `_high` ends of their ranges.
     results: Mapping[str, Any] = field(default_factory=dict)
+    token_shares: Mapping[str, TokenShare] = field(default_factory=dict)
     meets_limits: bool = False
     in_flight: int = 0
     # Whether `in_flight` is a number of clients, and not a consequence of the rate.
@@ -74,19 +76,24 @@ class PlanRow:
         }
 
     @property
+    def _reuse_flags(self) -> dict[str, Any]:
+        return {"router": self.router, "offload_gb": self.pools[0].deployment.given.offload_gb}
+
+    @property
     def flags(self) -> dict[str, Any]:
         """The fleet as `simulate` takes it, if it `has_flags`."""
         deployment = self.replicas.deployment
         flags = vars(deployment.placement.spec) | vars(deployment.given) | {"replicas": self.replicas.count}
         if self.prefill and self.prefill.layout != self.replicas.layout:
             flags["prefill_tp"] = self.prefill.layout.tp
-        return flags | self._prefill_flags()
+        return flags | self._reuse_flags | self._prefill_flags()
 
     @cached_property
     def flat(self) -> Row:
         """As a plan shows it."""
         row: dict[str, Any] = {"mode": "disaggregated" if self.prefill else "aggregated"}
         row |= self.replicas.deployment.inputs | {"replicas": self.replicas.count, "total_gpus": self.total_gpus}
+        row |= self._reuse_flags
         if self.prefill:
             row |= {"decode_workers": self.replicas.count, **self._prefill_flags()}
             row |= {f"prefill_{name}": size for name, size in asdict(self.prefill.layout).items()}
@@ -98,6 +105,7 @@ class PlanRow:
             row |= token_costs(
                 self.gpu_price, self.total_gpus, {name: min(row[name], self.asked_tokens_per_s) for name in rates}
             )
+            row |= split_costs(row["cost_per_hour"], self.token_shares, row)
         return row | {"simulated": self.simulated, "meets_limits": self.meets_limits, "margin": self.doubt - 1}
 
 
@@ -122,6 +130,13 @@ def describe_workers(row: Row) -> str:
         return _describe_pool(row, row["replicas"], "replica")
     prefill = _describe_pool(row, row["prefill_workers"], "prefill worker", "prefill_")
     return f"{prefill} and {_describe_pool(row, row['replicas'], 'decode worker')}"
+
+
+def describe_reuse(row: Row) -> str:
+    """Such as `, behind a cache-aware router, with 240 GB of offload each`. Blank for the usual."""
+    has_choice = row.get("prefill_workers", row["replicas"]) * row.get("prefill_attention_dp", row["attention_dp"]) > 1
+    router = f", behind a {row['router']} router" if has_choice and row["router"] != "least-loaded" else ""
+    return router + (f", with {row['offload_gb']:,.0f} GB of offload each" if row["offload_gb"] else "")
 
 
 def describe_fleet(row: Row) -> str:

@@ -25,12 +25,12 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
         return {}
     results = winner.results
     load: dict[str, Any] = {}
-    if not request.base.trace:
+    if not request.is_replay:
         load["request_rate"] = results.get("request_rate", request.base.request_rate)
-    is_closed_loop = not (request.base.trace or load["request_rate"])
+    is_closed_loop = not (request.is_replay or load["request_rate"])
     if is_closed_loop or request.concurrencies:
         load["concurrency"] = winner.in_flight
-    if is_closed_loop and winner.simulated:
+    if is_closed_loop and winner.simulated and (request.base.requests or not request.draws_sessions):
         load["requests"] = min(
             results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
         )
@@ -55,9 +55,9 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     for option in findings.ranked:
         best_per_gpu.setdefault(option.row.flat["gpu"], option.row.flat)
     on_paper = min(findings.ranked, key=lambda option: option.score)
-    start = start_of(winner.row.pools, findings.demand)
+    start = start_of(winner.row.pools, winner.row.router, findings.demand)
     gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
-    check = plan_check(context, request, findings.demand, winner.row, start.workers)
+    check = plan_check(context, request, findings.demand, winner.row, start)
     notes = [*findings.notes, *winner.notes]
     for pool in winner.row.pools:
         notes += deployment_notes(context.bank, pool.deployment.placement)
@@ -77,10 +77,12 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         best_per_gpu=tuple(best_per_gpu.values()),
         worth_a_trial=() if on_paper is winner else (on_paper.row.flat,),
         load_curve=tuple(findings.load_curve),
+        reuse_options=tuple(findings.reuse_options),
         release=start.release,
         workers=start.workers,
         router=start.router,
         config_files=start.config_files,
         checks=check.commands,
+        check_covers_fleet=check.covers_fleet,
         check_expects=check.expects,
     )

@@ -201,7 +201,7 @@ class Sizing:
 
     def _is_confirmed(self, design: Design, rung: Rung) -> bool:
         """A trace has no other seeds. Pessimistic rows show the user's seed, so it must hold at full scale too."""
-        seeds: tuple[int, ...] = (0,) if self._request.base.trace else FRESH_SEEDS
+        seeds: tuple[int, ...] = (0,) if self._request.is_replay else FRESH_SEEDS
         if self._request.options.pessimistic:
             seeds = (0, *seeds)
         return all(self._trials.outcome(design, rung, self.load_factor, FULL, seed).holds for seed in seeds)
@@ -229,6 +229,27 @@ class Sizing:
             return sized
         return replace(sized, standing=surer.standing)
 
+    def _without_needless_offload(self, sized: Sized) -> Sized:
+        design = sized.design
+        if not design.offload_gb or self._request.pinned("offload_gb"):
+            return sized
+        plain = replace(design, offload_gb=0.0)
+        # In a closed loop there is no load to hold, only more or less throughput.
+        with_it, without = (self._outcome(each, sized.rung) for each in (design, plain))
+        if not self._trials.is_paced(design) and (
+            without.results["requests_per_s"] * _VERY_NEAR < with_it.results["requests_per_s"]
+        ):
+            return sized
+        if without.holds and (not self._leads(sized) or self._is_confirmed(plain, sized.rung)):
+            return replace(sized, design=plain)
+        return sized
+
+    def best_rung_from(self, design: Design, score: float) -> Rung | None:
+        """The best at which it holds, among those with no better score than this."""
+        rungs = [rung for rung in self._ladders.of(design, self.load_factor) if rung.score >= score]
+        position = self._first_holding(design, rungs)
+        return None if position is None else rungs[position]
+
     def _consider(self, design: Design, ladder: Sequence[Rung]) -> None:
         cutoff = self._cutoff(design)
         ladder = [rung for rung in ladder if rung.score > self._failed_scores.get(design.choice_key, 0.0)]
@@ -244,7 +265,8 @@ class Sizing:
         sized = sized and self._confirmed(sized, ladder)
         if not sized:
             return
-        everyone = sorted([*self.found, self._held_to_its_doubt(sized, ladder)], key=lambda each: each.order)
+        sized = self._held_to_its_doubt(self._without_needless_offload(sized), ladder)
+        everyone = sorted([*self.found, sized], key=lambda each: each.order)
         kinds: dict[tuple[int, bool], Sized] = {}
         for each in everyone:
             kinds.setdefault(each.design.choice_key, each)

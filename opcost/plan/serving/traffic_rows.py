@@ -10,12 +10,12 @@ from opcost.money import inverse_of
 from opcost.plan.result import Row
 from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.designs import Design, Ladders, Rung
+from opcost.plan.serving.designs import Design, Ladders, Rung, ways_to_reuse
 from opcost.plan.serving.options import Option
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, Pool
-from opcost.plan.serving.sizing import Sized
-from opcost.plan.serving.trials import Trials, strain_of, worse_end
+from opcost.plan.serving.sizing import Sized, Sizing
+from opcost.plan.serving.trials import SKETCH, Trials, strain_of, worse_end
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.deployment import SpeculationSpec
 
@@ -34,9 +34,9 @@ class Reporter:
         speculation = vars(SpeculationSpec.of(self.request.base))
 
         def pool(choice: Choice, token_budget: int, max_seqs: int | None, count: int) -> Pool:
-            return Pool(
-                choice.deployment.started_with(token_budget=token_budget, max_seqs=max_seqs, **speculation), count
-            )
+            offload_gb = design.offload_gb if choice is (design.prefill or design.choice) else 0.0
+            limits = {"token_budget": token_budget, "max_seqs": max_seqs, "offload_gb": offload_gb}
+            return Pool(choice.deployment.started_with(**limits, **speculation), count)
 
         prefill = design.prefill
         return PlanRow(
@@ -44,6 +44,7 @@ class Reporter:
             prefill=pool(prefill, prefill.token_budget, design.prefill_max_seqs, rung.prefill_workers)
             if prefill
             else None,
+            router=design.router,
             simulated=True,
             doubt=design.doubt,
         )
@@ -57,7 +58,7 @@ class Reporter:
     def row(self, design: Design, rung: Rung, *, in_full: bool = False) -> tuple[PlanRow, Simulation | None]:
         """A trace's row is always of the whole trace, and a pessimistic one has the ranges of `simulate`."""
         simulation = None
-        if in_full or self.request.base.trace or self.request.options.pessimistic:
+        if in_full or self.request.is_replay or self.request.options.pessimistic:
             row, simulation = self.trials.in_full(design, rung)
         else:
             row = self.trials.in_brief(design, rung)
@@ -71,6 +72,7 @@ class Reporter:
         return replace(
             self.unrun_row(design, rung),
             gpu_price=design.choice.gpu_price,
+            token_shares=row.pop("token_shares"),
             results=row,
             meets_limits=meets_limits,
             in_flight=rung.replicas * (design.clients or max(round(in_flight / rung.replicas), 1)),
@@ -105,3 +107,18 @@ class Reporter:
                 rungs.add(self.ladders.rung(design, rung.replicas, rung.prefill_workers, rate_per_s))
         others = [each for each in rungs - {rung} if each.total_gpus <= self.request.options.max_gpus]
         return [self.row(design, each)[0].flat for each in sorted(others, key=lambda each: each.score)]
+
+    def reuse_options(self, sizing: Sizing, winner: Sized) -> list[Row]:
+        """The winner's layout with each router and host tier, at the best size or load where it then holds."""
+        ways = ways_to_reuse(self.request, self.demand, winner.design)
+        rows: list[Row] = []
+        for design in ways if len(ways) > 1 else ():
+            is_winner = (design.router, design.offload_gb) == (winner.design.router, winner.design.offload_gb)
+            rung = winner.rung if is_winner else sizing.best_rung_from(design, winner.rung.score)
+            row = {"router": design.router, "offload_gb": design.offload_gb, "is_winner": is_winner}
+            if rung:
+                results = self.trials.thorough_outcome(design, rung, 1.0, SKETCH).results
+                row |= {"total_gpus": rung.total_gpus, "requests_per_s": results["requests_per_s"]}
+                row |= {"prefix_hit_rate": results["prefix_hit_rate"]}
+            rows.append(row)
+        return rows

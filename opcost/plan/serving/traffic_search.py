@@ -26,6 +26,7 @@ _HEADROOM_PRECISION = 1.05
 _MOST_HEADROOM = 2**14
 _LIGHTER_LOADS = (0.3, 0.65)
 _HEAVIER_LOAD = 1.12
+_CURVE_ENDINGS = ("_ms", "hit_rate", "live_sessions")
 # Each row of a trace's plan replays all of it. Past this many requests, only the best of each GPU kind is shown.
 _MOST_LISTED_REQUESTS = 200_000
 
@@ -61,11 +62,11 @@ def _load_curve(reporter: Reporter, winner: Sized, winner_row: Row, holds_at: fl
         is_known = factor == 1 and not reporter.demand.is_part_of_trace
         outcome = Outcome({}, winner_row) if is_known else trials.thorough_outcome(design, winner.rung, factor)
         if outcome.results:
-            latencies = {name: value for name, value in outcome.results.items() if name.endswith("_ms")}
+            shown = {name: value for name, value in outcome.results.items() if name.endswith(_CURVE_ENDINGS)}
             saturated = max(outcome.strains.get(name, 0) for name in (KEEPS_UP, BACKLOG)) > 1
-            grows = saturated and not (request.base.trace or request.base.requests or design.clients)
+            grows = saturated and not (request.is_replay or request.base.requests or design.clients)
             verdict = {"saturated": saturated, "queue_grows": grows, "meets_limits": outcome.holds}
-            rows[factor] = {"load": load * factor, **latencies, **verdict}
+            rows[factor] = {"load": load * factor, **shown, **verdict}
     return list(rows.values())
 
 
@@ -178,6 +179,8 @@ def _notes(reporter: Reporter, sizing: Sizing, winner: Row) -> Iterator[str]:
             f"the fleet is sized for the stretch from {first_s:,.0f} s to {last_s:,.0f} s, which the load curve shows."
             " Every other figure is of the whole trace."
         )
+    if demand.outgrown.count:
+        yield f"{demand.outgrown}. The model cannot serve their longer turns, and the plan is for all the others."
     if sizing.load_factor == 1 and not request.options.pessimistic and "request_rate" in winner:
         yield f"nothing holds at {LOAD_FACTOR - 1:.0%} more load, so this plan has next to no room for error."
     if sizing.unexamined:
@@ -203,6 +206,7 @@ def _findings(reporter: Reporter, sizing: Sizing, leader: Option, searched: int)
         ranked=[option for option, _ in qualified],
         frontier=frontier_of([option.row.flat for option, _ in options] + neighbours),
         load_curve=_load_curve(reporter, winner, first.row.flat, holds_at, breaks_at),
+        reuse_options=reporter.reuse_options(sizing, winner),
         headroom=holds_at - 1,
         ranked_by=_ranked_by(reporter.request),
         searched=searched,

@@ -18,11 +18,13 @@ from opcost.plan.serving.designs import Design, Rung
 from opcost.plan.serving.request import ServingRequest
 from opcost.results import flat_result, range_ends
 from opcost.serving.forward.curves import traits_of
-from opcost.serving.simulate.parts import replicas_of_part
+from opcost.serving.simulate.bill import token_shares
+from opcost.serving.simulate.ongoing import prepare_ongoing
+from opcost.serving.simulate.parts import fewest_like, prefix_count_of_part, replicas_of_part
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
 from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.run import run_case, summarise
-from opcost.serving.simulate.saturation import capacity_per_s, judge, longest_backlog, smallest_like
+from opcost.serving.simulate.saturation import capacity_per_s, judge, longest_backlog, session_strain, smallest_like
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once
 from opcost.spec.cases import SimulationCase
@@ -116,9 +118,10 @@ class Trials:
         if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
         fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
+        fewest = max(fewest, fewest_like(self._request.base, design.router))
         replicas = replicas_of_part(fewest, rung.replicas, rung.prefill_workers)
         if given:
-            return replicas, given if self._request.base.trace else max(given * replicas // rung.replicas, 1)
+            return replicas, given if self._request.is_replay else -(-given * replicas // rung.replicas)
         wanted = _REQUEST_STEP * math.ceil(scale.rounds * running * replicas / _REQUEST_STEP)
         return replicas, min(max(wanted, scale.least_requests), scale.most_requests)
 
@@ -127,13 +130,18 @@ class Trials:
         rate_per_s = rung.rate_per_s * factor
         replicas, requests = self._part(design, rung, factor, scale)
         choices: dict[str, Any] = dict(vars(design.choice.placement.spec))
+        share = replicas / rung.replicas
+        # Traffic that goes on has its warm-up behind it, and a trace's is its history.
+        is_benchmark = request.base.requests and not request.is_replay
+        choices["warmup_requests"] = min(int(share * request.base.warmup_requests), requests - 1) if is_benchmark else 0
         choices["requests"] = requests
+        choices["prefix_count"] = prefix_count_of_part(request.base, design.router, share)
         if design.clients:
             choices["concurrency"] = max(round(design.clients * replicas * (1 if request.has_load else factor)), 1)
-        if request.base.trace:
+        if request.is_replay:
             choices["speed_up"] = request.base.speed_up * factor
         elif self.is_paced(design):
-            choices["request_rate"] = max(rate_per_s * (replicas / rung.replicas), 1e-4)
+            choices["request_rate"] = max(rate_per_s * share, 1e-4)
         if design.prefill:
             choices["prefill_workers"] = replicas * rung.prefill_workers // rung.replicas
             is_alike = design.prefill.placement is design.choice.placement
@@ -145,6 +153,8 @@ class Trials:
             replicas=replicas,
             token_budget=design.token_budget,
             max_seqs=design.max_seqs,
+            router=design.router,
+            offload_gb=design.offload_gb,
             seed=(request.base.seed + seed) % 2**32,
         )
 
@@ -157,7 +167,7 @@ class Trials:
         is_served = self.is_paced(design) and not results.get("saturated")
         rate_per_s = rung.rate_per_s
         output_len = self._demand.output_len
-        if (trace := self._demand.trace) and case.requests == len(trace):
+        if (trace := self._demand.trace) and case.requests is None:
             rate_per_s = trace.rate_per_s
             output_len = float(trace.output_len.mean())
         if is_served:
@@ -166,6 +176,8 @@ class Trials:
             offered["output_tokens_per_s"] = tokens
             offered["tokens_per_s_per_gpu"] = tokens * fleet_share
         scaled = dict(results)
+        if "live_sessions" in results:
+            scaled["live_sessions"] /= fleet_share
         for metric, scale in offered.items():
             for name in (metric, f"{metric}_low", f"{metric}_high"):
                 if name in scaled:
@@ -182,7 +194,7 @@ class Trials:
         log = scenario.run()
         results = self._sustained(scenario.measure(log) | scenario.count(log), design, rung, scenario.case)
         strains = {limit.metric: strain_of(limit, results[limit.metric]) for limit in self.limits}
-        if self._request.base.trace:
+        if self._request.is_replay:
             backlog = longest_backlog(scenario, log)
             strains[BACKLOG] = backlog.wait_ms / backlog.allowed_ms
         outcome = Outcome(strains, results)
@@ -194,18 +206,21 @@ class Trials:
         strains |= {limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self.limits}
         return Outcome(strains, results)
 
-    def _use(self, design: Design, scenario: Scenario, is_sketch: bool) -> float:
+    def _use(self, design: Design, rung: Rung, scenario: Scenario, is_sketch: bool) -> float:
         """The load as a share of the most that the workers get through. That depends on the lengths drawn."""
         case = scenario.case
+        slowing = 1.0
+        if self._request.options.pessimistic:
+            slowing = math.exp(log_range(scenario.profile.widths["step"], traits_of(scenario.engine.placement))[1])
+        if scenario.traffic.turns:
+            self.simulated_requests += len(scenario.traffic)
+            return session_strain(scenario if slowing == 1 else self._scenario(rung, case, slowing))
         part = smallest_like(scenario).cluster
         copies = case.replicas / part.replicas
         key = (design, part.replicas, part.prefill_workers, part.worker.time_scale, case.seed, is_sketch)
         if key not in self._capacities:
             self._capacities[key] = capacity_per_s(scenario) / copies
             self.simulated_requests += round(len(scenario.traffic) / copies)
-        slowing = 1.0
-        if self._request.options.pessimistic:
-            slowing = math.exp(log_range(scenario.profile.widths["step"], traits_of(scenario.engine.placement))[1])
         return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
 
     def _refusal(self, design: Design, case: SimulationCase) -> str:
@@ -218,14 +233,21 @@ class Trials:
                 self._refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
         return self._refusals[design]
 
-    def _scenario(self, rung: Rung, case: SimulationCase) -> Scenario:
-        """Of a trace, a part of the fleet gets its share of the requests in the stretch."""
-        if self._demand.trace is None:
-            return prepare(self._context, case)
-        traffic = self._demand.trace.stretch(self._demand.stretch)
-        traffic = traffic.take(np.arange(0, len(traffic), rung.replicas / case.replicas).astype(np.int64))
-        pace = case.speed_up / self._request.base.speed_up
-        return prepare(self._context, case, traffic=replace(traffic, arrival_ms=traffic.arrival_ms / pace))
+    def _scenario(self, rung: Rung, case: SimulationCase, slowdown: float = 1.0) -> Scenario:
+        """Of a trace, a part of the fleet gets its share of the stretch's sessions, or of its requests."""
+        traffic = None
+        if self._demand.trace:
+            traffic = self._demand.trace.stretch(self._demand.stretch).faster(
+                case.speed_up / self._request.base.speed_up
+            )
+            owners = traffic.turns.session if traffic.turns else np.arange(len(traffic))
+            if case.replicas < rung.replicas:
+                is_kept = (owners - owners[0]) * case.replicas % rung.replicas < case.replicas
+                traffic = traffic.take(np.flatnonzero(is_kept))
+        elif not self._request.base.requests:
+            return prepare_ongoing(self._context, case, slowdown)
+        scenario = prepare(self._context, case, traffic=traffic)
+        return replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
 
     def _try(
         self,
@@ -239,15 +261,17 @@ class Trials:
     ) -> Outcome:
         if cause := self._refusal(design, case):
             return Outcome({FITS: math.inf}, refusal=cause)
-        scenario = self._scenario(rung, case)
-        scenario = replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
+        scenario = self._scenario(rung, case, slowdown)
         outcome = Outcome({})
-        if self.limits or is_thorough or self._request.base.trace or not self.is_paced(design):
+        if self.limits or is_thorough or self._request.is_replay or not self.is_paced(design):
             outcome = self._run(design, rung, scenario)
         # A backlog shows in TTFT, so a sketch with a limit on it is spared the run that measures capacity.
-        shows_backlog = is_sketch and any(latency_of(limit.metric) == "ttft" for limit in self.limits)
+        limits_ttft = any(latency_of(limit.metric) == "ttft" for limit in self.limits)
+        shows_backlog = is_sketch and limits_ttft and not scenario.traffic.turns
         if self.is_paced(design) and (is_thorough or (outcome.holds and not shows_backlog)):
-            outcome = replace(outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, scenario, is_sketch)})
+            outcome = replace(
+                outcome, strains={**outcome.strains, KEEPS_UP: self._use(design, rung, scenario, is_sketch)}
+            )
         return outcome
 
     def outcome(
@@ -261,37 +285,42 @@ class Trials:
             self._outcomes[key] = self._try(design, rung, case, is_sketch=is_sketch, slowdown=slowdown)
         return self._outcomes[key]
 
-    def thorough_outcome(self, design: Design, rung: Rung, factor: float) -> Outcome:
+    def thorough_outcome(self, design: Design, rung: Rung, factor: float, scale: Scale = FULL) -> Outcome:
         """With the results of a run, whether it holds or not."""
-        case = self.case(design, rung, factor, FULL)
+        case = self.case(design, rung, factor, scale)
         known = self._outcomes.get((case, rung, 1.0))
         return known if known and known.results else self._try(design, rung, case, is_thorough=True)
 
     def _results(self, design: Design, rung: Rung, run: Run, results: Mapping[str, Any]) -> dict[str, Any]:
+        refused = sum(run.scenario.refusals.values())
         return self._sustained(results, design, rung, run.case) | {
-            "requests": run.scenario.case.request_count,
+            "requests": len(run.scenario.traffic) + refused,
             "seed": run.case.seed,
             "simulated_replicas": run.scenario.case.replicas,
-            "serves_all": not (run.verdict.falls_behind or run.rising or run.scenario.refusals),
+            "serves_all": not (run.verdict.falls_behind or run.rising or (refused and not self._demand.outgrown.count)),
+            "token_shares": token_shares(run.scenario, run.log),
         }
 
     def in_full(self, design: Design, rung: Rung) -> tuple[dict[str, Any], Simulation]:
         """As `simulate` answers: on the whole trace, or until the load has settled."""
         case = self.case(design, rung, 1.0, FULL)
+        base = self._request.base
         if self._demand.trace:
-            case = replace(case, requests=len(self._demand.trace))
-        elif self.is_paced(design) and not self._request.base.requests:
-            case = replace(case, requests=None)
-        run = run_case(self._context, case)
+            whole = replace(case, requests=base.requests, warmup_requests=base.warmup_requests)
+            run = replace(run_case(self._context, whole), case=replace(whole, requests=None))
+        elif (self.is_paced(design) or self._demand.has_sessions) and not base.requests:
+            run = run_case(self._context, replace(case, requests=None))
+        else:
+            run = run_case(self._context, case)
         simulation = summarise(self._context, run)
         return self._results(design, rung, run, flat_result(simulation)), simulation
 
     def in_brief(self, design: Design, rung: Rung) -> dict[str, Any]:
         """Ranges take several more runs, so the effect of other step times is that on a short run of one replica."""
         case = self.case(design, rung, 1.0, LISTED)
-        run = run_once(prepare(self._context, case))
+        run = run_once(self._scenario(rung, case))
         doubt = step_doubt(self._context, run.scenario, run.log)
-        single = prepare(self._context, self.case(design, rung, 1.0, SINGLE))
+        single = self._scenario(rung, self.case(design, rung, 1.0, SINGLE))
         shifts = step_sensitivity(single, single.run(), doubt)
         measured = run.scenario.measure(run.log)
         results: dict[str, Any] = measured | run.scenario.count(run.log)

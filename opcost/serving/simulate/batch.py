@@ -54,12 +54,15 @@ class DecodeBatch:
         self._ending: list[tuple[int, int]] = []  # (clock, request); entries of those that left stay until they are due
         self._outgrowing: list[tuple[int, int]] = []
         self._end_clocks = 0
+        self._longest: int | None = None  # an offset, or unknown
 
     def add(self, request: Request) -> None:
         length = request.prompt_len + request.generated
         request.offset = length - self.clock
         self.requests[request.index] = request
         self.lengths.change(request.offset, 1)
+        if self._longest is not None and request.offset > self._longest:
+            self._longest = request.offset
         end_clock = request.prompt_len + request.output_len - request.offset
         self._end_clocks += end_clock
         heappush(self._ending, (end_clock, request.index))
@@ -72,6 +75,8 @@ class DecodeBatch:
         del self.requests[request.index]
         request.generated = min(request.offset + self.clock - request.prompt_len, request.output_len)
         self.lengths.change(request.offset, -1)
+        if request.offset == self._longest:
+            self._longest = None
         self._end_clocks -= request.prompt_len + request.output_len - request.offset
         if request.within_window:
             self.within_window.change(request.offset, -1)
@@ -110,6 +115,12 @@ class DecodeBatch:
 
     def mean_length(self) -> float:
         return self.lengths.offsets / self.lengths.count + self._ticks / _TICKS_PER_TOKEN
+
+    def excess_length(self) -> float:
+        """The longest over the mean. It stays the same while they all grow."""
+        if self._longest is None:
+            self._longest = max(request.offset for request in self.requests.values())
+        return self._longest - self.lengths.offsets / self.lengths.count
 
     def mean_windowed_length(self) -> float:
         """The mean of min(length, window)."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-
 from opcost.serving.simulate.batch import DecodeBatch
+from opcost.serving.simulate.blocks import RecentBlocks
 from opcost.serving.simulate.request import CacheShape, Request
 
 
@@ -27,9 +26,9 @@ class Cache:
         # What the requests with a prompt in progress hold, and what all running requests save by sharing.
         self._prefilling_bytes = 0
         self.saved_bytes = 0
-        self._users: dict[int, int] = {}  # by prefix key
-        self._idle: OrderedDict[int, int] = OrderedDict()  # tokens by key, the next to be evicted first
-        self.idle_tokens = 0
+        # By strand: how many running requests hold it up to each token.
+        self._holders: dict[int, dict[int, int]] = {}
+        self.idle = RecentBlocks()
         # Until a request comes or goes, the running ones only grow, so one late eviction does for many steps.
         self.owes_eviction = False
 
@@ -56,61 +55,47 @@ class Cache:
     def evict(self, clock: int) -> None:
         """Drop idle blocks, each prefix from its tail, until the rest fit beside the running requests."""
         block_tokens = self.shape.block_tokens
-        room_tokens = max(self.free_bytes(clock), 0) // self._all_token_bytes // block_tokens * block_tokens
-        while self.idle_tokens > room_tokens:
-            key, tokens = next(iter(self._idle.items()))
-            dropped = min(tokens, self.idle_tokens - room_tokens)
-            self.idle_tokens -= dropped
-            if dropped == tokens:
-                del self._idle[key]
-            else:
-                self._idle[key] = tokens - dropped
+        self.idle.trim(max(self.free_bytes(clock), 0) // self._all_token_bytes // block_tokens * block_tokens)
 
     def catch_up(self) -> None:
-        if self.owes_eviction and self.idle_tokens:
+        if self.owes_eviction and self.idle.tokens:
             self.evict(self._batch.clock)
         self.owes_eviction = False
 
     def look_up(self, request: Request) -> tuple[int, int]:
         """Return the leading tokens that need no computing, and the bytes that running requests already hold of it."""
         self.catch_up()
-        if not self._keeps_prefixes or not (request.prefix or request.generated or self.idle_tokens):
+        if not self._keeps_prefixes or not (request.prefix or self.idle.tokens):
             return 0, 0
+        block_tokens = self.shape.block_tokens
+        known_tokens = request.known_tokens
         hit_tokens = 0
         held_tokens = 0
-        for key, tokens in request.prefix:
-            if key in self._users:
-                hit_tokens += tokens
-                held_tokens += tokens
-                continue
-            idle_tokens = self._idle.get(key, 0)
-            hit_tokens += idle_tokens
-            if idle_tokens < tokens:
+        for key, start, end in request.spans(known_tokens, block_tokens):
+            held_end = min(max(self._holders[key]), end) if key in self._holders else start
+            held_tokens += held_end - start
+            hit_tokens = end if held_end == end else min(self.idle.reach(key, held_end), end)
+            if hit_tokens < end:
                 break
-        else:
-            hit_tokens += self._idle.get(_own_key(request), 0)
         # The last token is always computed, since its logits are needed.
-        block_tokens = self.shape.block_tokens
-        hit_tokens = min(hit_tokens, (request.known_tokens - 1) // block_tokens * block_tokens)
-        return hit_tokens, held_tokens * self.shape.token_bytes
+        return min(hit_tokens, (known_tokens - 1) // block_tokens * block_tokens), held_tokens * self.shape.token_bytes
 
-    def take(self, request: Request, tokens: int) -> None:
-        """Give an admitted request the blocks for its first `tokens`."""
+    def take(self, request: Request, tokens: int, shared_tokens: int) -> None:
+        """Give a request the blocks for its first `tokens`. Others may count on its first `shared_tokens`."""
         request.prefill_bytes = self.shape.sequence_bytes(tokens)
         self._prefilling_bytes += request.prefill_bytes
-        if not self._keeps_prefixes:
+        if not self._keeps_prefixes or not (request.prefix or self.idle.tokens):
             return
-        request.shared_tokens = 0
-        for key, shared_tokens in request.prefix:
-            request.shared_tokens += shared_tokens
-            users = self._users.get(key, 0)
-            self._users[key] = users + 1
-            if users:
-                self.saved_bytes += shared_tokens * self.shape.token_bytes
-            else:
-                self.idle_tokens -= self._idle.pop(key, 0)
-        if self.idle_tokens:
-            self.idle_tokens -= self._idle.pop(_own_key(request), 0)
+        spans = request.spans(shared_tokens, self.shape.block_tokens)
+        for key, start, end in spans:
+            self.idle.remove(key, end)
+            if holders := self._holders.get(key):
+                self.saved_bytes += (min(max(holders), end) - start) * self.shape.token_bytes
+                holders[end] = holders.get(end, 0) + 1
+            elif key >= 0:
+                self._holders[key] = {end: 1}
+        request.shared_spans = spans[:-1] if spans and spans[-1][0] < 0 else spans
+        if self.idle.tokens:
             self.evict(self._batch.clock)
 
     def extend(self, request: Request, tokens: int) -> bool:
@@ -130,26 +115,18 @@ class Cache:
     def release(self, request: Request, computed: int, *, returns: bool) -> None:
         """Make a request's `computed` tokens idle, its tail first, so that its prefix lives longest."""
         # What nobody will ask for again matters only in that older idle blocks are evicted before it.
-        if not self._keeps_prefixes or not (returns or request.prefix or self.idle_tokens):
+        if not self._keeps_prefixes or not (returns or request.prefix or self.idle.tokens):
             return
-        computed -= computed % self.shape.block_tokens
-        self._make_idle(_own_key(request), computed - request.shared_tokens)
-        start = request.shared_tokens
-        for key, tokens in reversed(request.prefix):
-            start -= tokens
-            self._users[key] -= 1
-            if self._users[key]:
-                self.saved_bytes -= tokens * self.shape.token_bytes
+        for key, start, end in request.shared_spans:
+            holders = self._holders[key]
+            if (others := holders.pop(end) - 1) > 0:
+                holders[end] = others
+            if holders:
+                self.saved_bytes -= (min(max(holders), end) - start) * self.shape.token_bytes
             else:
-                del self._users[key]
-                self._make_idle(key, min(tokens, computed - start))
-
-    def _make_idle(self, key: int, tokens: int) -> None:
-        if tokens > 0:
-            self._idle[key] = tokens
-            self.idle_tokens += tokens
-
-
-def _own_key(request: Request) -> int:
-    """Shared prefixes have keys from 0 up."""
-    return -1 - request.index
+                del self._holders[key]
+        request.shared_spans = ()
+        for key, start, end in reversed(request.spans(computed, self.shape.block_tokens)):
+            held_end = max(self._holders[key]) if key in self._holders else start
+            if end > held_end:
+                self.idle.add(key, held_end, end)

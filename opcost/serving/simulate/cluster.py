@@ -9,7 +9,8 @@ from math import inf
 from opcost.progress import progress
 from opcost.serving.simulate.log import Log, Sample
 from opcost.serving.simulate.request import Request
-from opcost.serving.simulate.worker import WorkerSpec, by_load, start_worker
+from opcost.serving.simulate.routers import ROUTERS, LeastLoaded, Router
+from opcost.serving.simulate.worker import WorkerSpec, start_worker
 from opcost.serving.workloads.sending import workload_of
 from opcost.serving.workloads.traffic import Traffic
 
@@ -29,6 +30,9 @@ class Delay:
 class ClusterSpec:
     worker: WorkerSpec
     replicas: int = 1
+    # It stands before the workers that get the prompts.
+    router: str = "least-loaded"
+    seed: int = 0
     # With prefill workers, the replicas only decode, and a prompt's cache reaches them after `transfer`.
     prefill_worker: WorkerSpec | None = None
     prefill_workers: int = 0
@@ -42,13 +46,15 @@ class ClusterSpec:
 
 class _Cluster:
     def __init__(self, spec: ClusterSpec, traffic: Traffic) -> None:
-        self.log = Log.for_requests(len(traffic))
+        self.log = Log.of(traffic)
         self._spec = spec
         self._workload = workload_of(traffic)
         self._input_lens: list[int] = traffic.input_len.tolist()
         self._output_lens: list[int] = traffic.output_len.tolist()
         self._front_end_ms = [0.0] * len(traffic) if traffic.front_end_ms is None else traffic.front_end_ms.tolist()
         self._prefixes = traffic.prefixes
+        self._sessions = traffic.turns.session.tolist() if traffic.turns else None
+        self._uncounted = traffic.warmup_requests or -1
         self._replicas = [start_worker(spec.worker, self.log) for _ in range(spec.replicas)]
         self._prefillers = []
         if spec.prefill_worker:
@@ -59,6 +65,19 @@ class _Cluster:
         self._in_transfer: list[tuple[float, int, Request]] = []
         self._finished = 0
         self._next_sample_ms = 0.0
+        self._router = ROUTERS[spec.router](self._prefillers or self._replicas, spec.seed)
+        self._decode_router = LeastLoaded(self._replicas, spec.seed)
+        if traffic.history and spec.worker.limits.prefix_cache:
+            self._remember(traffic.history, len(traffic))
+
+    def _remember(self, history: Traffic, first_index: int) -> None:
+        sessions = history.turns.session.tolist() if history.turns else [None] * len(history)
+        rows = zip(history.input_len.tolist(), history.output_len.tolist(), history.prefixes, sessions, strict=True)
+        for index, (input_len, output_len, prefix, session) in enumerate(rows, first_index):
+            request = Request(index, input_len, 1 if self._prefillers else output_len, prefix, 0.0, session)
+            worker, rank = self._router.route(request)
+            worker.scheduler_for(request, rank).remember(request)
+            self._router.see_end(request)
 
     def run_until(self, finished: int) -> None:
         """Take the earliest event, again and again. On a tie, arrivals come before a worker plans."""
@@ -68,7 +87,7 @@ class _Cluster:
         while self._finished < finished:
             worker_ms = busy[0][0] if busy else inf
             if in_transfer and in_transfer[0][0] <= min(worker_ms, send_ms):
-                self._route(heappop(in_transfer)[2], to_prefiller=False)
+                self._route(heappop(in_transfer)[2], self._decode_router)
             elif send_ms <= worker_ms:
                 self._send(send_ms)
                 send_ms = self._workload.next_send_ms()
@@ -80,16 +99,18 @@ class _Cluster:
     def _send(self, now_ms: float) -> None:
         index = self._workload.send()
         self.log.sent_ms[index] = now_ms
+        if not self._uncounted:
+            self.log.start_counting()
+        self._uncounted -= 1
         output_len = 1 if self._prefillers else self._output_lens[index]
         prefix = self._prefixes[index] if self._prefixes else ()
-        request = Request(index, self._input_lens[index], output_len, prefix, now_ms)
-        self._route(request, to_prefiller=bool(self._prefillers))
+        session = self._sessions[index] if self._sessions else None
+        self._route(Request(index, self._input_lens[index], output_len, prefix, now_ms, session), self._router)
 
-    def _route(self, request: Request, *, to_prefiller: bool) -> None:
-        workers = self._prefillers if to_prefiller else self._replicas
-        worker = min(workers, key=by_load) if len(workers) > 1 else workers[0]
+    def _route(self, request: Request, router: Router) -> None:
+        worker, rank = router.route(request)
         planned_end_ms = worker.end_ms
-        worker.submit(request)
+        worker.submit(request, rank)
         if worker.end_ms != planned_end_ms:
             heappush(self._busy, (worker.end_ms, self._numbers[worker]))
 
@@ -107,6 +128,8 @@ class _Cluster:
         if worker.end_ms != inf:
             heappush(self._busy, (worker.end_ms, number))
         for request in ended:
+            if not self._prefillers or number >= len(self._replicas):
+                self._router.see_end(request)
             if number < len(self._replicas):
                 self._finish(request, now_ms)
             else:
@@ -116,7 +139,8 @@ class _Cluster:
     def _hand_over(self, done: Request, now_ms: float) -> None:
         """The decode worker runs the prompt's last token again, and so the first token comes from there."""
         arrival_ms = now_ms + self._spec.transfer.ms(done.prompt_len)
-        request = Request(done.index, done.prompt_len, self._output_lens[done.index], done.prefix, arrival_ms, True)
+        output_len = self._output_lens[done.index]
+        request = Request(done.index, done.prompt_len, output_len, done.prefix, arrival_ms, done.session, True)
         heappush(self._in_transfer, (arrival_ms, request.index, request))
 
     def _finish(self, request: Request, now_ms: float) -> None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
 from opcost.engines.interface import SchedulerRules
-from opcost.engines.memory import cache_layout, logged_token_bytes, weight_bytes
+from opcost.engines.memory import GB, cache_layout, logged_token_bytes, weight_bytes
 from opcost.engines.placement import Placement
 from opcost.engines.placing import place_model
 from opcost.engines.refusals import Need, no_room
 from opcost.engines.whole_prompts import roomy_budget
 from opcost.errors import InputError
 from opcost.features.ops.declaration import Ints
-from opcost.serving.simulate.request import CacheShape, StepLimits
+from opcost.serving.simulate.request import CacheShape, HostTier, StepLimits
 from opcost.serving.simulate.schedulers import SCHEDULERS
 from opcost.serving.simulate.speculation import Drafter, drafter_architecture
 from opcost.serving.simulate.step_prices import PipelinedPrices, StepPrices
@@ -25,6 +25,8 @@ from opcost.spec.cases import SimulationCase
 
 # SGLang's factor on its guess at the output to come, with DP attention.
 _DP_ATTENTION_CAUTION = 0.3
+# The share of the host link's nominal speed that copies of cache blocks reach. It is assumed, not measured.
+_HOST_LINK_EFFICIENCY = 0.75
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,25 @@ class StartedEngine:
         token_budget = roomy_budget(limits.token_budget, longest_prompt, others * limits.step_width)
         return replace(self, limits=replace(limits, token_budget=token_budget))
 
+    def with_offload(self) -> StartedEngine:
+        """Each GPU copies its own part of the cache over its own link, to its own share of the host's memory."""
+        offload_gb = self.deployment.given.offload_gb
+        if not offload_gb:
+            return self
+        if not self.rules.prefix_cache:
+            raise InputError("offload_gb keeps the prefix cache's blocks, but that cache is off here.")
+        cache = self.limits.cache
+        token_bytes = max(cache.token_bytes + cache.window_token_bytes, 1)
+        host_bytes = offload_gb * GB / self.placement.layout.gpus
+        if not self.rules.host_duplicates_gpu:
+            host_bytes += cache.pool_bytes
+        host = HostTier(
+            tokens=int(host_bytes / token_bytes),
+            load_ms_per_token=token_bytes / (_HOST_LINK_EFFICIENCY * 1e6 * self.placement.gpu.host_gb_s),
+            keeps_answers=self.rules.offloads_answers,
+        )
+        return replace(self, limits=replace(self.limits, host=host))
+
     def worker_spec(self, longest_request: int) -> WorkerSpec:
         """Micro-batches of sequences divide the cache and the cap, as far as each still holds the longest request."""
         limits = self.limits
@@ -64,7 +85,8 @@ class StartedEngine:
             fitting = cache.pool_bytes // cache.sequence_bytes(longest_request)
             micro_batches = max(min(stages, fitting, limits.max_seqs), 1)
             cache = replace(cache, pool_bytes=cache.pool_bytes // micro_batches)
-            limits = replace(limits, cache=cache, max_seqs=limits.max_seqs // micro_batches)
+            host = limits.host and replace(limits.host, tokens=limits.host.tokens // micro_batches)
+            limits = replace(limits, cache=cache, host=host, max_seqs=limits.max_seqs // micro_batches)
         elif stages > 1:
             prices = PipelinedPrices(prices.table, stages, limits.token_budget)
             limits = replace(limits, token_budget=stages * limits.token_budget)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.serving.simulate.log import Log
-from opcost.serving.workloads.traffic import Traffic
 from opcost.spec.limits import PERCENTILES, Limit, latency_of
 
 
@@ -23,9 +23,14 @@ class RequestTimes:
     ttft_ms: Floats
     tpot_ms: Floats
     request_latency_ms: Floats
+    cached_len: Ints
+    # With sessions: each request's, by its name, and its turn from 1.
+    session: Sequence[str] | None = None
+    turn: Ints | None = None
 
 
-def request_times(log: Log, traffic: Traffic) -> RequestTimes:
+def request_times(log: Log) -> RequestTimes:
+    traffic = log.traffic
     sent_ms = np.asarray(log.sent_ms)
     ttft_ms = np.asarray(log.first_token_ms) - sent_ms
     latency_ms = np.asarray(log.finished_ms) - sent_ms
@@ -37,7 +42,15 @@ def request_times(log: Log, traffic: Traffic) -> RequestTimes:
         ttft_ms=ttft_ms,
         tpot_ms=(latency_ms - ttft_ms) / gaps,
         request_latency_ms=latency_ms,
+        cached_len=np.asarray(log.cached_tokens).astype(np.int64),
     )
+
+
+def named_request_times(log: Log) -> RequestTimes:
+    turns = log.traffic.turns
+    if turns is None:
+        return request_times(log)
+    return replace(request_times(log), session=list(map(turns.name_of, turns.session.tolist())), turn=turns.number + 1)
 
 
 def _statistics(latency: str, mean_ms: float, percentiles_ms: Floats) -> dict[str, float]:
@@ -76,9 +89,10 @@ def duration_s(log: Log) -> float:
     return float(np.max(np.asarray(log.finished_ms))) / 1000
 
 
-def measure(log: Log, traffic: Traffic, limits: Sequence[Limit], gpus: int) -> dict[str, float]:
+def measure(log: Log, limits: Sequence[Limit], gpus: int) -> dict[str, float]:
     """The results that have ranges, by name. Rates divide by the whole run, its ramp and its drain included."""
-    times = request_times(log, traffic)
+    traffic = log.traffic
+    times = request_times(log)
     seconds = duration_s(log)
     tokens_per_s = float(traffic.output_len.sum()) / seconds
     return {
@@ -90,4 +104,36 @@ def measure(log: Log, traffic: Traffic, limits: Sequence[Limit], gpus: int) -> d
         "output_tokens_per_s": tokens_per_s,
         "tokens_per_s_per_gpu": tokens_per_s / gpus,
         "goodput_per_s": _good_requests(times, limits) / seconds,
+    }
+
+
+def hit_rates(log: Log) -> dict[str, float]:
+    prompt_tokens = float(log.traffic.input_len.sum())
+    in_all, on_host = (float(np.sum(each)) / prompt_tokens for each in (log.cached_tokens, log.host_tokens))
+    return {"prefix_hit_rate": in_all, "gpu_hit_rate": in_all - on_host, "host_hit_rate": on_host}
+
+
+def session_figures(log: Log) -> dict[str, Any]:
+    """A run that is a window on longer sessions gives their length from its pace."""
+    traffic = log.traffic
+    if traffic.turns is None:
+        return {}
+    times = request_times(log)
+    if usual := traffic.usual_session:
+        answers_ms = usual.awaited_tokens * times.request_latency_ms.sum() / traffic.output_len.sum()
+        requests, session_s = usual.requests, float(usual.think_ms + answers_ms) / 1000
+        live = traffic.clients or session_s * traffic.rate_per_s / requests
+    else:
+        _, session = np.unique(traffic.turns.session, return_inverse=True)
+        first_ms, last_ms = np.full(session.max() + 1, np.inf), np.zeros(session.max() + 1)
+        np.minimum.at(first_ms, session, np.asarray(log.sent_ms))
+        np.maximum.at(last_ms, session, np.asarray(log.finished_ms))
+        requests, session_s = len(traffic) / len(first_ms), float(np.mean(last_ms - first_ms)) / 1000
+        live = session_s * len(first_ms) / duration_s(log)
+    is_first = traffic.turns.number == 0
+    by_turn = {"ttft_first_turn_ms": times.ttft_ms[is_first], "ttft_later_turns_ms": times.ttft_ms[~is_first]}
+    return {name: float(ms.mean()) for name, ms in by_turn.items() if len(ms)} | {
+        "session_duration_s": session_s,
+        "requests_per_session": requests,
+        "live_sessions": float(live),
     }

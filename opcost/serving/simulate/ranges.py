@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +38,7 @@ _FRONT_END_REQUESTS_PER_S = 100
 _TAIL_WEIGHTS = {"_p90_": 0.4, "_p95_": 0.6, "_p99_": 1.0}
 # A stall lasts about this long, however short TTFT is.
 _STALL_MS = 100.0
+_TTFT_BY_TURN = ("ttft_first_turn_ms", "ttft_later_turns_ms")
 
 # How far a result falls and rises, in logs.
 LogRange = tuple[float, float]
@@ -55,7 +58,7 @@ class StepDoubt:
 
 def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
     """At a typical step of each kind."""
-    traffic = scenario.traffic
+    traffic = log.traffic
     engine = scenario.engine
     worker = scenario.cluster.worker
     schedulers = scenario.cluster.replicas * worker.dp_ranks * worker.micro_batches
@@ -83,13 +86,14 @@ def step_doubt(context: Context, scenario: Scenario, log: Log) -> StepDoubt:
 
 def _floors_ms(stack: CurveStack, scenario: Scenario, log: Log) -> dict[str, float]:
     """A typical request, alone on an engine that runs at the GPU's peak."""
-    lengths = scenario.traffic.input_len
+    lengths = log.traffic.input_len
     prompt_len = np.array([min(lengths.mean(), np.median(lengths))])
     alone = StepLoad(decoding=np.ones(1), context_len=prompt_len)
     step_ms = float(bound_ms(stack, alone)[0])
     floors_ms = {"itl": step_ms, "tpot": step_ms / scenario.engine.limits.accepted_length}
     if not scenario.case.prefill_tp:
-        new = np.maximum(prompt_len - log.hit_tokens / len(lengths), 1)
+        new_lens = lengths - np.asarray(log.cached_tokens)
+        new = np.array([max(min(new_lens.mean(), np.median(new_lens)), 1)])
         prefill = StepLoad(decoding=np.zeros(1), context_len=new, prompt_tokens=new, prompt_len=new)
         floors_ms["ttft"] = float(bound_ms(stack, prefill)[0])
     return floors_ms
@@ -100,7 +104,7 @@ def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str
 
     Near saturation a slightly slower step builds a queue, so this is what widens the ranges there.
     """
-    count = len(scenario.traffic)
+    count = len(log.traffic)
     short, long = (
         int(max(least, share * count, _REPLAYED_PER_RUNNING * log.mean_running))
         for least, share in (_SHORT_REPLAY, _LONG_REPLAY)
@@ -112,14 +116,27 @@ def step_sensitivity(scenario: Scenario, log: Log, doubt: StepDoubt) -> dict[str
     return shifts
 
 
+def _replay(scenario: Scenario, log: Log, count: int) -> Scenario:
+    """Sessions are taken from the run's middle, and come at its pace however slow the answers are."""
+    traffic = log.traffic
+    is_paced = scenario.traffic.rate_per_s < math.inf
+    if count >= len(traffic) and not (traffic.turns and is_paced):
+        return scenario
+    count = min(count, len(traffic))
+    if traffic.is_replay:
+        times = request_times(log)
+        rows = heaviest_rows(times.request_latency_ms / times.output_len, count)
+    else:
+        first = (len(traffic) - count) // 2 if traffic.turns else 0
+        rows = range(first, first + count)
+    traffic = traffic.stretch(rows)
+    return replace(scenario, traffic=traffic.without_waits() if is_paced else traffic)
+
+
 def _shifts(scenario: Scenario, log: Log, doubt: StepDoubt, replayed: int) -> dict[str, LogRange]:
-    if replayed < len(scenario.traffic):
-        traffic = scenario.traffic.take(np.arange(replayed))
-        if scenario.case.trace:
-            times = request_times(log, scenario.traffic)
-            traffic = scenario.traffic.stretch(heaviest_rows(times.request_latency_ms / times.output_len, replayed))
-        scenario = replace(scenario, traffic=traffic)
-        log = scenario.run()
+    replay = _replay(scenario, log, replayed)
+    if replay is not scenario:
+        scenario, log = replay, replay.run()
     centre = scenario.measure(log)
     ends = []
     for factor in (doubt.faster, doubt.slower):
@@ -193,3 +210,17 @@ def within_offered(ranges: dict[str, Range], results: dict[str, float]) -> dict[
     """Faster steps serve no more than arrives."""
     most = results | {"goodput_per_s": results["requests_per_s"]}
     return ranges | {name: Range(ranges[name].low, min(ranges[name].high, most[name])) for name in RATE_METRICS}
+
+
+def session_ranges(figures: Mapping[str, Any], ranges: Mapping[str, Range]) -> dict[str, Range]:
+    """They are as wide as those of the latencies that they are made of."""
+
+    def like(metric: str, value: float, fixed: float = 0.0) -> Range:
+        ends = (ranges[metric].low, ranges[metric].high)
+        return Range(*(fixed + (value - fixed) * end / figures[metric] for end in ends))
+
+    found = {name: like("ttft_ms", figures[name]) for name in _TTFT_BY_TURN if name in figures}
+    if session_s := figures.get("session_duration_s"):
+        answers_s = figures["requests_per_session"] * figures["request_latency_ms"] / 1000
+        found["session_duration_s"] = like("request_latency_ms", session_s, max(session_s - answers_s, 0.0))
+    return found

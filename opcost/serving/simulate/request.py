@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcost.serving.workloads.traffic import Prefix
+from opcost.serving.workloads.prefixes import Prefix, Span, spans_of
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +15,7 @@ class Request:
     output_len: int
     prefix: Prefix
     arrival_ms: float  # at the worker that has it now
+    session: int | None = None
     # Its prompt's cache came from a prefill worker.
     transferred: bool = False
     # Output tokens as of the last time it joined or left the decode batch.
@@ -21,8 +23,10 @@ class Request:
     computed: int = 0
     # The cache that it holds while its prompt is in progress.
     prefill_bytes: int = 0
-    # Tokens that it holds in the prefix cache, not in blocks of its own.
-    shared_tokens: int = 0
+    # The blocks that it holds and that others may hold too.
+    shared_spans: Sequence[Span] = ()
+    # Of its cached tokens, those that came from host memory.
+    loaded_tokens: int = 0
     # While decoding, its length is `offset` plus the batch's clock.
     offset: int = 0
     within_window: bool = False
@@ -32,6 +36,10 @@ class Request:
     @property
     def known_tokens(self) -> int:
         return self.prompt_len + self.generated
+
+    def spans(self, tokens: int, block_tokens: int) -> list[Span]:
+        """Its own text has a key below 0."""
+        return spans_of(self.prefix, -1 - self.index, tokens, block_tokens)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +68,15 @@ class CacheShape:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class HostTier:
+    """One scheduler's copies of its blocks in host memory. They are written in the background, at no cost."""
+
+    tokens: int
+    load_ms_per_token: float
+    keeps_answers: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class StepLimits:
     """What one scheduler may do in a step."""
 
@@ -67,6 +84,7 @@ class StepLimits:
     token_budget: int
     max_seqs: int
     prefix_cache: bool = False
+    host: HostTier | None = None
     chunked_prefill: bool = True
     # Tokens that a decoding sequence puts through the model in a step, and the mean number that it keeps.
     step_width: int = 1

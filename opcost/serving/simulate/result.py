@@ -50,7 +50,18 @@ class Simulation(Estimate):
     # Requests that the model or the cache cannot hold. The notes name the causes.
     refused: int
     preemptions: int
+    # The share of prompt tokens that were cached, and its parts by where they were.
     prefix_hit_rate: float
+    gpu_hit_rate: float
+    host_hit_rate: float
+    # With sessions; all are means.
+    ttft_first_turn_ms: float | None = None
+    ttft_later_turns_ms: float | None = None
+    session_duration_s: float | None = None
+    requests_per_session: float | None = None
+    live_sessions: float | None = None
+    # Sessions with a turn that is too long to be served. The notes name them.
+    outgrown_sessions: int = 0
     saturated: bool
     # Whether the load goes on above the capacity. TTFT and request latency then only describe its start.
     queue_grows: bool
@@ -65,7 +76,12 @@ class Simulation(Estimate):
     total_gpus: int
     kv_cache_tokens: int
     cost_per_hour: float | None = None
+    # The whole bill over the output tokens; and the same bill shared among uncached input, cached input and output.
     cost_per_million_tokens: float | None = None
+    cost_per_million_input_tokens: float | None = None
+    cost_per_million_cached_tokens: float | None = None
+    cost_per_million_output_tokens: float | None = None
+    cost_per_session: float | None = None
     timeline: tuple[Sample, ...] = field(repr=False)
     request_times: RequestTimes | None = field(repr=False, compare=False)
 
@@ -79,4 +95,4 @@ class Simulation(Estimate):
         """One row per completed request, in order of arrival."""
         import pandas as pd
 
-        return pd.DataFrame(vars(self.request_times))
+        return pd.DataFrame({name: each for name, each in vars(self.request_times).items() if each is not None})

@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opcost.features.ops.declaration import Floats
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s
 from opcost.serving.simulate.parts import part_of
 from opcost.serving.simulate.scenario import Scenario
-from opcost.serving.workloads.traffic import Prefix, Traffic
+from opcost.serving.workloads.prefixes import Prefix
+from opcost.serving.workloads.traffic import Traffic
+from opcost.spec.fleet import BLIND_ROUTERS
 from opcost.spec.workload import MAX_REQUESTS
 
 # The capacity is measured on this many times the requests that run at once, so that the last few weigh little.
@@ -26,6 +29,12 @@ _PATIENCE_MS = 5000.0
 _PATIENCE_PROMPTS = 2
 # Waits below this share of that are the steps in progress, and no queue.
 _IDLE_SHARE = 0.05
+# Sessions fall behind when they bring less than this share of their rate, by this far into the run.
+_LEAST_PACE = 0.93
+_PACED_SHARE = 0.75
+# Or when, in this part of the run, most requests queue for this share of the patience.
+_SETTLED_PART = (0.4, 0.9)
+_LASTING_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,8 +73,8 @@ def requests_to_fill(scenario: Scenario) -> int:
 
 
 def smallest_like(scenario: Scenario) -> Scenario:
-    """A part speaks for the whole fleet, unless a trace's prompts share text: a router scatters those."""
-    if scenario.traffic.prefixes and not scenario.case.prefix_len:
+    """A part speaks for the whole fleet, unless the router decides who finds which text."""
+    if scenario.traffic.prefixes and not (scenario.case.prefix_len and scenario.case.router in BLIND_ROUTERS):
         return scenario
     part = part_of(scenario.case, 1)
     cluster = replace(scenario.cluster, replicas=part.replicas, prefill_workers=part.prefill_workers)
@@ -73,9 +82,14 @@ def smallest_like(scenario: Scenario) -> Scenario:
 
 
 def capacity_per_s(scenario: Scenario) -> float:
-    """The rate at which the whole fleet serves these requests when there is always one waiting."""
+    """The rate at which the whole fleet serves these requests when there is always one waiting.
+
+    That says nothing of sessions: an engine that is kept full has no room for those that think.
+    """
     part = smallest_like(scenario)
-    traffic = part.traffic
+    traffic = part.traffic.stretch(range(part.traffic.warmup_requests, len(part.traffic)))
+    if scenario.case.router not in BLIND_ROUTERS:  # it must see the workers' state change
+        traffic = replace(traffic, clients=traffic.clients or math.ceil(2 * _most_running(part)))
     count = requests_to_fill(part)
     if not traffic.prefixes or scenario.case.prefix_len:
         probe = traffic.take(np.arange(count) * max(len(traffic) // count, 1) % len(traffic))
@@ -92,20 +106,48 @@ def _in_round(probe: Traffic, row: int, round_length: int) -> Prefix:
     return tuple((key + (row // round_length << 40), tokens) for key, tokens in probe.prefixes[row])
 
 
-def _backlog_grows(scenario: Scenario, log: Log) -> bool:
+def _backlog_grows(log: Log) -> bool:
     """Whether more are unfinished at the last arrival than halfway, by more than chance."""
-    due_ms = scenario.traffic.arrival_ms
+    due_ms = log.traffic.arrival_ms
     finished_ms = np.asarray(log.finished_ms)
     halfway, last = (int(np.sum((due_ms <= ms) & (finished_ms > ms))) for ms in (due_ms[-1] / 2, due_ms[-1]))
     return last - halfway > max(math.sqrt(halfway), 0.002 * len(due_ms))
 
 
-def longest_backlog(scenario: Scenario, log: Log) -> Backlog:
-    """A wait in the client, behind a cap on the requests in flight, counts too."""
-    due_ms = scenario.traffic.arrival_ms
+def _waits_ms(log: Log) -> tuple[Floats, float]:
+    """Each request's wait, in the client too, and the longest that is no sign of overload."""
+    due_ms = log.traffic.arrival_ms
     wait_ms = np.asarray(log.queued_ms) + np.asarray(log.sent_ms) - due_ms
     prompt_ms = np.asarray(log.first_token_ms) - due_ms - wait_ms
-    patience_ms = max(_PATIENCE_MS, _PATIENCE_PROMPTS * float(np.percentile(prompt_ms, 99)))
+    return wait_ms, max(_PATIENCE_MS, _PATIENCE_PROMPTS * float(np.percentile(prompt_ms, 99)))
+
+
+def kept_pace(scenario: Scenario) -> float:
+    """The rate that a window's sessions bring, over the one that they were drawn for."""
+    traffic = scenario.traffic
+    sent_ms = np.sort(scenario.run().sent_ms)
+    row = int(_PACED_SHARE * len(sent_ms))
+    planned_ms = traffic.arrival_ms[traffic.warmup_requests :]
+    if not traffic.usual_session or sent_ms[row] == sent_ms[0]:
+        return 1.0
+    return max(float((planned_ms[row] - planned_ms[0]) / (sent_ms[row] - sent_ms[0])), 1e-9)
+
+
+def queue_strain(scenario: Scenario) -> float:
+    """Above 1, a queue has come to stay."""
+    wait_ms, patience_ms = _waits_ms(scenario.run())
+    first, last = (int(share * len(wait_ms)) for share in _SETTLED_PART)
+    return float(np.median(wait_ms[first : last + 1])) / (_LASTING_SHARE * patience_ms)
+
+
+def session_strain(scenario: Scenario) -> float:
+    """Above 1, the deployment does not keep up with sessions at a rate. Slow answers hold their next turns back."""
+    return max(queue_strain(scenario), _LEAST_PACE / kept_pace(scenario))
+
+
+def longest_backlog(scenario: Scenario, log: Log) -> Backlog:
+    due_ms = log.traffic.arrival_ms
+    wait_ms, patience_ms = _waits_ms(log)
     last = int(wait_ms.argmax())
     queue_ends_ms = np.maximum.accumulate(due_ms + wait_ms - _IDLE_SHARE * patience_ms)
     found_no_queue = np.flatnonzero(queue_ends_ms[:last] <= due_ms[1 : last + 1])
@@ -125,7 +167,9 @@ def rounded(rate: float) -> str:
 
 def _judge_unpaced(scenario: Scenario, waiting_share: float) -> Verdict:
     first_step_tokens = scenario.engine.rules.token_budget * scenario.case.replicas * scenario.case.attention_dp
-    if not scenario.traffic.clients and scenario.traffic.input_len[:-1].sum() > first_step_tokens:
+    traffic = scenario.traffic
+    at_once = traffic.input_len[~traffic.turns.waits] if traffic.turns else traffic.input_len
+    if not traffic.clients and at_once[:-1].sum() > first_step_tokens:
         return Verdict(True, "Saturated: all requests are sent at once, so TTFT is mostly the wait in the queue.")
     if waiting_share > _WAITING_SHARE:
         return Verdict(
@@ -152,27 +196,37 @@ def rate_verdict(rate: float, capacity: float | None, clients: int | None) -> Ve
     return Verdict(True, text, falls_behind=True, capacity_per_s=capacity)
 
 
-def _overloaded(scenario: Scenario, backlog: Backlog, capacity: float) -> Verdict:
-    first_s, last_s = scenario.traffic.arrival_ms[[backlog.rows[0], backlog.rows[-1]]] / 1000
+def _judge_sessions(scenario: Scenario, log: Log, rate: float) -> Verdict:
+    if session_strain(scenario) <= 1:
+        return rate_verdict(rate, None, None)
+    return rate_verdict(rate, min(len(log.traffic) / duration_s(log), 0.99 * rate), scenario.traffic.clients)
+
+
+def _overloaded(log: Log, backlog: Backlog, capacity: float) -> Verdict:
+    first_s, last_s = log.traffic.arrival_ms[[backlog.rows[0], backlog.rows[-1]]] / 1000
     pace = f"{rounded(len(backlog.rows) / (last_s - first_s))} a second" if last_s > first_s else "all at once"
     text = (
         f"Saturated from {first_s:,.0f} s to {last_s:,.0f} s of the replay: {len(backlog.rows):,} requests arrive"
         f" there, {pace}, and queue for up to {rounded(backlog.wait_ms / 1000)} s. The deployment can serve about"
         f" {rounded(capacity)} of this trace's requests a second."
     )
-    falls_behind = backlog.wait_ms > backlog.allowed_ms or scenario.traffic.rate_per_s > capacity
+    falls_behind = backlog.wait_ms > backlog.allowed_ms or (not log.traffic.turns and log.traffic.rate_per_s > capacity)
     return Verdict(True, text, falls_behind, capacity)
 
 
 def judge(scenario: Scenario, log: Log) -> Verdict:
     """Paced traffic saturates above the capacity, a trace in any one stretch too, and other traffic when it queues."""
-    rate = scenario.traffic.rate_per_s
+    traffic = scenario.traffic
+    rate = log.traffic.rate_per_s if traffic.is_replay else traffic.rate_per_s
     waiting_share = log.full_ms / (log.prefill_ms + log.decode_ms)
-    if rate == math.inf:
+    if math.inf in (rate, traffic.rate_per_s):
         return _judge_unpaced(scenario, waiting_share)
-    if scenario.case.trace and (backlog := longest_backlog(scenario, log)).wait_ms > backlog.patience_ms:
+    if traffic.is_replay and (backlog := longest_backlog(scenario, log)).wait_ms > backlog.patience_ms:
         # The probe deals requests out evenly, and so misses the cache hits that the replay had by chance.
-        return _overloaded(scenario, backlog, max(capacity_per_s(scenario), len(scenario.traffic) / duration_s(log)))
+        probed = 0.0 if traffic.turns else capacity_per_s(scenario)
+        return _overloaded(log, backlog, max(probed, len(log.traffic) / duration_s(log)))
+    if traffic.turns:
+        return _judge_sessions(scenario, log, rate)
     is_busy = log.mean_running > _BUSY_SHARE * _most_running(scenario)
-    is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(scenario, log)
-    return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, scenario.traffic.clients)
+    is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(log)
+    return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, traffic.clients)

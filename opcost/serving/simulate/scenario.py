@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from opcost.serving.simulate.cluster import ClusterSpec, Delay, serve
 from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_engine
 from opcost.serving.simulate.front_end import front_end_ms
 from opcost.serving.simulate.log import Log
-from opcost.serving.simulate.metrics import duration_s, measure
+from opcost.serving.simulate.metrics import duration_s, hit_rates, measure, session_figures
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
-from opcost.serving.workloads.drawing import make_traffic
+from opcost.serving.workloads.drawing import make_traffic, session_pool
+from opcost.serving.workloads.outgrown import Outgrown
 from opcost.serving.workloads.traffic import Traffic
 from opcost.spec.cases import SimulationCase
 
@@ -38,22 +40,30 @@ class Scenario:
     cluster: ClusterSpec
     traffic: Traffic
     refusals: dict[str, int]
+    outgrown: Outgrown
     total_gpus: int
 
+    @cached_property
+    def _log(self) -> Log:
+        return serve(self.cluster, self.traffic).counted()
+
     def run(self) -> Log:
-        return serve(self.cluster, self.traffic)
+        """It runs only once."""
+        return self._log
 
     def measure(self, log: Log) -> dict[str, float]:
-        return measure(log, self.traffic, self.case.limits, self.total_gpus)
+        return measure(log, self.case.limits, self.total_gpus)
 
     def count(self, log: Log) -> dict[str, Any]:
         """The results that have no ranges."""
         return {
-            "completed": len(self.traffic),
+            "completed": len(log.traffic),
             "refused": sum(self.refusals.values()),
             "preemptions": log.preemptions,
-            "prefix_hit_rate": log.hit_tokens / float(self.traffic.input_len.sum()),
+            "outgrown_sessions": self.outgrown.count,
             "duration_s": duration_s(log),
+            **hit_rates(log),
+            **session_figures(log),
         }
 
 
@@ -83,16 +93,23 @@ def _refused(traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine |
 
 def _servable(
     traffic: Traffic, engine: StartedEngine, prefiller: StartedEngine | None
-) -> tuple[Traffic, dict[str, int]]:
+) -> tuple[Traffic, dict[str, int], Outgrown]:
     kept = np.ones(len(traffic), dtype=bool)
     refusals = {}
     for cause, refused in _refused(traffic, engine, prefiller).items():
         if count := int(np.sum(refused & kept)):
             refusals[cause] = count
         kept &= ~refused
-    if not kept.any():
+    if kept.sum() <= traffic.warmup_requests:
         raise DoesNotFitError(f"{NONE_SERVED} {', or '.join(refusals)}.")
-    return (traffic.take(np.flatnonzero(kept)) if refusals else traffic), refusals
+    return (traffic.take(np.flatnonzero(kept)) if refusals else traffic), refusals, Outgrown.of(traffic, ~kept)
+
+
+def _outgrown_in_pool(case: SimulationCase, max_positions: int) -> Outgrown:
+    """A window on sessions that go on never holds such turns."""
+    pool = session_pool(case)
+    assert pool is not None
+    return Outgrown.of(pool.traffic, pool.traffic.input_len + pool.traffic.output_len > max_positions)
 
 
 def _transfer(engine: StartedEngine, prefiller: StartedEngine, mean_prompt: float) -> Delay:
@@ -119,17 +136,19 @@ def prepare(
         prefiller = start_engine(context, context.resolve(prefill_case(case), "prefill"), costs, traffic.input_len + 1)
         if not can_hand_over(prefiller.placement.layout, placement.layout):
             raise InputError(f"prefill_tp is {case.prefill_tp} and tp {case.tp}; one must divide the other.")
-    traffic, refusals = _servable(traffic, engine, prefiller)
-    if not prefiller:
-        engine = engine.with_room_beside(int(traffic.input_len.max()))
-    if engine.rules.prefix_cache:
-        traffic = traffic.in_blocks_of(engine.rules.block_tokens)
+    traffic, refusals, outgrown = _servable(traffic, engine, prefiller)
+    if traffic.usual_session and not refusals:
+        outgrown = _outgrown_in_pool(case, placement.architecture.max_positions)
+    if prefiller:
+        prefiller = prefiller.with_offload()
     else:
-        traffic = replace(traffic, prefixes=())
+        engine = engine.with_room_beside(int(traffic.input_len.max())).with_offload()
     traffic = replace(traffic, front_end_ms=front_end_ms(costs, traffic.input_len, case.seed))
     cluster = ClusterSpec(
         worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
         replicas=case.replicas,
+        router=engine.deployment.engine.cache_aware_router if case.router == "cache-aware" else case.router,
+        seed=case.seed,
     )
     total_gpus = case.replicas * placement.layout.gpus
     if prefiller:
@@ -148,5 +167,6 @@ def prepare(
         cluster=cluster,
         traffic=traffic,
         refusals=refusals,
+        outgrown=outgrown,
         total_gpus=total_gpus,
     )

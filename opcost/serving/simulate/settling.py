@@ -12,9 +12,10 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.ongoing import prepare_ongoing
 from opcost.serving.simulate.parts import part_of
 from opcost.serving.simulate.saturation import Verdict, judge, rate_verdict, requests_to_fill
-from opcost.serving.simulate.scenario import Scenario, prepare
+from opcost.serving.simulate.scenario import Scenario
 from opcost.spec.cases import SimulationCase
 from opcost.spec.limits import Limit, latency_of
 from opcost.spec.workload import DEFAULT_REQUESTS, MAX_REQUESTS
@@ -59,6 +60,11 @@ class Run:
         return self.case.replicas / self.scenario.case.replicas
 
     @property
+    def queue_grows(self) -> bool:
+        """Behind a cap on the requests in flight, the wait is in the client and on no request's clock."""
+        return self.case.is_sustained and self.verdict.saturated and not self.case.concurrency
+
+    @property
     def settled_requests(self) -> int:
         """How many requests it takes for its load to last `SETTLED_LATENCIES` latencies."""
         latency_s = (sum(self.log.finished_ms) - sum(self.log.sent_ms)) / len(self.log.sent_ms) / 1000
@@ -72,8 +78,8 @@ def run_once(scenario: Scenario) -> Run:
 
 def _run_part(context: Context, case: SimulationCase, part: SimulationCase, requests: float) -> Run:
     """`requests` is rounded up to hundreds."""
-    count = min(100 * math.ceil(max(requests, DEFAULT_REQUESTS) / 100), MAX_REQUESTS)
-    run = replace(run_once(prepare(context, replace(part, requests=count))), case=case)
+    count = min(100 * math.ceil(max(requests, DEFAULT_REQUESTS) / 100) + part.warmup_requests, MAX_REQUESTS)
+    run = replace(run_once(prepare_ongoing(context, replace(part, requests=count))), case=case)
     if run.copies == 1:
         return run
     capacity = run.verdict.capacity_per_s
@@ -97,13 +103,13 @@ def _rise(values: Sequence[float]) -> float:
 
 
 def _spread(run: Run) -> dict[str, _Spread]:
-    traffic = run.scenario.traffic
+    scenario = run.scenario
+    traffic = run.log.traffic
 
     def results(start: int, stop: int) -> dict[str, float]:
-        section = replace(run.scenario, traffic=traffic.take(np.arange(start, stop)))
         log = run.log.section(start, stop)
-        found = section.measure(log) | section.count(log)
-        found["goodput_per_s"] *= run.copies * traffic.rate_per_s / found["requests_per_s"]
+        found = scenario.measure(log) | scenario.count(log)
+        found["goodput_per_s"] *= run.copies * scenario.traffic.rate_per_s / found["requests_per_s"]
         return found
 
     bounds = list(pairwise(np.linspace(0, len(traffic), _SECTIONS + 1).astype(int).tolist()))[_INNER_SECTIONS]
@@ -120,11 +126,11 @@ def _spread(run: Run) -> dict[str, _Spread]:
 
 def _examined(run: Run) -> tuple[Run, bool]:
     """The run with the limits that a longer one might judge otherwise, and whether its means still drift."""
-    if len(run.scenario.traffic) < _SECTIONS:
+    if len(run.log.traffic) < _SECTIONS:
         return run, False
     spread = _spread(run)
-    means = [spread[metric] for metric in ("ttft_ms", "tpot_ms") if metric in spread]
-    unseen_drift = _SLOW_DRIFT * run.settled_requests / len(run.scenario.traffic)
+    means = [spread[metric] for metric in ("ttft_ms", "tpot_ms", "prefix_hit_rate") if metric in spread]
+    unseen_drift = _SLOW_DRIFT * run.settled_requests / len(run.log.traffic)
     undecided = []
     rising = []
     for limit in run.case.limits:
@@ -146,7 +152,7 @@ def _past_the_ramp(context: Context, case: SimulationCase, part: SimulationCase,
         run = _run_part(context, case, part, requests)
         requests = run.scenario.case.request_count
         needed = requests_to_fill(run.scenario) if run.verdict.saturated else run.settled_requests
-        if requests >= min(needed * requests / len(run.scenario.traffic), MAX_REQUESTS):
+        if requests >= min(needed * requests / len(run.log.traffic), MAX_REQUESTS):
             return run
         requests = _SPARE * max(needed, requests)
 

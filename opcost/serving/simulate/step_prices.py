@@ -50,6 +50,8 @@ class StepPrices:
             return self._step_ms(chunks, 0, 0.0)
         length = batch.mean_length()
         step_ms = self._step_ms(chunks, decodes, length)
+        if self.table.side_by_side:
+            step_ms += self.table.straggler_ms(decodes, batch.excess_length())
         if self.table.window:
             step_ms += self.table.window_ms(decodes, batch.mean_windowed_length())
             step_ms -= self.table.window_ms(decodes, length)
@@ -58,6 +60,8 @@ class StepPrices:
     def decode_line(self, decodes: int, batch: DecodeBatch) -> Line:
         length = batch.mean_length()
         line = self._decode.line(decodes, length, batch.tokens_per_step)
+        if self.table.side_by_side:
+            line = line[0] + self.table.straggler_ms(decodes, batch.excess_length()), line[1], line[2]
         if not self.table.window:
             return line
         # Take out the windowed layers at the mean length, and put them back at the mean of what they really read.

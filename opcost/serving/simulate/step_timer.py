@@ -48,7 +48,7 @@ class StepTimer:
         if min(decoding) < 1:
             raise InputError(f"a decoding sequence has length {min(decoding)}; it must be at least 1.")
         length = sum(decoding) / count
-        step_ms = table.step_ms(prompts, count, length)
+        step_ms = table.step_ms(prompts, count, length) + table.straggler_ms(count, max(decoding) - length)
         if window := table.window:
             windowed_length = sum([each if each < window else window for each in decoding]) / count
             step_ms += table.window_ms(count, windowed_length) - table.window_ms(count, length)

@@ -5,13 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import ceil, inf
 from operator import attrgetter
+from typing import TypeVar
 
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.request import Request, StepLimits
-from opcost.serving.simulate.schedulers import Scheduler
+from opcost.serving.simulate.scheduler import Scheduler
 from opcost.serving.simulate.step_prices import Line, StepPrices
 
-by_load = attrgetter("load")
+_by_load = attrgetter("load")
+Loaded = TypeVar("Loaded", "Worker", Scheduler)
+
+
+def least_loaded(candidates: list[Loaded], request: Request) -> Loaded:
+    """Where it matters who has which text, equals take turns, so that none gets a session's requests by accident."""
+    chosen = min(candidates, key=_by_load)
+    if request.prefix:
+        candidates.remove(chosen)
+        candidates.append(chosen)
+    return chosen
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +43,8 @@ class WorkerSpec:
 def _plan_step(scheduler: Scheduler, prices: StepPrices, seen_until_ms: float) -> Line | None:
     scheduler.schedule(seen_until_ms)
     if scheduler.chunks:
-        return prices.mixed_ms(scheduler.chunks, scheduler.decodes, scheduler.batch), 0.0, 1
+        step_ms = prices.mixed_ms(scheduler.chunks, scheduler.decodes, scheduler.batch)
+        return scheduler.with_load_ms(step_ms) if scheduler.load_ms else step_ms, 0.0, 1
     if not scheduler.decodes:
         return None
     step_ms, slope_ms, straight_steps = prices.decode_line(scheduler.decodes, scheduler.batch)
@@ -48,8 +60,10 @@ class Worker:
 
     def __init__(self, spec: WorkerSpec, log: Log) -> None:
         self.schedulers = [spec.scheduler(spec.limits, log) for _ in range(spec.dp_ranks * spec.micro_batches)]
+        self.ranks = [self.schedulers[rank :: spec.dp_ranks] for rank in range(spec.dp_ranks)]
         self.load = 0
         self.end_ms = inf
+        self._in_turn = list(self.schedulers)
         self._spec = spec
         self._log = log
         self._start_ms = 0.0
@@ -57,15 +71,36 @@ class Worker:
         self._slope_ms = 0.0
         self._steps = 0
 
-    def submit(self, request: Request) -> None:
-        scheduler = min(self.schedulers, key=by_load) if len(self.schedulers) > 1 else self.schedulers[0]
+    def scheduler_for(self, request: Request, rank: int | None) -> Scheduler:
+        """`rank` is the DP attention rank, if the router names one.
+
+        A pipeline's micro-batches really share one cache. Here each has a part, so a session keeps to one of them.
+        """
+        spec = self._spec
+        if len(self.schedulers) == 1:
+            return self.schedulers[0]
+        if spec.micro_batches > 1 and request.session is not None:
+            first = request.session % spec.micro_batches * spec.dp_ranks
+            ranks = self.schedulers[first : first + spec.dp_ranks]
+            return least_loaded(ranks, request) if rank is None else ranks[rank]
+        return least_loaded(self._in_turn if rank is None else self.ranks[rank], request)
+
+    def submit(self, request: Request, rank: int | None = None) -> None:
+        scheduler = self.scheduler_for(request, rank)
         scheduler.waiting.append(request)
         scheduler.load += 1
         self.load += 1
-        if self.end_ms == inf:
-            self.end_ms = request.arrival_ms
+        if not self._steps:
+            self.end_ms = min(self.end_ms, request.arrival_ms)
         elif self._steps > 1 and not scheduler.full:
             self._stop_for(request.arrival_ms)
+
+    def evict_until(self, now_ms: float) -> None:
+        """Bring the caches up to the step that is running, for a router that looks into them."""
+        earlier_steps = max(self._steps_before(now_ms) - 1, 0) if self._steps > 1 else 0
+        for scheduler in self.schedulers:
+            if self._steps and scheduler.cache.idle.tokens:
+                scheduler.cache.evict(scheduler.batch.clock_after(earlier_steps))
 
     def advance(self) -> list[Request]:
         """Finish the planned steps, and plan the next. Return the requests that ended."""
@@ -85,14 +120,23 @@ class Worker:
             self.end_ms = inf
             return ended
         line = self._plan(seen_until_ms) or self._plan(now_ms)
-        assert line is not None, "every request that is let in fits an empty engine"
+        if line is None:
+            self._steps = 0
+            self.end_ms = self._next_loaded_ms()
+            assert self.end_ms < inf, "every request that is let in fits an empty engine"
+            return ended
         step_ms, slope_ms, straight_steps = line
         self._start_ms = now_ms
         self._first_ms = step_ms * spec.time_scale
         self._slope_ms = slope_ms * spec.time_scale
         self._steps = steps = int(straight_steps)
         self.end_ms = now_ms + (self._first_ms if steps == 1 else self._elapsed_ms(steps))
+        if steps > 1 and spec.limits.host and (loaded_ms := self._next_loaded_ms()) < self.end_ms:
+            self._stop_for(max(loaded_ms, now_ms))
         return ended
+
+    def _next_loaded_ms(self) -> float:
+        return min((each.loading[0][0] for each in self.schedulers if each.loading), default=inf)
 
     def _complete(self, now_ms: float) -> list[Request]:
         scheduler = self.schedulers[0]
@@ -108,15 +152,19 @@ class Worker:
     def _elapsed_ms(self, steps: int) -> float:
         return steps * (self._first_ms + self._slope_ms * (steps - 1) / 2)
 
-    def _stop_for(self, arrival_ms: float) -> None:
-        """Keep the steps that start before the arrival, and with overlap the one that is planned by then."""
-        wait_ms = arrival_ms - self._start_ms
+    def _steps_before(self, time_ms: float) -> int:
+        """Of the planned steps, those that start before then."""
+        wait_ms = time_ms - self._start_ms
         steps = min(ceil(wait_ms / self._first_ms), self._steps)
         while steps > 1 and self._elapsed_ms(steps - 1) >= wait_ms:
             steps -= 1
         while steps < self._steps and self._elapsed_ms(steps) < wait_ms:
             steps += 1
-        steps = max(steps + self._spec.overlaps_host, 1)
+        return steps
+
+    def _stop_for(self, arrival_ms: float) -> None:
+        """Keep the steps that start before the arrival, and with overlap the one that is planned by then."""
+        steps = max(self._steps_before(arrival_ms) + self._spec.overlaps_host, 1)
         if steps < self._steps:
             self._steps = steps
             self.end_ms = self._start_ms + self._elapsed_ms(steps)

@@ -11,6 +11,7 @@ from math import exp, log
 import numpy as np
 
 from opcost.architectures.attention import Attention
+from opcost.architectures.matrices import share
 from opcost.engines.interface import SchedulerRules
 from opcost.engines.placement import Placement
 from opcost.engines.step_correction import StepCorrection
@@ -37,6 +38,8 @@ _LISTED_TOKENS = 16384
 _LISTED_SEQUENCES = 4096
 # A batch large enough that its decode attention runs at the memory's speed.
 _STREAMING_BATCH = 32
+# From this length on, decode attention's time grows evenly.
+_LONG_SEQUENCE = 1024
 # DP attention ranks pool their tokens for these parts.
 _POOLED_PARTS = ("experts", "communication")
 
@@ -101,6 +104,8 @@ class StepTable:
     tiled_ms_per_cached_token: float
     # A chunk takes at least this for the tokens before it, however few its own.
     serial_ms_per_cached_token: float
+    # Where decode attention does not even out its sequences' lengths: how many it works on at once. Otherwise 0.
+    side_by_side: float
     # The size that a step is padded to, for those that run from a CUDA graph.
     decode_graphs: dict[int, int]
     mixed_graphs: dict[int, int]
@@ -169,6 +174,14 @@ class StepTable:
         """Windowed layers see the mean of min(length, window), which is below min(mean length, window)."""
         return self.windowed_decode.ms(decoding, min(length, self.window)) if self.windowed_decode else 0.0
 
+    def straggler_ms(self, decoding: int, excess_len: float) -> float:
+        """The longest sequence is `excess_len` above the mean, and keeps its SMs busy when the others have ended."""
+        if not self.side_by_side or excess_len < 1:
+            return 0.0
+        sequences = min(decoding, self.side_by_side)
+        length = max(self.window, _LONG_SEQUENCE)
+        return max(self.decode.ms(sequences, length + excess_len) - self.decode.ms(sequences, length), 0.0)
+
     def pooling_saves_ms(self, own_tokens: int, mean_tokens: int) -> float:
         """`step_ms` takes all DP attention ranks to be as busy as this one. Return what it saves that they are not."""
         return max(_listed(self.pooled_ms, own_tokens) - _listed(self.pooled_ms, mean_tokens), 0.0)
@@ -196,6 +209,14 @@ def _windowed_layers(placement: Placement) -> tuple[int, Placement | None]:
         return 0, None
     kept = tuple(entry for entry, its_window in zip(layers, windows, strict=True) if its_window == window)
     return window, replace(placement, architecture=replace(placement.architecture, layers=kept))
+
+
+def _side_by_side(placement: Placement) -> float:
+    """Every engine runs TRTLLM-Gen's kernel on SM 10. It gives each sequence and KV head the same number of SMs."""
+    mixers = [mixer for mixer, _ in placement.architecture.mixers if isinstance(mixer, Attention) and not mixer.window]
+    if placement.gpu.sm_version // 10 != 10 or not mixers:
+        return 0.0
+    return placement.gpu.sm_count / share(mixers[0].kv_heads, placement.layout.tp)
 
 
 def _padding(graph_sizes: Sequence[int], largest: int) -> dict[int, int]:
@@ -229,6 +250,7 @@ def step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rul
         relaying_ms=float(np.ravel(relaying_ms(stack.uncovered, costs))[0]),
         tiled_ms_per_cached_token=float(np.ravel(stack.uncovered.tiled_ms_per_cached_token)[0]),
         serial_ms_per_cached_token=tile_times(placement).serial_ms,
+        side_by_side=_side_by_side(placement),
         decode_graphs=_padding(rules.graph_sizes, max(rules.graph_sizes, default=0)),
         mixed_graphs=_padding(rules.graph_sizes, rules.graph_prefill_tokens),
         prefill=_surface(stack, "prefill", costs),

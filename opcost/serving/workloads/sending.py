@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter, deque
 from heapq import heappop, heappush
 
 from opcost.serving.workloads.traffic import Traffic
+from opcost.serving.workloads.turns import Turns
 
 
 class Workload(ABC):
@@ -58,5 +60,54 @@ class ClosedLoop(Workload):
         heappush(self._free_at_ms, ended_ms)
 
 
+class Sessions(Workload):
+    """A turn is sent after the answers that it waits for, and a pause. A client keeps its session to the end."""
+
+    def __init__(self, traffic: Traffic, turns: Turns, clients: int | None) -> None:
+        super().__init__(traffic)
+        self._session: list[int] = turns.session.tolist()
+        self._think_ms: list[float] = turns.think_ms.tolist()
+        self._awaited = [len(rows) for rows in turns.waits_for]
+        self._answered_ms = [0.0] * len(traffic)
+        self._unfinished = Counter(self._session)
+        self._followers: dict[int, list[int]] = {}
+        openers: dict[int, list[int]] = {}
+        for row, earlier in enumerate(turns.waits_for):
+            for each in earlier:
+                self._followers.setdefault(each, []).append(row)
+            if not earlier:
+                openers.setdefault(self._session[row], []).append(row)
+        self._unopened = deque(openers.values())
+        self._ready: list[tuple[float, int]] = []
+        for _ in range(min(clients or len(openers), len(openers))):
+            self._open(0.0)
+
+    def _open(self, now_ms: float) -> None:
+        for row in self._unopened.popleft():
+            heappush(self._ready, (max(self._due_ms[row], now_ms + self._think_ms[row]), row))
+
+    def next_send_ms(self) -> float:
+        return self._ready[0][0] if self._ready else math.inf
+
+    def send(self) -> int:
+        return heappop(self._ready)[1]
+
+    def follow_up(self, request: int, ended_ms: float) -> None:
+        for row in self._followers.pop(request, ()):
+            self._awaited[row] -= 1
+            self._answered_ms[row] = answered_ms = max(self._answered_ms[row], ended_ms)
+            if not self._awaited[row]:
+                think_ms = self._think_ms[row]
+                send_ms = max(answered_ms, self._due_ms[row]) if math.isnan(think_ms) else answered_ms + think_ms
+                heappush(self._ready, (send_ms, row))
+        if self._unopened:
+            self._unfinished[self._session[request]] -= 1
+            if not self._unfinished[self._session[request]]:
+                self._open(ended_ms)
+
+
 def workload_of(traffic: Traffic) -> Workload:
+    if traffic.turns:
+        # In a window on sessions that go on, each client's next session waits for its last one like a turn.
+        return Sessions(traffic, traffic.turns, None if traffic.usual_session else traffic.clients)
     return ClosedLoop(traffic, traffic.clients) if traffic.clients else OpenLoop(traffic)

@@ -30,12 +30,19 @@ class TrafficSummary:
 
 
 def shared_lens(traffic: Traffic) -> Ints:
-    seen: set[int] = set()
-    shared = np.zeros(len(traffic), dtype=np.int64)
+    """By request: the prompt tokens that an earlier prompt or answer began with too."""
+    reached: dict[int, int] = {}
+    for prefix in traffic.history.prefixes if traffic.history else ():
+        reached.update((key, end) for key, end in prefix if end > reached.get(key, 0))
+    shared = [0] * len(traffic)
     for row, prefix in enumerate(traffic.prefixes):
-        shared[row] = sum(tokens for key, tokens in prefix if key in seen)
-        seen.update(key for key, _ in prefix)
-    return shared
+        for key, end in prefix:
+            seen = reached.get(key, 0)
+            if seen:
+                shared[row] = min(seen, end)
+            if end > seen:
+                reached[key] = end
+    return np.minimum(shared, traffic.input_len)
 
 
 def summarise_traffic(traffic: Traffic) -> TrafficSummary:

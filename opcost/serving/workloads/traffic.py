@@ -1,4 +1,4 @@
-"""The requests that a simulation serves: when each is due, its lengths, and what its prompt shares with others."""
+"""The requests that a simulation serves: when each is due, its lengths, and what its text shares with others."""
 
 from __future__ import annotations
 
@@ -9,23 +9,46 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.serving.workloads.prefixes import Prefix
+from opcost.serving.workloads.turns import Turns
 
-# The leading parts of a prompt that other prompts may share: (key, tokens). Equal keys mean equal text up to there.
-Prefix = tuple[tuple[int, int], ...]
+# Of the requests before a run, so many are put in its caches. Behind a router that scatters them, a session's earlier
+# turns lie on other replicas than its last.
+MOST_HISTORY = 30_000
+REMEMBERED_TURNS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsualSession:
+    """Means over whole sessions, for traffic that holds only pieces of them."""
+
+    requests: float
+    # On the way from its first request to its last. Sub-agents that run beside it add nothing.
+    think_ms: float
+    awaited_tokens: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:
-    """Arrays are by request, in order of arrival."""
+    """Arrays are by request, in order of arrival. For a turn that waits for an answer, the arrival is only a guess."""
 
     arrival_ms: Floats
     input_len: Ints
     output_len: Ints
     prefixes: Sequence[Prefix] = ()  # empty when no prompt shares anything
+    turns: Turns | None = None
     # What the server's front end adds to each request, if anything.
     front_end_ms: Floats | None = None
-    # The most requests in flight. One that is due waits in the client, and its clock starts when it is sent.
+    # The most requests in flight, or live sessions. Who is due waits in the client, and is timed once it is sent.
     clients: int | None = None
+    # The first to be sent count in no result.
+    warmup_requests: int = 0
+    # Requests that ended before these, and whose text the caches and the router still know.
+    history: Traffic | None = None
+    # Whether the arrivals are a file's.
+    is_replay: bool = False
+    # Set where this is a window on sessions that go on before and after it.
+    usual_session: UsualSession | None = None
     notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -33,8 +56,10 @@ class Traffic:
 
     @property
     def rate_per_s(self) -> float:
-        """Infinite when all are due at once."""
-        return 1000 * len(self) / float(self.arrival_ms[-1]) if self.arrival_ms[-1] > 0 else math.inf
+        """Infinite when all are due at once, or as soon as a client is free."""
+        if self.arrival_ms[-1] <= 0 or (self.usual_session and self.clients):
+            return math.inf
+        return 1000 * len(self) / float(self.arrival_ms[-1])
 
     def take(self, rows: Ints) -> Traffic:
         return replace(
@@ -43,20 +68,54 @@ class Traffic:
             input_len=self.input_len[rows],
             output_len=self.output_len[rows],
             prefixes=[self.prefixes[row] for row in rows.tolist()] if self.prefixes else (),
+            turns=self.turns and self.turns.take(rows),
             front_end_ms=None if self.front_end_ms is None else self.front_end_ms[rows],
         )
 
     def stretch(self, rows: range) -> Traffic:
-        """These requests, from time 0."""
+        """These requests, from time 0, with those before them as their history."""
         if len(rows) == len(self):
             return self
-        taken = self.take(np.arange(rows.start, rows.stop, rows.step))
-        return replace(taken, arrival_ms=taken.arrival_ms - taken.arrival_ms[0])
+        taken = self.take(np.arange(rows.start, rows.stop))
+        return replace(
+            taken,
+            arrival_ms=taken.arrival_ms - taken.arrival_ms[0],
+            turns=taken.turns and taken.turns.opening_on_time(),
+            warmup_requests=0,
+            history=self._history_before(rows.start),
+        )
 
-    def in_blocks_of(self, block_tokens: int) -> Traffic:
-        """Only whole blocks are shared."""
-        rounded = {prefix: _whole_blocks(prefix, block_tokens) for prefix in set(self.prefixes)}
-        return replace(self, prefixes=[rounded[prefix] for prefix in self.prefixes])
+    def _history_before(self, row: int) -> Traffic | None:
+        if not (row and self.prefixes):
+            return self.history
+        session = self.turns.session[:row] if self.turns else np.arange(row)
+        recent = replace(self, turns=None, front_end_ms=None, history=None).take(remembered(session))
+        earlier = self.history
+        if earlier is None:
+            return recent
+        return Traffic(
+            arrival_ms=np.zeros(len(earlier) + len(recent)),
+            input_len=np.concatenate([earlier.input_len, recent.input_len]),
+            output_len=np.concatenate([earlier.output_len, recent.output_len]),
+            prefixes=[*earlier.prefixes, *recent.prefixes],
+        )
+
+    def faster(self, factor: float) -> Traffic:
+        turns = self.turns and replace(self.turns, think_ms=self.turns.think_ms / factor)
+        return replace(self, arrival_ms=self.arrival_ms / factor, turns=turns)
+
+    def without_waits(self) -> Traffic:
+        """Each turn is sent at its arrival, answered or not, so that slow answers do not lighten the load."""
+        return replace(self, turns=self.turns.without_waits(), clients=None) if self.turns else self
+
+
+def remembered(session: Ints) -> Ints:
+    """Of requests in order of time, those that matter most to a cache: each session's last, and recent ones."""
+    order = np.argsort(session, kind="stable")
+    from_last = np.empty(len(session), dtype=np.int64)
+    from_last[order] = np.searchsorted(session[order], session[order], side="right") - 1 - np.arange(len(session))
+    kept = np.lexsort((-np.arange(len(session)), from_last))[:MOST_HISTORY]
+    return np.sort(kept[from_last[kept] < REMEMBERED_TURNS])
 
 
 def heaviest_rows(weights: Floats, count: int) -> range:
@@ -65,11 +124,3 @@ def heaviest_rows(weights: Floats, count: int) -> range:
     count = min(count, len(weights))
     start = int(np.argmax(sums[count:] - sums[:-count]))
     return range(start, start + count)
-
-
-def _whole_blocks(prefix: Prefix, block_tokens: int) -> Prefix:
-    if not prefix:
-        return prefix
-    key, tokens = prefix[-1]
-    tokens -= tokens % block_tokens
-    return (*prefix[:-1], (key, tokens)) if tokens else prefix[:-1]

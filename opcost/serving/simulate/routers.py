@@ -1,0 +1,188 @@
+"""Routers: which worker gets a request. The cache-aware ones follow their namesakes' defaults."""
+
+from __future__ import annotations
+
+import random
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from itertools import cycle
+
+from opcost.serving.simulate.blocks import RecentBlocks
+from opcost.serving.simulate.request import Request
+from opcost.serving.simulate.worker import Worker, least_loaded
+
+# A worker, and one of its DP attention ranks unless the worker chooses.
+Target = tuple[Worker, int | None]
+
+
+class Router(ABC):
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        self._workers = list(workers)
+        self._random = random.Random(seed)
+
+    @abstractmethod
+    def route(self, request: Request) -> Target: ...
+
+    def see_end(self, request: Request) -> None:  # noqa: B027  most need not know
+        """A request that it routed has left its worker."""
+
+
+class LeastLoaded(Router):
+    def route(self, request: Request) -> Target:
+        workers = self._workers
+        return least_loaded(workers, request) if len(workers) > 1 else workers[0], None
+
+
+class RoundRobin(Router):
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        super().__init__(workers, seed)
+        self._in_turn = cycle(workers)
+
+    def route(self, request: Request) -> Target:
+        return next(self._in_turn), None
+
+
+class Random(Router):
+    def route(self, request: Request) -> Target:
+        return self._random.choice(self._workers), None
+
+
+class _CacheAware(Router):
+    """Each DP attention rank has a cache of its own, and so is a target. Lists are by target."""
+
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        super().__init__(workers, seed)
+        self._targets = [(worker, rank) for worker in workers for rank in range(len(worker.ranks))]
+        self._requests = [0] * len(self._targets)
+        self._prompt_tokens = [0] * len(self._targets)
+        self._routed: dict[int, int] = {}
+
+    @abstractmethod
+    def _choose(self, request: Request) -> int: ...
+
+    def route(self, request: Request) -> Target:
+        target = self._routed[request.index] = self._choose(request)
+        self._requests[target] += 1
+        self._prompt_tokens[target] += request.prompt_len
+        return self._targets[target]
+
+    def see_end(self, request: Request) -> None:
+        target = self._routed.pop(request.index)
+        self._requests[target] -= 1
+        self._prompt_tokens[target] -= request.prompt_len
+
+
+class PrefixTree(_CacheAware):
+    """SGLang's and vLLM's routers remember the prompts that they sent, and see neither answers nor evictions."""
+
+    LEAST_MATCH = 0.3
+    # The loads are out of balance when they differ by both of these.
+    MOST_GAP = 64
+    MOST_RATIO = 1.5
+    TRIM_EVERY_MS = 60_000
+    # The limit is on characters, at about four a token.
+    MOST_TOKENS = 2**26 // 4
+
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        super().__init__(workers, seed)
+        self._trees = [RecentBlocks() for _ in self._targets]
+        self._next_trim_ms: float = self.TRIM_EVERY_MS
+
+    def _choose(self, request: Request) -> int:
+        trees = self._trees
+        if request.arrival_ms >= self._next_trim_ms:
+            self._next_trim_ms = request.arrival_ms + self.TRIM_EVERY_MS
+            for tree in trees:
+                tree.trim(self.MOST_TOKENS)
+        spans = request.spans(request.prompt_len, 1)
+        most, least = max(self._requests), min(self._requests)
+        if most - least > self.MOST_GAP and most > self.MOST_RATIO * least:
+            target = self._requests.index(least)
+        else:
+            matches = [tree.match(spans) for tree in trees]
+            target = matches.index(max(matches))
+            if matches[target] <= self.LEAST_MATCH * request.prompt_len:
+                sizes = [tree.tokens for tree in trees]
+                target = sizes.index(min(sizes))
+        trees[target].store(spans)
+        return target
+
+
+class _WeighsPrompts(_CacheAware):
+    """A prompt's uncached tokens count against its target until the first token comes back."""
+
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        super().__init__(workers, seed)
+        self._pending_tokens = [0.0] * len(self._targets)
+        self._pending: list[deque[tuple[Request, float]]] = [deque() for _ in self._targets]
+
+    def _pending_now(self) -> list[float]:
+        for target, queue in enumerate(self._pending):
+            while queue and (queue[0][0].generated or queue[0][0].index not in self._routed):
+                self._pending_tokens[target] -= queue.popleft()[1]
+        return self._pending_tokens
+
+    def _cheapest(self, request: Request, costs: dict[int, float], new_tokens: Sequence[float]) -> int:
+        lowest = min(costs.values())
+        target = self._random.choice([target for target, cost in costs.items() if cost == lowest])
+        self._pending[target].append((request, new_tokens[target]))
+        self._pending_tokens[target] += new_tokens[target]
+        return target
+
+
+class LlmD(_WeighsPrompts):
+    """It keeps to the workers that hold most of a prompt, unless they are far behind. Its index only guesses."""
+
+    LEAST_MATCH = 0.8
+    # 18 seconds of prompts, at the pace that its guide assumes.
+    MOST_LAG_TOKENS = 18 * 15_928
+    BLOCK_TOKENS = 64
+    INDEXED_TOKENS = 31_250 * BLOCK_TOKENS
+    MATCHED_TOKENS = 131_072
+
+    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+        super().__init__(workers, seed)
+        self._indexes = [RecentBlocks() for _ in self._targets]
+
+    def _choose(self, request: Request) -> int:
+        spans = request.spans(min(request.prompt_len, self.MATCHED_TOKENS), self.BLOCK_TOKENS)
+        matches = [index.match(spans) for index in self._indexes]
+        pending = self._pending_now()
+        is_holder = [bool(spans) and match >= self.LEAST_MATCH * spans[-1][2] for match in matches]
+        holders = [target for target, holds in enumerate(is_holder) if holds]
+        if not holders or min(pending[target] for target in holders) - min(pending) > self.MOST_LAG_TOKENS:
+            holders = list(range(len(matches)))
+        new_tokens = [request.prompt_len - match for match in matches]
+        target = self._cheapest(request, {each: pending[each] + new_tokens[each] for each in holders}, new_tokens)
+        self._indexes[target].store(spans)
+        self._indexes[target].trim(self.INDEXED_TOKENS)
+        return target
+
+
+class Dynamo(_WeighsPrompts):
+    """Workers report what they hold. The cost is the prompt tokens to compute, and those of the requests in flight."""
+
+    HOST_CREDIT = 0.75
+
+    def _choose(self, request: Request) -> int:
+        for worker in self._workers:
+            worker.evict_until(request.arrival_ms)
+        new_tokens = [request.prompt_len - self._credit(request, *target) for target in self._targets]
+        parts = zip(self._pending_now(), new_tokens, self._prompt_tokens, strict=True)
+        return self._cheapest(request, dict(enumerate(map(sum, parts))), new_tokens)
+
+    def _credit(self, request: Request, worker: Worker, rank: int) -> float:
+        on_gpu = max(scheduler.cache.look_up(request)[0] for scheduler in worker.ranks[rank])
+        on_host = max((each.host_hit(request) for each in worker.ranks[rank] if each.host.tokens), default=0)
+        return on_gpu + self.HOST_CREDIT * max(on_host - on_gpu, 0)
+
+
+ROUTERS: dict[str, type[Router]] = {
+    "least-loaded": LeastLoaded,
+    "round-robin": RoundRobin,
+    "random": Random,
+    "prefix-tree": PrefixTree,
+    "llm-d": LlmD,
+    "dynamo": Dynamo,
+}
