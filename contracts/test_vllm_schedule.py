@@ -21,6 +21,7 @@ LEAST_EQUAL = 46
 STEP_MS, PROMPT_TOKEN_MS = 10, 1 / 16
 CONTEXT_LEN = 2048
 CLOCK = SimpleNamespace(
+    side_by_side=0,
     step_ms=lambda chunks, *_: STEP_MS + PROMPT_TOKEN_MS * sum(new for new, _ in chunks),
     window_ms=None,
     window=0,
@@ -42,12 +43,12 @@ def draw(seed):
     )
     prefixes = []
     for family in (rng.randrange(4) for _ in range(80)):
-        deeper = (10 + 2 * family + rng.randrange(2), 128)
+        deeper = (10 + 2 * family + rng.randrange(2), 384)
         prefixes.append(rng.choice([(), ((family, 256),), ((family, 256), deeper)]) if shares_prefixes else ())
     gap_ms = rng.choice([30, 200, 600])
     traffic = Traffic(
         arrival_ms=np.cumsum([rng.choice([0, rng.expovariate(1 / gap_ms)]) for _ in prefixes]).astype(float),
-        input_len=np.array([sum(tokens for _, tokens in prefix) + rng.randint(1, 1100) for prefix in prefixes]),
+        input_len=np.array([(prefix[-1][1] if prefix else 0) + rng.randint(1, 1100) for prefix in prefixes]),
         output_len=np.array([rng.randint(1, 400) for _ in prefixes]),
         prefixes=prefixes,
     )
@@ -80,7 +81,9 @@ def vllm_question(limits, traffic):
     )
     requests = []
     for index, prefix in enumerate(traffic.prefixes):
-        prompt = [100 + key for key, tokens in prefix for _ in range(tokens)]
+        prompt = []
+        for key, end in prefix:
+            prompt += [100 + key] * (end - len(prompt))
         prompt += [1000 + index] * (int(traffic.input_len[index]) - len(prompt))
         requests.append(
             {"arrival_ms": traffic.arrival_ms[index], "prompt": prompt, "output_len": int(traffic.output_len[index])}

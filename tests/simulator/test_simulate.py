@@ -26,7 +26,15 @@ def test_the_command_gives_ordered_percentiles_in_their_ranges_and_a_row_per_req
     flags = "--request-rate 10 --requests 300 --input-len-std 300 --slo ttft_p99_ms=60 --gpu-price 3.6"
     result = cli(COMMAND, flags, "--json --requests-out each.csv").json
     each = pd.read_csv("each.csv")
-    assert list(each) == ["arrival_s", "input_len", "output_len", "ttft_ms", "tpot_ms", "request_latency_ms"]
+    assert list(each) == [
+        "arrival_s",
+        "input_len",
+        "output_len",
+        "ttft_ms",
+        "tpot_ms",
+        "request_latency_ms",
+        "cached_len",
+    ]
     assert result["completed"] == len(each) == 300
     assert result["ttft_p99_ms"] == pytest.approx(each.ttft_ms.quantile(0.99))
     assert result["goodput_per_s"] == pytest.approx((each.ttft_ms <= 60).sum() / result["duration_s"])
@@ -73,7 +81,12 @@ def test_requests_that_cannot_be_held_are_counted_and_named(shipped, tmp_path):
         ("--slo fast", "METRIC=VALUE", 2),
         ("--draft-method eagle", "accepted_length", 2),
         ("--draft-method eagle --draft-tokens 2 --accepted-length 4", "from 1 to 3", 2),
-        ("--trace t.csv --request-rate 5", "speed_up", 2),
+        ("--trace t.csv --turns 3", "its own sessions", 2),
+        ("--think-time-s 5", "give turns too", 2),
+        ("--router sticky", "cache-aware", 2),
+        ("--offload-gb 100 --no-prefix-cache", "that cache is off", 2),
+        ("--requests 50 --warmup-requests 50", "leaves none", 2),
+        ("--turns 50 --think-time-s 100000 --request-rate 900", "the limit is 1,000,000", 2),
         ("--request-rate 1,2 --requests-out r.csv", "one simulation", 2),
         ("--kv-cache-tokens 100", "shortest request needs 1,280", 1),
         ("--kv-cache-tokens 9000000", "another layout", 1),

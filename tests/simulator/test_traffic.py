@@ -45,7 +45,7 @@ def test_lengths_have_their_mean_and_spread_and_include_the_prefix():
     assert (drawn.input_len.mean(), drawn.input_len.std()) == pytest.approx((2500, 1000), rel=0.02)
     assert (drawn.output_len.mean(), drawn.output_len.std()) == pytest.approx((256, 200), rel=0.02)
     assert drawn.input_len.min() >= 1500
-    assert set(drawn.prefixes) == {((key, 1500),) for key in range(3)}
+    assert set(drawn.prefixes) == {((2**31 + key, 1500),) for key in range(3)}
     assert not drawn.arrival_ms.any()
 
 

@@ -90,7 +90,10 @@ class Ceilings:
 
     def _admitted(self) -> Floats:
         """Loads from one sequence to all that one DP attention rank holds."""
-        most = self._choice.flooded(self._new_len).work.admitted[0]
+        # What a turn shares with the last one, it shares with no other running request.
+        is_own = self._demand.has_sessions and not self._request.is_replay
+        own_len = max(self._demand.input_len - self._request.base.prefix_len, 1) if is_own else self._new_len
+        most = self._choice.flooded(own_len).work.admitted[0]
         return np.geomspace(1, max(most, 1), _LOAD_POINTS)
 
     def _answers_in_time(self) -> bool:

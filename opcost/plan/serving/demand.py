@@ -13,7 +13,7 @@ from opcost.engines.placement import check_length
 from opcost.errors import DoesNotFitError, InputError
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.stretches import busiest_stretch
-from opcost.serving.workloads.drawing import make_traffic
+from opcost.serving.workloads.drawing import make_traffic, session_pool
 from opcost.serving.workloads.outgrown import Outgrown
 from opcost.serving.workloads.summary import TrafficSummary, shared_lens, summarise_traffic
 from opcost.serving.workloads.traffic import Traffic
@@ -43,6 +43,8 @@ class Demand(TrafficSummary):
     outgrown: Outgrown = field(default_factory=Outgrown)
     # Whether there is more shared text than every replica can simply keep, so that the router and offload matter.
     has_reuse: bool = False
+    # Whether most text is repeated, and only within sessions. A search then starts with the cache-aware router.
+    needs_affinity: bool = False
 
     @property
     def is_part_of_trace(self) -> bool:
@@ -133,7 +135,9 @@ def summarise_demand(request: ServingRequest, architecture: Architecture) -> Dem
         has_reuse=demand.has_reuse or (has_own_reuse and summary.shared_len > _LITTLE_REUSE * summary.input_len),
     )
     if not request.is_replay:
-        return replace(demand, **vars(summary))
+        pool = session_pool(request.base)
+        is_apart = pool is not None and not (pool.common_keys or request.base.prefix_len)
+        return replace(demand, **vars(summary), needs_affinity=is_apart and 2 * summary.shared_len > summary.input_len)
     if traffic.rate_per_s == math.inf:
         raise InputError(f"{request.base.trace}: all its requests arrive at once. Give it as --lengths, with a rate.")
     return in_stretch(replace(demand, trace=traffic), busiest_stretch(traffic, shared_lens(traffic)))

@@ -158,10 +158,16 @@ def _designs_of(
 
 
 def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
-    """Each at its usual settings, and with the most offload that it might have."""
+    """Each at its usual settings."""
     designs = [design for part in space.by_runtime() for design in _designs_of(context, request, demand, *part)]
-    ways = (ways_to_reuse(request, demand, design) for design in designs)
-    return [each for its_ways in ways for each in its_ways if each.offload_gb == its_ways[0].offload_gb]
+    routers = 1 if demand.needs_affinity else None
+    return [way for design in designs for way in usual_ways(request, demand, design)[:routers]]
+
+
+def usual_ways(request: ServingRequest, demand: Demand, design: Design) -> list[Design]:
+    """With each router, and the most offload. What turns out needless is taken away later."""
+    ways = ways_to_reuse(request, demand, design)
+    return [each for each in ways if each.offload_gb == ways[0].offload_gb]
 
 
 def ways_to_reuse(request: ServingRequest, demand: Demand, design: Design) -> list[Design]:

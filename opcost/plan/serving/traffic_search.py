@@ -9,7 +9,7 @@ from opcost.context import Context
 from opcost.errors import DoesNotFitError
 from opcost.plan.result import Row
 from opcost.plan.serving.demand import Demand, in_stretch
-from opcost.plan.serving.designs import Design, Ladders, all_designs
+from opcost.plan.serving.designs import Design, Ladders, all_designs, usual_ways
 from opcost.plan.serving.options import Findings, Option, frontier_of
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import describe_fleet
@@ -26,6 +26,7 @@ _HEADROOM_PRECISION = 1.05
 _MOST_HEADROOM = 2**14
 _LIGHTER_LOADS = (0.3, 0.65)
 _HEAVIER_LOAD = 1.12
+_RETRIED_LEADERS = 3
 _CURVE_ENDINGS = ("_ms", "hit_rate", "live_sessions")
 # Each row of a trace's plan replays all of it. Past this many requests, only the best of each GPU kind is shown.
 _MOST_LISTED_REQUESTS = 200_000
@@ -151,6 +152,10 @@ def _size(reporter: Reporter, designs: Sequence[Design], failed: Sequence[Sized]
     for load_factor in (1.0,) if is_exact else (LOAD_FACTOR, 1.0):
         sizing = Sizing(request, reporter.ladders, reporter.trials, load_factor, failed)
         sizing.search(designs)
+        if reporter.demand.needs_affinity:  # where even the host overflows, another router spreads the load better
+            leaders = [each.design for each in sizing.found[:_RETRIED_LEADERS]] or designs
+            ways = (way for design in leaders for way in usual_ways(request, reporter.demand, design)[1:])
+            sizing.search(list(ways))
         if sizing.found:
             return sizing
     raise _nothing_qualifies(reporter, designs, sizing)

@@ -37,6 +37,10 @@ BACKLOG = "backlog"
 # A part of a fleet is made small enough to settle within this many requests, if it can be.
 _USUAL_REQUESTS = 12_000
 _REQUEST_STEP = 100
+# A limit that is exceeded this many times over needs no closer look.
+_HOPELESS = 1.6
+# Sessions that hold have been run about this many more times, to find their number.
+_SESSION_RUNS = 2
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
 _FLOORS_OF_SIZE = ("goodput_per_s", "prefix_hit_rate")
 
@@ -213,7 +217,7 @@ class Trials:
         if self._request.options.pessimistic:
             slowing = math.exp(log_range(scenario.profile.widths["step"], traits_of(scenario.engine.placement))[1])
         if scenario.traffic.turns:
-            self.simulated_requests += len(scenario.traffic)
+            self.simulated_requests += _SESSION_RUNS * len(scenario.traffic)
             return session_strain(scenario if slowing == 1 else self._scenario(rung, case, slowing))
         part = smallest_like(scenario).cluster
         copies = case.replicas / part.replicas
@@ -233,7 +237,14 @@ class Trials:
                 self._refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
         return self._refusals[design]
 
-    def _scenario(self, rung: Rung, case: SimulationCase, slowdown: float = 1.0) -> Scenario:
+    def _is_hopeless(self, scenario: Scenario) -> bool:
+        results = scenario.measure(scenario.run())
+        latencies = (limit for limit in self.limits if latency_of(limit.metric))
+        return any(strain_of(limit, results[limit.metric]) > _HOPELESS for limit in latencies)
+
+    def _scenario(
+        self, rung: Rung, case: SimulationCase, slowdown: float = 1.0, *, may_give_up: bool = False
+    ) -> Scenario:
         """Of a trace, a part of the fleet gets its share of the stretch's sessions, or of its requests."""
         traffic = None
         if self._demand.trace:
@@ -245,7 +256,7 @@ class Trials:
                 is_kept = (owners - owners[0]) * case.replicas % rung.replicas < case.replicas
                 traffic = traffic.take(np.flatnonzero(is_kept))
         elif not self._request.base.requests:
-            return prepare_ongoing(self._context, case, slowdown)
+            return prepare_ongoing(self._context, case, slowdown, self._is_hopeless if may_give_up else None)
         scenario = prepare(self._context, case, traffic=traffic)
         return replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
 
@@ -261,7 +272,7 @@ class Trials:
     ) -> Outcome:
         if cause := self._refusal(design, case):
             return Outcome({FITS: math.inf}, refusal=cause)
-        scenario = self._scenario(rung, case, slowdown)
+        scenario = self._scenario(rung, case, slowdown, may_give_up=not is_thorough)
         outcome = Outcome({})
         if self.limits or is_thorough or self._request.is_replay or not self.is_paced(design):
             outcome = self._run(design, rung, scenario)

@@ -29,9 +29,8 @@ def hit_rate_curve(context: Context, case: SimulationCase, live_sessions: float)
     copies = case.replicas / part.replicas
     sample = prepare_ongoing(context, replace(part, concurrency=_LEAST_REQUESTS // 2, requests=_LEAST_REQUESTS))
     front = sample.prefiller or sample.engine
-    held_tokens = max(front.kv_cache_tokens, front.limits.host.tokens if front.limits.host else 0)
     caches = (part.prefill_workers or part.replicas) * front.placement.layout.attention_dp
-    cliff = caches * held_tokens / float(np.mean(sample.traffic.input_len + sample.traffic.output_len))
+    cliff = caches * front.limits.cached_tokens / float(np.mean(sample.traffic.input_len + sample.traffic.output_len))
     most = min(max(_PAST_THE_CLIFF * cliff, live_sessions / copies), _MOST_CLIENTS)
     counts = np.unique(np.ceil(np.linspace(0, most, _POINTS + 1)[1:])).astype(int).tolist()
     rows = []

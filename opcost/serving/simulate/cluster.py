@@ -11,6 +11,7 @@ from opcost.serving.simulate.log import Log, Sample
 from opcost.serving.simulate.request import Request
 from opcost.serving.simulate.routers import ROUTERS, LeastLoaded, Router
 from opcost.serving.simulate.worker import WorkerSpec, start_worker
+from opcost.serving.workloads.history import History
 from opcost.serving.workloads.sending import workload_of
 from opcost.serving.workloads.traffic import Traffic
 
@@ -70,11 +71,15 @@ class _Cluster:
         if traffic.history and spec.worker.limits.prefix_cache:
             self._remember(traffic.history, len(traffic))
 
-    def _remember(self, history: Traffic, first_index: int) -> None:
-        sessions = history.turns.session.tolist() if history.turns else [None] * len(history)
-        rows = zip(history.input_len.tolist(), history.output_len.tolist(), history.prefixes, sessions, strict=True)
-        for index, (input_len, output_len, prefix, session) in enumerate(rows, first_index):
-            request = Request(index, input_len, 1 if self._prefillers else output_len, prefix, 0.0, session)
+    def _remember(self, history: History, first_index: int) -> None:
+        caches = [each.limits for worker in self._prefillers or self._replicas for each in worker.schedulers]
+        turns = 1 if self._router.KEEPS_SESSIONS or len(caches) == 1 else 2 * len(caches)
+        for row in history.telling_rows(len(caches) * caches[0].cached_tokens, turns):
+            output_len = 1 if self._prefillers else int(history.output_len[row])
+            session = None if history.session[row] < 0 else int(history.session[row])
+            request = Request(
+                first_index + row, int(history.input_len[row]), output_len, history.prefixes[row], 0.0, session
+            )
             worker, rank = self._router.route(request)
             worker.scheduler_for(request, rank).remember(request)
             self._router.see_end(request)

@@ -27,6 +27,8 @@ class Request:
     shared_spans: Sequence[Span] = ()
     # Of its cached tokens, those that came from host memory.
     loaded_tokens: int = 0
+    # What a router counts against its worker until the first token comes.
+    pending_tokens: float = 0.0
     # While decoding, its length is `offset` plus the batch's clock.
     offset: int = 0
     within_window: bool = False
@@ -91,3 +93,9 @@ class StepLimits:
     accepted_length: float = 1.0
     # The factor on SGLang's guess at the output to come, which it lowers with DP attention.
     caution: float = 1.0
+
+    @property
+    def cached_tokens(self) -> int:
+        """The most that the larger tier holds."""
+        on_gpu = self.cache.pool_bytes // max(self.cache.token_bytes + self.cache.window_token_bytes, 1)
+        return max(on_gpu, self.host.tokens if self.host else 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Sequence
 from itertools import cycle
 
@@ -17,6 +16,8 @@ Target = tuple[Worker, int | None]
 
 
 class Router(ABC):
+    KEEPS_SESSIONS = False
+
     def __init__(self, workers: Sequence[Worker], seed: int) -> None:
         self._workers = list(workers)
         self._random = random.Random(seed)
@@ -50,6 +51,8 @@ class Random(Router):
 
 class _CacheAware(Router):
     """Each DP attention rank has a cache of its own, and so is a target. Lists are by target."""
+
+    KEEPS_SESSIONS = True
 
     def __init__(self, workers: Sequence[Worker], seed: int) -> None:
         super().__init__(workers, seed)
@@ -112,22 +115,13 @@ class PrefixTree(_CacheAware):
 class _WeighsPrompts(_CacheAware):
     """A prompt's uncached tokens count against its target until the first token comes back."""
 
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
-        super().__init__(workers, seed)
-        self._pending_tokens = [0.0] * len(self._targets)
-        self._pending: list[deque[tuple[Request, float]]] = [deque() for _ in self._targets]
-
     def _pending_now(self) -> list[float]:
-        for target, queue in enumerate(self._pending):
-            while queue and (queue[0][0].generated or queue[0][0].index not in self._routed):
-                self._pending_tokens[target] -= queue.popleft()[1]
-        return self._pending_tokens
+        return [sum(each.pending_tokens for each in worker.ranks[rank]) for worker, rank in self._targets]
 
     def _cheapest(self, request: Request, costs: dict[int, float], new_tokens: Sequence[float]) -> int:
         lowest = min(costs.values())
         target = self._random.choice([target for target, cost in costs.items() if cost == lowest])
-        self._pending[target].append((request, new_tokens[target]))
-        self._pending_tokens[target] += new_tokens[target]
+        request.pending_tokens = new_tokens[target]
         return target
 
 

@@ -111,7 +111,7 @@ def summarise(context: Context, run: Run) -> Simulation:
         notes=run_notes(context, run),
         **figures,
         saturated=verdict.saturated,
-        capacity_per_s=verdict.capacity_per_s,
+        capacity_per_s=None if scenario.traffic.turns else verdict.capacity_per_s,
         meets_limits=meets_slo and not verdict.falls_behind and not (scenario.refusals or scenario.outgrown.count),
         verdict=verdict.text + (" This run ends before that load has built up." if ends_early(run) else ""),
         total_gpus=_total_gpus(run),

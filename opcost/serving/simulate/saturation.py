@@ -196,10 +196,15 @@ def rate_verdict(rate: float, capacity: float | None, clients: int | None) -> Ve
     return Verdict(True, text, falls_behind=True, capacity_per_s=capacity)
 
 
-def _judge_sessions(scenario: Scenario, log: Log, rate: float) -> Verdict:
-    if session_strain(scenario) <= 1:
+def session_verdict(rate: float, served: float | None) -> Verdict:
+    """With a rate that is `served`, it does not keep up. That may be far less than it could, had the cache held."""
+    if served is None:
         return rate_verdict(rate, None, None)
-    return rate_verdict(rate, min(len(log.traffic) / duration_s(log), 0.99 * rate), scenario.traffic.clients)
+    text = (
+        f"Saturated: sessions at {rounded(rate)} requests/s pile up faster than this deployment ends them, and it then"
+        f" serves about {rounded(served)} requests/s."
+    )
+    return Verdict(True, text, falls_behind=True, capacity_per_s=served)
 
 
 def _overloaded(log: Log, backlog: Backlog, capacity: float) -> Verdict:
@@ -226,7 +231,8 @@ def judge(scenario: Scenario, log: Log) -> Verdict:
         probed = 0.0 if traffic.turns else capacity_per_s(scenario)
         return _overloaded(log, backlog, max(probed, len(log.traffic) / duration_s(log)))
     if traffic.turns:
-        return _judge_sessions(scenario, log, rate)
+        served = min(len(log.traffic) / duration_s(log), rate)
+        return session_verdict(rate, served if session_strain(scenario) > 1 else None)
     is_busy = log.mean_running > _BUSY_SHARE * _most_running(scenario)
     is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(log)
     return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, traffic.clients)

@@ -34,6 +34,7 @@ class Scheduler(ABC):
         # What the planned step loads from the host itself.
         self.load_ms = 0.0
         self.load = 0  # requests here, waiting or not
+        self.pending_tokens = 0.0
         self.chunks: list[Chunk] = []
         self.decodes = 0
         # The first in the queue lacks cache or a slot, so nothing is admitted until a request leaves.
@@ -143,6 +144,7 @@ class Scheduler(ABC):
                 self._log.add_gaps(end_ms - request.last_token_ms, 1)
             else:
                 request.first_token_ms = end_ms
+                self.pending_tokens -= request.pending_tokens
             request.generated += 1
             request.last_token_ms = end_ms
             if request.generated == request.output_len:

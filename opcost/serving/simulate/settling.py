@@ -14,7 +14,7 @@ from opcost.context import Context
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.ongoing import prepare_ongoing
 from opcost.serving.simulate.parts import part_of
-from opcost.serving.simulate.saturation import Verdict, judge, rate_verdict, requests_to_fill
+from opcost.serving.simulate.saturation import Verdict, judge, rate_verdict, requests_to_fill, session_verdict
 from opcost.serving.simulate.scenario import Scenario
 from opcost.spec.cases import SimulationCase
 from opcost.spec.limits import Limit, latency_of
@@ -84,7 +84,10 @@ def _run_part(context: Context, case: SimulationCase, part: SimulationCase, requ
         return run
     capacity = run.verdict.capacity_per_s
     rate = run.copies * run.scenario.traffic.rate_per_s
-    return replace(run, verdict=rate_verdict(rate, capacity and run.copies * capacity, case.concurrency))
+    capacity = capacity and run.copies * capacity
+    has_sessions = run.scenario.traffic.turns is not None
+    verdict = session_verdict(rate, capacity) if has_sessions else rate_verdict(rate, capacity, case.concurrency)
+    return replace(run, verdict=verdict)
 
 
 class _Spread(NamedTuple):

@@ -89,6 +89,7 @@ class Worker:
         scheduler = self.scheduler_for(request, rank)
         scheduler.waiting.append(request)
         scheduler.load += 1
+        scheduler.pending_tokens += request.pending_tokens
         self.load += 1
         if not self._steps:
             self.end_ms = min(self.end_ms, request.arrival_ms)

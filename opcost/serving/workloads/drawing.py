@@ -11,9 +11,10 @@ import numpy as np
 
 from opcost.errors import InputError
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.serving.workloads.history import MOST_HISTORY, History
 from opcost.serving.workloads.prefixes import Prefix, behind
 from opcost.serving.workloads.session_pool import SessionPool
-from opcost.serving.workloads.traffic import MOST_HISTORY, Traffic
+from opcost.serving.workloads.traffic import Traffic
 from opcost.serving.workloads.turns import Turns
 from opcost.spec.workload import WorkloadSpec
 
@@ -89,30 +90,34 @@ def session_pool(case: WorkloadSpec) -> SessionPool | None:
     return _made_up_sessions(WorkloadSpec(**flags), case.lengths and file_stamp(Path(case.lengths)))
 
 
-def _with_shared_prefixes(traffic: Traffic, case: WorkloadSpec, chosen: Ints) -> Traffic:
+def _shared_prefixes(requests: History, case: WorkloadSpec, chosen: Ints) -> list[Prefix]:
     """`chosen` is each session's prefix, or each request's. A prompt shorter than they are shares nothing."""
-    keys = (_FIRST_PREFIX_KEY + (chosen[traffic.turns.session] if traffic.turns else chosen[: len(traffic)])).tolist()
-    long_enough = (traffic.input_len >= case.prefix_len).tolist()
-    if traffic.turns:
-        rows = zip(traffic.prefixes, keys, long_enough, strict=True)
-        return replace(
-            traffic, prefixes=[behind(own, key, case.prefix_len) if fits else own for own, key, fits in rows]
-        )
-    if traffic.prefixes:
-        traffic = replace(traffic, notes=(*traffic.notes, "prefix_len replaces the trace's own hashes."))
+    owners = np.where(requests.session < 0, np.arange(len(requests)), requests.session)
+    keys = (_FIRST_PREFIX_KEY + chosen[owners]).tolist()
+    rows = zip(keys, (requests.input_len >= case.prefix_len).tolist(), strict=True)
+    if np.any(requests.session >= 0):
+        return [
+            behind(own, key, case.prefix_len) if fits else own
+            for own, (key, fits) in zip(requests.prefixes, rows, strict=True)
+        ]
     prefixes: dict[int, Prefix] = {key: ((key, case.prefix_len),) for key in set(keys)}
-    return replace(
-        traffic, prefixes=[prefixes[key] if fits else () for key, fits in zip(keys, long_enough, strict=True)]
-    )
+    return [prefixes[key] if fits else () for key, fits in rows]
+
+
+def _with_shared_prefixes(traffic: Traffic, case: WorkloadSpec, generator: np.random.Generator) -> Traffic:
+    if traffic.prefixes and not traffic.turns:
+        traffic = replace(traffic, notes=(*traffic.notes, "prefix_len replaces the trace's own hashes."))
+    own = traffic.as_history()
+    history = traffic.history
+    count = max(max(len(each), int(each.session.max()) + 1) for each in (own, history) if each)
+    chosen = generator.integers(case.prefix_count, size=count)
+    history = replace(history, prefixes=_shared_prefixes(history, case, chosen)) if history else None
+    return replace(traffic, prefixes=_shared_prefixes(own, case, chosen), history=history)
 
 
 def _completed(traffic: Traffic, case: WorkloadSpec, generator: np.random.Generator) -> Traffic:
     if case.prefix_len:
-        parts = [each for each in (traffic, traffic.history) if each]
-        count = max(int(each.turns.session.max()) + 1 if each.turns else len(each) for each in parts)
-        chosen = generator.integers(case.prefix_count, size=count)
-        history = traffic.history and _with_shared_prefixes(traffic.history, case, chosen)
-        traffic = replace(_with_shared_prefixes(traffic, case, chosen), history=history)
+        traffic = _with_shared_prefixes(traffic, case, generator)
     if case.warmup_requests >= len(traffic):
         raise InputError(
             f"warmup_requests is {case.warmup_requests:,}, which leaves none of {len(traffic):,} to count."
@@ -161,7 +166,6 @@ def ongoing_traffic(case: WorkloadSpec, ms_per_token: float, replicas: int, max_
         if pool or not case.prefix_len or case.prefix_count == 1:
             return traffic
         count = min(_VISITS_TO_SETTLE * case.prefix_count * replicas, MOST_HISTORY)
-        history = _unrelated(case, count, earlier, outputs)
-        chosen = earlier.integers(case.prefix_count, size=count)
-        return replace(traffic, history=_with_shared_prefixes(history, case, chosen))
+        history = _with_shared_prefixes(_unrelated(case, count, earlier, outputs), case, earlier)
+        return replace(traffic, history=history.as_history())
     return _completed(traffic, case, prefixes)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from opcost.serving.workloads.traffic import Traffic
 
-_NAMED = 5
+_NAMED = 10
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from opcost.features.ops.declaration import Floats
+from opcost.serving.workloads.history import History
 from opcost.serving.workloads.prefixes import NO_SOURCE, Prefix, prefixes_from
 from opcost.serving.workloads.traffic import Traffic
 
@@ -79,9 +80,8 @@ def with_counted_repeats(traffic: Traffic, shared_lens: Floats) -> Traffic:
         return traffic
     earlier = list(dict.fromkeys(known.values()))[::-1]
     lengths = np.array([prefix[0][1] for prefix in earlier])
-    history = Traffic(
-        arrival_ms=np.zeros(len(earlier)), input_len=lengths, output_len=np.ones_like(lengths), prefixes=earlier
-    )
+    ones = np.ones_like(lengths)
+    history = History(input_len=lengths, output_len=ones, prefixes=earlier, session=-ones)
     return replace(traffic, history=history)
 
 

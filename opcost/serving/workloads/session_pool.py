@@ -12,7 +12,9 @@ import numpy as np
 
 from opcost.errors import InputError
 from opcost.features.ops.declaration import Floats, Ints
-from opcost.serving.workloads.traffic import REMEMBERED_TURNS, Traffic, UsualSession, remembered
+from opcost.serving.workloads.history import REMEMBERED_TURNS, History, remembered
+from opcost.serving.workloads.prefixes import Prefix
+from opcost.serving.workloads.traffic import Traffic, UsualSession
 from opcost.serving.workloads.turns import USUAL_MS_PER_TOKEN, Turns
 
 MAX_LIVE_SESSIONS = 1_000_000
@@ -68,7 +70,7 @@ class SessionPool:
         return np.array(think_ms), np.array(tokens, dtype=float)
 
     @cached_property
-    def _common_keys(self) -> frozenset[int]:
+    def common_keys(self) -> frozenset[int]:
         """The strands that several sessions begin with, which their copies share too."""
         users: dict[int, set[int]] = {}
         for owner, prefix in zip(self._owners.tolist(), self.traffic.prefixes, strict=True):
@@ -90,12 +92,18 @@ class SessionPool:
         rounds = np.tile(np.arange(len(self._firsts)), (-(-count // len(self._firsts)), 1))
         return generator.permuted(rounds, axis=1).ravel()[:count]
 
+    def _copied_prefixes(self, rows: Ints, copies: Ints) -> list[Prefix]:
+        common = self.common_keys
+        prefixes = self.traffic.prefixes
+        return [
+            tuple([(key if key in common else key + offset, end) for key, end in prefixes[row]])
+            for row, offset in zip(rows.tolist(), ((copies + 1) << _KEY_BITS).tolist(), strict=True)
+        ]
+
     def _copied(self, rows: Ints, copies: Ints, arrival_ms: Floats) -> Traffic:
         """A request waits only for requests of its copy that are among these."""
         pairs = list(zip(copies.tolist(), rows.tolist(), strict=True))
         positions = {pair: position for position, pair in enumerate(pairs)}
-        common = self._common_keys
-        prefixes = self.traffic.prefixes
         waits_for = self._turns.waits_for
         turns = Turns(
             session=copies,
@@ -114,10 +122,7 @@ class SessionPool:
             arrival_ms=arrival_ms,
             input_len=self.traffic.input_len[rows],
             output_len=self.traffic.output_len[rows],
-            prefixes=[
-                tuple((key if key in common else key + (copy + 1 << _KEY_BITS), end) for key, end in prefixes[row])
-                for copy, row in pairs
-            ],
+            prefixes=self._copied_prefixes(rows, copies),
             turns=turns.opening_on_time(),
             notes=self.traffic.notes,
         )
@@ -201,11 +206,16 @@ class SessionPool:
             return rows[order], copies[order], sent_ms[order]
 
         first, stop = timetable.window(kinds, starts_ms, window_ms)
-        is_recent = starts_ms + timetable.duration_ms[kinds] > -self._turns.think_ms.max()
-        earliest = np.where(is_recent, np.maximum(first - REMEMBERED_TURNS, self._firsts[kinds]), first)
-        rows, copies, sent_ms = requests(earliest, first)
+        ended_ms = starts_ms + timetable.duration_ms[kinds]
+        turns = np.select([ended_ms > -window_ms, ended_ms > -self._turns.think_ms.max()], [REMEMBERED_TURNS, 1])
+        rows, copies, _ = requests(np.maximum(first - turns, self._firsts[kinds]), first)
         kept = remembered(copies)
-        history = self._copied(rows[kept], copies[kept], sent_ms[kept]) if len(kept) else None
+        history = History(
+            input_len=self.traffic.input_len[rows[kept]],
+            output_len=self.traffic.output_len[rows[kept]],
+            prefixes=self._copied_prefixes(rows[kept], copies[kept]),
+            session=copies[kept],
+        )
         traffic = self._copied(*requests(first, stop))
         arrival_ms = np.maximum(traffic.arrival_ms, 0.0)
         return replace(traffic, arrival_ms=arrival_ms, history=history, usual_session=self.usual_session)

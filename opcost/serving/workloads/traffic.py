@@ -9,13 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.serving.workloads.history import History, remembered
 from opcost.serving.workloads.prefixes import Prefix
 from opcost.serving.workloads.turns import Turns
-
-# Of the requests before a run, so many are put in its caches. Behind a router that scatters them, a session's earlier
-# turns lie on other replicas than its last.
-MOST_HISTORY = 30_000
-REMEMBERED_TURNS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +39,7 @@ class Traffic:
     clients: int | None = None
     # The first to be sent count in no result.
     warmup_requests: int = 0
-    # Requests that ended before these, and whose text the caches and the router still know.
-    history: Traffic | None = None
+    history: History | None = None
     # Whether the arrivals are a file's.
     is_replay: bool = False
     # Set where this is a window on sessions that go on before and after it.
@@ -85,20 +80,15 @@ class Traffic:
             history=self._history_before(rows.start),
         )
 
-    def _history_before(self, row: int) -> Traffic | None:
+    def as_history(self) -> History:
+        session = self.turns.session if self.turns else np.full(len(self), -1)
+        return History(input_len=self.input_len, output_len=self.output_len, prefixes=self.prefixes, session=session)
+
+    def _history_before(self, row: int) -> History | None:
         if not (row and self.prefixes):
             return self.history
-        session = self.turns.session[:row] if self.turns else np.arange(row)
-        recent = replace(self, turns=None, front_end_ms=None, history=None).take(remembered(session))
-        earlier = self.history
-        if earlier is None:
-            return recent
-        return Traffic(
-            arrival_ms=np.zeros(len(earlier) + len(recent)),
-            input_len=np.concatenate([earlier.input_len, recent.input_len]),
-            output_len=np.concatenate([earlier.output_len, recent.output_len]),
-            prefixes=[*earlier.prefixes, *recent.prefixes],
-        )
+        recent = self.take(remembered(self.turns.session[:row] if self.turns else np.arange(row))).as_history()
+        return self.history.then(recent) if self.history else recent
 
     def faster(self, factor: float) -> Traffic:
         turns = self.turns and replace(self.turns, think_ms=self.turns.think_ms / factor)
@@ -107,15 +97,6 @@ class Traffic:
     def without_waits(self) -> Traffic:
         """Each turn is sent at its arrival, answered or not, so that slow answers do not lighten the load."""
         return replace(self, turns=self.turns.without_waits(), clients=None) if self.turns else self
-
-
-def remembered(session: Ints) -> Ints:
-    """Of requests in order of time, those that matter most to a cache: each session's last, and recent ones."""
-    order = np.argsort(session, kind="stable")
-    from_last = np.empty(len(session), dtype=np.int64)
-    from_last[order] = np.searchsorted(session[order], session[order], side="right") - 1 - np.arange(len(session))
-    kept = np.lexsort((-np.arange(len(session)), from_last))[:MOST_HISTORY]
-    return np.sort(kept[from_last[kept] < REMEMBERED_TURNS])
 
 
 def heaviest_rows(weights: Floats, count: int) -> range:
