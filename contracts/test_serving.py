@@ -29,12 +29,14 @@ RELEASES = {
 DENSE = ("Llama-3.1-8B-Instruct", "Llama-3.3-70B-Instruct", "Qwen3-8B", "Qwen3-32B-FP8", "gemma-2-9b")
 WITH_MTP = ("DeepSeek-V3", "GLM-4.5-Air", "Qwen3-Next-80B-A3B")
 WITH_EXPERTS = (*WITH_MTP, "Qwen3-30B-A3B", "Qwen3-235B-A22B-FP8", "gpt-oss-120b", "Mixtral-8x7B")
+WITH_WINDOWS_OR_STATES = ("gemma-2-9b", "gpt-oss-120b", "Qwen3-Next-80B-A3B")
 GPUS = ("a100", "b200", "h100", "h200", "l40s", "mi300x", "mi355x")
 LAYOUT = ("tp", "pp", "ep", "attention_dp")
 # The shell does the quoting and the expansions, and these stand where the programs would start.
 REPORT_WORDS = """
 report() { "$PYTHON" -c 'import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))' "$@"; }
 vllm() { report vllm "$@"; }; python() { report python "$@"; }; vllm-router() { report vllm-router "$@"; }
+aiperf() { report aiperf "$@"; }
 """
 
 
@@ -59,7 +61,10 @@ def draw_request(rng):
         method = rng.choice(["ngram", "mtp", "mtp"] if model in WITH_MTP else ["ngram", "eagle"])
         request |= {"draft_method": method, "draft_tokens": rng.randint(1, 4), "accepted_length": 1.8}
         request |= {"request_rate": 4, "requests": 60, "top": 1, "prefix_len": 200, "prefix_count": rng.choice([1, 90])}
-    if "ep" in request and request["input_len"] >= 2000:
+    elif rng.random() < 0.4:
+        request |= {"turns": 4, "think_time_s": 2, "request_rate": 4, "requests": 60, "top": 1, "router": "cache-aware"}
+        request |= {"replicas": rng.choice([1, 2]), "offload_gb": None if model in WITH_WINDOWS_OR_STATES else 1280}
+    if "ep" in request and (request["input_len"] >= 2000 or request["ep"] == 8):
         request["redundant_experts"] = request["ep"]
     return request
 
@@ -152,11 +157,13 @@ def test_the_sample_covers_each_kind_of_plan(sample):
             "redundant experts": each.row["redundant_experts"],
             "AMD": each.row["gpu"].startswith("mi"),
             "a router": each.plan.router,
+            "sessions": "turns" in each.request,
+            "offload": each.row["offload_gb"],
         }.items()
         if applies
     )
     print(f"\n{len(sample)} plans: {dict(kinds)}")
-    assert len(kinds) == 8
+    assert len(kinds) == 10
     assert min(kinds.values()) >= 2
 
 
@@ -173,6 +180,7 @@ def test_the_engine_resolves_the_settings_that_were_priced(workers):
         priced = {name: planned.row[prefix + name] for name in (*LAYOUT, "token_budget", "max_seqs")} | {
             "redundant_experts": planned.row["redundant_experts"],
             "role": worker.role,
+            "offload_gb": 0 if worker.role == "decode" else planned.row["offload_gb"],
             "port": int(worker.addresses[0].rpartition(":")[2]),
             "context_len": worker.context_len,
             "chunked_prefill": planned.request["chunked_prefill"] is not False,
@@ -208,16 +216,28 @@ def test_the_router_takes_its_command_and_knows_every_worker(ask, question, work
         assert "refused" not in router, planned.plan.router
         urls = [f"http://{address}" for worker in planned.plan.workers for address in worker.addresses]
         assert (router["port"], router["prefillers"] + router["replicas"]) == (8000, urls)
+        is_aware = planned.row["router"] == "cache-aware"
+        assert router["policy"] == ("cache_aware" if is_aware else "power_of_two")
+        assert router["tells_ranks_apart"] == (is_aware and first["attention_dp"] > 1)
         assert len(router["replicas"]) == planned.plan.workers[-1].count
         if router["prefillers"]:
             assert router["bootstrap_ports"][0] == first.get("bootstrap_port")
 
 
 def test_the_client_takes_each_load_test(ask, question, sample):
+    sample = [each for each in sample if "turns" not in each.request]
     questions = [question(each.plan.checks[0], each.request["model"], "h100") for each in sample]
     for each, client in zip(sample, ask("engines", "vllm_serve", questions, "vllm-0.36"), strict=True):
         assert "refused" not in client, each.plan.checks[0]
         assert client["prompts"] >= client["prefixes"] == each.request.get("prefix_count", 1)
+
+
+def test_aiperf_takes_each_test_of_sessions(ask, question, sample):
+    sample = [each for each in sample if "turns" in each.request]
+    questions = [question(each.plan.checks[0], each.request["model"], "h100") for each in sample]
+    for each, client in zip(sample, ask("aiperf", "aiperf_profile", questions), strict=True):
+        assert "refused" not in client, f"{each.plan.checks[0]}\n{client['refused']}"
+        assert (client["turns"], client["think_ms"]) == (4, 2000)
 
 
 def test_an_engine_started_without_flags_has_the_defaults_that_estimates_assume(release, resolve):

@@ -12,6 +12,9 @@ def answer(question):
     arguments._validate_router_args()
     found = {
         "port": arguments.port,
+        "policy": arguments.prefill_policy or arguments.policy,
+        "tells_ranks_apart": getattr(arguments, "dp_aware", False)
+        or getattr(arguments, "intra_node_data_parallel_size", 1) > 1,
         "prefillers": [url for url, _ in arguments.prefill_urls],
         "bootstrap_ports": [port for _, port in arguments.prefill_urls],
         "replicas": arguments.decode_urls or arguments.worker_urls,

@@ -22,6 +22,7 @@ def worker(words):
     return {
         "role": {"null": "replica"}.get(resolved.disaggregation_mode, resolved.disaggregation_mode),
         "port": resolved.port,
+        "offload_gb": resolved.enable_hierarchical_cache * resolved.hicache_size * resolved.tp_size * resolved.pp_size,
         "tp": resolved.tp_size // groups,
         "pp": resolved.pp_size,
         "attention_dp": groups,

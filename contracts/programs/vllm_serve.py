@@ -14,7 +14,7 @@ KERNELS = {
     "cutlass_group_gemm_supported": 90,
     "cutlass_scaled_mm_supports_fp4": 100,
 }
-ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "replica"}
 
 
 def import_vllm(gpu):
@@ -57,6 +57,12 @@ def engine_config(words):
     return config, arguments
 
 
+def offload_bytes(transfer):
+    extra = transfer.kv_connector_extra_config if transfer else {}
+    parts = [each.get("kv_connector_extra_config", {}) for each in extra.get("connectors", [])]
+    return sum(each.get("cpu_bytes_to_use", 0) for each in (extra, *parts))
+
+
 def worker(words):
     config, arguments = engine_config(words)
     layout, scheduler, cache = config.parallel_config, config.scheduler_config, config.cache_config
@@ -65,6 +71,7 @@ def worker(words):
     return {
         "role": ROLES[config.kv_transfer_config.kv_role] if config.kv_transfer_config else "replica",
         "port": arguments.port,
+        "offload_gb": round(offload_bytes(config.kv_transfer_config) * layout.data_parallel_size / 1e9),
         "tp": layout.tensor_parallel_size,
         "pp": layout.pipeline_parallel_size,
         "attention_dp": layout.data_parallel_size,

@@ -37,10 +37,9 @@ class PlainFleet:
         tokens = self.prompt_blocks(request, 1)
         loads = [len(engine.requests) for engine in self.engines]
         engine = max(self.engines, key=lambda each: leading(tokens, self.index[each]))
-        if max(loads) - min(loads) > PrefixTree.MOST_GAP and max(loads) > 1.5 * min(loads):
-            engine = self.engines[loads.index(min(loads))]
-        elif leading(tokens, self.index[engine]) <= 0.3 * request.prompt:
-            engine = min(self.engines, key=lambda each: len(self.index[each]))
+        is_unbalanced = max(loads) - min(loads) > PrefixTree.MOST_GAP and max(loads) > 1.5 * min(loads)
+        if is_unbalanced or leading(tokens, self.index[engine]) <= 0.3 * request.prompt:
+            engine = min(self.engines, key=lambda each: (len(each.requests), len(self.index[each])))
         self.index[engine] = {*self.index[engine], *tokens}
         return engine
 
@@ -77,7 +76,7 @@ class PlainFleet:
         """With clients, a session waits until enough earlier ones have ended."""
         sessions = self.traffic.turns.session.tolist()
         place = list(dict.fromkeys(sessions)).index(session) - (self.traffic.clients or len(sessions))
-        ends_ms = {each: 0.0 for each in sessions}
+        ends_ms = dict.fromkeys(sessions, 0.0)
         for row, each in enumerate(sessions):
             ends_ms[each] = max(ends_ms[each], self.ended_ms.get(row, math.inf))
         return 0.0 if place < 0 else sorted(ends_ms.values())[place]

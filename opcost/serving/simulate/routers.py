@@ -83,32 +83,25 @@ class PrefixTree(_CacheAware):
     # The loads are out of balance when they differ by both of these.
     MOST_GAP = 64
     MOST_RATIO = 1.5
-    TRIM_EVERY_MS = 60_000
     # The limit is on characters, at about four a token.
     MOST_TOKENS = 2**26 // 4
 
     def __init__(self, workers: Sequence[Worker], seed: int) -> None:
         super().__init__(workers, seed)
         self._trees = [RecentBlocks() for _ in self._targets]
-        self._next_trim_ms: float = self.TRIM_EVERY_MS
 
     def _choose(self, request: Request) -> int:
         trees = self._trees
-        if request.arrival_ms >= self._next_trim_ms:
-            self._next_trim_ms = request.arrival_ms + self.TRIM_EVERY_MS
-            for tree in trees:
-                tree.trim(self.MOST_TOKENS)
         spans = request.spans(request.prompt_len, 1)
+        matches = [tree.match(spans) for tree in trees]
+        target = matches.index(max(matches))
         most, least = max(self._requests), min(self._requests)
-        if most - least > self.MOST_GAP and most > self.MOST_RATIO * least:
-            target = self._requests.index(least)
-        else:
-            matches = [tree.match(spans) for tree in trees]
-            target = matches.index(max(matches))
-            if matches[target] <= self.LEAST_MATCH * request.prompt_len:
-                sizes = [tree.tokens for tree in trees]
-                target = sizes.index(min(sizes))
+        is_unbalanced = most - least > self.MOST_GAP and most > self.MOST_RATIO * least
+        if is_unbalanced or matches[target] <= self.LEAST_MATCH * request.prompt_len:
+            idlest = (each for each, requests in enumerate(self._requests) if requests == least)
+            target = min(idlest, key=lambda each: trees[each].tokens)
         trees[target].store(spans)
+        trees[target].trim(self.MOST_TOKENS)
         return target
 
 
