@@ -66,6 +66,24 @@ def _serving(metrics: Metrics) -> Rows:
     return rows
 
 
+def _reuse(metrics: Metrics) -> Rows:
+    columns = {
+        "Hit rate": "prefix_hit_rate",
+        "Output tokens/s": "output_tokens_per_s",
+        "TPOT": "tpot",
+        "p90 TTFT": "ttft_p90",
+    }
+    rows: Rows = [["Mean / median error", "Runs", *columns]]
+    for name, label in (("sessions", "Chat sessions, with and without offload"), ("routers", "Routers")):
+        errors = metrics["serving"]["source_left_out"][name]
+        cells = (
+            " / ".join(filter(None, _cells(errors, f"{each}_mean_pct", f"{each}_median_pct")))
+            for each in columns.values()
+        )
+        rows.append([label, str(errors["runs"]), *cells])
+    return rows
+
+
 def _with_coverage(errors: Metrics, name: str) -> str:
     if f"{name}_median_pct" not in errors:
         return ""
@@ -76,7 +94,8 @@ def _sources(metrics: Metrics) -> Rows:
     rows: Rows = [["Source left out", "Runs", "TPOT or step", "p99 TPOT", "TTFT", "p99 TTFT"]]
     for source, errors in metrics["serving"]["by_source"].items():
         cells = (_with_coverage(errors, name) for name in ("tpot", "tpot_p99", "ttft", "ttft_p99"))
-        rows.append([source, f"{errors['runs']:,}", *cells])
+        if "tpot_median_pct" in errors:
+            rows.append([source, f"{errors['runs']:,}", *cells])
     return rows
 
 
@@ -128,6 +147,7 @@ _TABLES: dict[str, Callable[[Metrics], Rows]] = {
     "headlines": _headlines,
     "serving": _serving,
     "sources": _sources,
+    "reuse": _reuse,
     "ranges": _ranges,
     "training": _training,
     "op_models": _op_models,

@@ -25,8 +25,12 @@ _COMMITTED = {
     "serving_other_labs.csv": "closed_loops",
     "traffic.csv": "traffic",
     "traffic_other_gpus.csv": "traffic",
+    "sessions.csv": "sessions",
+    "routers.csv": "routers",
 }
 METRICS = ("tpot_ms", "ttft_ms", "tpot_p99_ms", "ttft_p99_ms")
+# Nothing is fitted to these, and no range is set by them.
+ONLY_SCORED = ("output_tokens_per_s", "ttft_p90_ms", "prefix_hit_rate")
 _NOTES = ["set", "source", "family", "assumed", "deployment"]
 
 
@@ -37,7 +41,7 @@ def committed_runs() -> list[pd.DataFrame]:
 def join_corpus(parts: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """Each part has flags as columns, measurements, `set`, `source` and `assumed`. A step's time joins the TPOTs."""
     runs = pd.concat([part.astype("str") for part in parts], ignore_index=True)
-    measured = [f"measured_{metric}" for metric in METRICS]
+    measured = [f"measured_{metric}" for metric in (*METRICS, *ONLY_SCORED)]
     runs = runs.reindex(columns=runs.columns.union([*measured, "measured_step_ms", "prompts"], sort=False))
     runs["measured_tpot_ms"] = runs.measured_tpot_ms.fillna(runs.measured_step_ms)
     is_step = runs.set == "steps"

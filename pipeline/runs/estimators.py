@@ -18,6 +18,7 @@ from opcost.serving.closed_loop import schedule_of
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.simulate import scenario
 from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.metrics import hit_rates
 from opcost.serving.simulate.ranges import step_doubt
 from opcost.serving.simulate.saturation import judge
 from opcost.serving.steady import batch as steady
@@ -42,7 +43,7 @@ _TRIAL_SLOWDOWN = 1.1
 def for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
     """A plain closed loop is what the closed form describes."""
     is_paced = case.request_rate is not None and (case.request_rate < math.inf or case.concurrency is None)
-    is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len
+    is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len or case.turns > 1
     if is_paced or is_varied or case.replicas > 1 or case.prefill_workers:
         return case
     return ServingCase.of(case)
@@ -198,7 +199,7 @@ class Estimators:
             prepared = self._prepared(self.cases[row], costs)
             log = prepared.run()
             simulated[row] = prepared, log
-            results[row] = prepared.measure(log) | {"saturated": judge(prepared, log).saturated}
+            results[row] = prepared.measure(log) | hit_rates(log) | {"saturated": judge(prepared, log).saturated}
             evidence[row] = step_doubt(self.context, prepared, log).evidence
         results_by_run, evidence_by_run = (
             pd.DataFrame(list(each.values()), index=np.array(list(each), dtype=np.int64))

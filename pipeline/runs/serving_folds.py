@@ -71,6 +71,7 @@ def _weights(context: Context, runs: pd.DataFrame, feedback: Floats, unfitted: A
     weights = trust[:, None] / _NOISE**2
     is_queued = unfitted.results.reindex(index=runs.index, columns=["saturated"]).saturated.eq(True)
     weights[is_queued | assumed.map(lambda names: "requests" in names), 1] = 0
+    weights[assumed.map(lambda names: "lengths" in names)] = 0
     return np.asarray(weights)
 
 

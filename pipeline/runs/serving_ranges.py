@@ -12,7 +12,7 @@ import pandas as pd
 from opcost.context import Context
 from opcost.doubt import Widths, log_range
 from opcost.pipeline.runs.conformal import deployment_weights, fit_widths
-from opcost.pipeline.runs.corpus import METRICS
+from opcost.pipeline.runs.corpus import METRICS, ONLY_SCORED
 from opcost.pipeline.runs.estimators import Answers
 from opcost.pipeline.runs.serving_folds import MISLABELLED_ERROR, SPLITS, Folds
 from opcost.progress import progress
@@ -136,4 +136,5 @@ def fit_ranges(context: Context, runs: pd.DataFrame, folds: Folds) -> tuple[AllW
                 }
                 parts.append(pd.DataFrame.from_dict(ends, orient="index"))
         scored[split] = rows[[*METRICS, "is_saturated", "is_simulated", "has_experts"]].join(pd.concat(parts))
+        scored[split] = scored[split].join(answers[split].results.reindex(columns=ONLY_SCORED).astype(float))
     return _steady_widths(unseen) | _simulated_widths(unseen), scored

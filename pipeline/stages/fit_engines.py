@@ -13,7 +13,7 @@ from opcost.context import Context
 from opcost.models.export import read_export
 from opcost.models.transfer import SECTION as TRANSFER
 from opcost.pipeline.config import Config
-from opcost.pipeline.runs.corpus import METRICS, read_corpus
+from opcost.pipeline.runs.corpus import METRICS, ONLY_SCORED, read_corpus
 from opcost.pipeline.runs.score_disaggregated import score_disaggregated
 from opcost.pipeline.runs.scoring import run_errors
 from opcost.pipeline.runs.serving_folds import fit_folds
@@ -21,6 +21,7 @@ from opcost.pipeline.runs.serving_ranges import fit_ranges
 from opcost.pipeline.workspace import Workspace, write_json
 
 _logger = logging.getLogger(__name__)
+_SETS_WITH_REUSE = ("sessions", "routers")
 
 
 def _with_tables(context: Context, runs: pd.DataFrame) -> pd.DataFrame:
@@ -33,7 +34,9 @@ def _with_tables(context: Context, runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _errors(rows: pd.DataFrame) -> dict[str, Any]:
-    return {"runs": len(rows), **run_errors(rows, [metric for metric in METRICS if f"measured_{metric}" in rows])}
+    has_reuse = "set" in rows and rows.set.isin(_SETS_WITH_REUSE).all()
+    metrics = [each for each in (*METRICS, *ONLY_SCORED * int(has_reuse)) if {each, f"measured_{each}"} <= set(rows)]
+    return {"runs": len(rows), **run_errors(rows, metrics)}
 
 
 def _by(rows: pd.DataFrame, column: str) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def _by(rows: pd.DataFrame, column: str) -> dict[str, Any]:
 
 def _by_kind(rows: pd.DataFrame) -> dict[str, Any]:
     """Whole runs, by what their ranges depend on."""
-    rows = rows[~rows.set.str.endswith("steps")]
+    rows = rows[~rows.set.str.endswith("steps") & rows.measured_tpot_ms.notna()]
     is_dense = rows.has_experts.eq(0) & rows.is_measured_gpu
     kinds = {
         "all": rows,

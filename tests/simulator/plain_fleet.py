@@ -28,11 +28,6 @@ class PlainFleet:
     def pending_on(self, engine):
         return sum(self.pending[each.index] for each in engine.requests if not each.generated)
 
-    def cheapest(self, request, costs, new):
-        engine = self.random.choice([engine for engine, cost in costs.items() if cost == min(costs.values())])
-        self.pending[request.index] = new[engine]
-        return engine
-
     def by_prefix_tree(self, request):
         tokens = self.prompt_blocks(request, 1)
         loads = [len(engine.requests) for engine in self.engines]
@@ -50,15 +45,24 @@ class PlainFleet:
         lag = min(map(self.pending_on, holders), default=math.inf) - min(map(self.pending_on, self.engines))
         new = {engine: request.prompt - LlmD.BLOCK_TOKENS * match for engine, match in matches.items()}
         kept = self.engines if lag > LlmD.MOST_LAG_TOKENS else holders
-        engine = self.cheapest(request, {each: self.pending_on(each) + new[each] for each in kept}, new)
+        engine = min(kept, key=lambda each: (self.pending_on(each) + new[each], self.in_turn.index(each)))
+        self.pending[request.index] = new[engine]
+        self.in_turn = self.in_turn if engine in holders else touched(self.in_turn, [engine])
         self.index[engine] = touched(self.index[engine], blocks)[-LlmD.INDEXED_TOKENS // LlmD.BLOCK_TOKENS :]
         return engine
 
     def by_dynamo(self, request):
         hits = {engine: engine.hits(request) for engine in self.engines}
         new = {engine: request.prompt - gpu - 0.75 * max(host - gpu, 0) for engine, (gpu, host) in hits.items()}
-        active = {engine: sum(each.prompt for each in engine.requests) for engine in self.engines}
-        return self.cheapest(request, {each: self.pending_on(each) + new[each] + active[each] for each in new}, new)
+        costs = {}
+        for engine in self.engines:
+            held = engine.held_blocks()
+            shared = len(held) - len(set(held)) + leading(engine.would_hold(request, request.prompt), held)
+            in_flight = sum(each.prompt for each in engine.requests) - shared * engine.block_tokens
+            costs[engine] = self.pending_on(engine) + new[engine] + in_flight
+        engine = self.random.choice([engine for engine, cost in costs.items() if cost == min(costs.values())])
+        self.pending[request.index] = new[engine]
+        return engine
 
     def by_least_loaded(self, request):
         engine = min(self.in_turn, key=lambda each: len(each.requests))

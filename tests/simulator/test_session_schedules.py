@@ -78,7 +78,7 @@ def test_the_prefix_tree_piles_65_requests_on_a_hot_prefix_before_it_spills(toy)
 
 
 def test_dynamo_gives_up_a_hit_that_saves_less_than_the_load_costs(toy):
-    # Its worker holds 40 of the tokens, but has 100 in flight.
+    # Its worker saves 40 tokens to compute and 40 to hold, but has 100 in flight.
     assert cached_behind(toy, "dynamo", (0, 100, 500, ((0, 40),)), (200, 50, 1, ((0, 40),)))[1] == 0
 
 

@@ -9,6 +9,7 @@ from itertools import cycle
 
 from opcost.serving.simulate.blocks import RecentBlocks
 from opcost.serving.simulate.request import Request
+from opcost.serving.simulate.scheduler import Scheduler
 from opcost.serving.simulate.worker import Worker, least_loaded
 
 # A worker, and one of its DP attention ranks unless the worker chooses.
@@ -111,12 +112,6 @@ class _WeighsPrompts(_CacheAware):
     def _pending_now(self) -> list[float]:
         return [sum(each.pending_tokens for each in worker.ranks[rank]) for worker, rank in self._targets]
 
-    def _cheapest(self, request: Request, costs: dict[int, float], new_tokens: Sequence[float]) -> int:
-        lowest = min(costs.values())
-        target = self._random.choice([target for target, cost in costs.items() if cost == lowest])
-        request.pending_tokens = new_tokens[target]
-        return target
-
 
 class LlmD(_WeighsPrompts):
     """It keeps to the workers that hold most of a prompt, unless they are far behind. Its index only guesses."""
@@ -131,6 +126,8 @@ class LlmD(_WeighsPrompts):
     def __init__(self, workers: Sequence[Worker], seed: int) -> None:
         super().__init__(workers, seed)
         self._indexes = [RecentBlocks() for _ in self._targets]
+        # Equals take new texts in turn. Its measured runs are spread more evenly than chance would have it.
+        self._chosen_at = [0] * len(self._targets)
 
     def _choose(self, request: Request) -> int:
         spans = request.spans(min(request.prompt_len, self.MATCHED_TOKENS), self.BLOCK_TOKENS)
@@ -141,28 +138,37 @@ class LlmD(_WeighsPrompts):
         if not holders or min(pending[target] for target in holders) - min(pending) > self.MOST_LAG_TOKENS:
             holders = list(range(len(matches)))
         new_tokens = [request.prompt_len - match for match in matches]
-        target = self._cheapest(request, {each: pending[each] + new_tokens[each] for each in holders}, new_tokens)
+        target = min(holders, key=lambda each: (pending[each] + new_tokens[each], self._chosen_at[each]))
+        request.pending_tokens = new_tokens[target]
+        self._chosen_at[target] = self._chosen_at[target] if is_holder[target] else max(self._chosen_at) + 1
         self._indexes[target].store(spans)
         self._indexes[target].trim(self.INDEXED_TOKENS)
         return target
 
 
 class Dynamo(_WeighsPrompts):
-    """Workers report what they hold. The cost is the prompt tokens to compute, and those of the requests in flight."""
+    """Workers report what they hold. The cost is the prompt tokens to compute, and those that would be in flight."""
 
     HOST_CREDIT = 0.75
 
     def _choose(self, request: Request) -> int:
         for worker in self._workers:
             worker.evict_until(request.arrival_ms)
-        new_tokens = [request.prompt_len - self._credit(request, *target) for target in self._targets]
-        parts = zip(self._pending_now(), new_tokens, self._prompt_tokens, strict=True)
-        return self._cheapest(request, dict(enumerate(map(sum, parts))), new_tokens)
+        savings = [self._savings(request, worker.ranks[rank]) for worker, rank in self._targets]
+        parts = zip(self._pending_now(), self._prompt_tokens, savings, strict=True)
+        costs = [pending + in_flight - sum(saved) for pending, in_flight, saved in parts]
+        lowest = min(costs)
+        target = self._random.choice([target for target, cost in enumerate(costs) if cost == lowest])
+        request.pending_tokens = request.prompt_len - savings[target][0]
+        return target
 
-    def _credit(self, request: Request, worker: Worker, rank: int) -> float:
-        on_gpu = max(scheduler.cache.look_up(request)[0] for scheduler in worker.ranks[rank])
-        on_host = max((each.host_hit(request) for each in worker.ranks[rank] if each.host.tokens), default=0)
-        return on_gpu + self.HOST_CREDIT * max(on_host - on_gpu, 0)
+    def _savings(self, request: Request, schedulers: Sequence[Scheduler]) -> tuple[float, float]:
+        """The credit for cached tokens; and the tokens in flight that would be shared, and so count only once."""
+        on_gpu, held_bytes = max(each.cache.look_up(request) for each in schedulers)
+        on_host = max((each.host_hit(request) for each in schedulers if each.host.tokens), default=0)
+        shared_bytes = held_bytes + sum(each.cache.saved_bytes for each in schedulers)
+        token_bytes = max(schedulers[0].limits.cache.token_bytes, 1)
+        return on_gpu + self.HOST_CREDIT * max(on_host - on_gpu, 0), shared_bytes / token_bytes
 
 
 ROUTERS: dict[str, type[Router]] = {
