@@ -12,7 +12,7 @@ export NPY_ENABLE_CPU_FEATURES := X86_V3
 export OPENBLAS_CORETYPE := Haswell
 endif
 
-.PHONY: all install test lint contracts shipped
+.PHONY: all install test lint contracts shipped shipped-costs
 
 all: $(INSTALLED)
 	$(BIN)/dvc repro
@@ -38,10 +38,22 @@ lint: $(INSTALLED)
 contracts: $(INSTALLED)
 	$(BIN)/pytest contracts --capture=no
 
+SHIPPED_PIPELINE := $(BIN)/opcost pipeline data=all output_dir=outputs/shipped
+define install_shipped
+rm -rf opcost/shipped
+cp -R outputs/shipped/export opcost/shipped
+rm -f opcost/shipped/tables/.lock
+$(BIN)/python -m opcost.pipeline.manual_tables README.md docs/accuracy.md
+endef
+
 # Retrain the predictor that ships in the package, on every public table.
 shipped: $(INSTALLED)
-	$(BIN)/opcost pipeline data=all output_dir=outputs/shipped
-	rm -rf opcost/shipped
-	cp -R outputs/shipped/export opcost/shipped
-	rm -f opcost/shipped/tables/.lock
-	$(BIN)/python -m opcost.pipeline.manual_tables README.md docs/accuracy.md
+	$(SHIPPED_PIPELINE)
+	$(install_shipped)
+
+# The same, but keep its op models. Without a fit cache, they take most of the time.
+shipped-costs: $(INSTALLED)
+	$(SHIPPED_PIPELINE) $(addprefix --stage ,fetch ingest)
+	$(BIN)/python -m opcost.pipeline.shipped_ops outputs/shipped
+	$(SHIPPED_PIPELINE) $(addprefix --stage ,clean_runs fit_engines score_memory score_training export)
+	$(install_shipped)

@@ -19,6 +19,8 @@ _TERMS = (
     (r"\bcp\b", "cp", "GPUs that split each sequence"),
     (r"attention.dp\b", "attention-dp", "DP attention ranks, which each attend to their own requests"),
     (r"\bkv[ _]", "KV cache", "attention's stored keys and values"),
+    (r"\boffload", "offload", "host memory that keeps KV cache for which the GPUs have no room"),
+    (r"\bhit rate\b", "hit rate", "share of the prompt tokens that need no computing, since they are cached"),
     (r"\bmfu\b", "MFU", "share of the GPUs' peak arithmetic that is put to use"),
     (r"\bdisaggregated\b", "disaggregated", "prefill and decode run on different workers"),
     (
