@@ -50,7 +50,9 @@ def _by_kind(rows: pd.DataFrame) -> dict[str, Any]:
     kinds = {
         "all": rows,
         "dense": rows[is_dense],
-        "dense_at_a_rate": rows[is_dense & rows.is_simulated.eq(True) & rows.is_saturated.eq(False)],
+        "dense_at_a_rate": rows[
+            is_dense & rows.set.ne("sessions") & rows.is_simulated.eq(True) & rows.is_saturated.eq(False)
+        ],
         "experts": rows[rows.has_experts.eq(1) & rows.is_measured_gpu],
         "unmeasured_gpus": rows[~rows.is_measured_gpu],
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,14 @@ from opcost.serving.simulate.parts import fewest_like, prefix_count_of_part, rep
 from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensitivity
 from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.run import run_case, summarise
-from opcost.serving.simulate.saturation import capacity_per_s, judge, longest_backlog, session_strain, smallest_like
+from opcost.serving.simulate.saturation import (
+    capacity_per_s,
+    judge,
+    longest_backlog,
+    queue_strain,
+    session_strain,
+    smallest_like,
+)
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once
 from opcost.spec.cases import SimulationCase
@@ -39,6 +46,8 @@ _USUAL_REQUESTS = 12_000
 _REQUEST_STEP = 100
 # A limit that is exceeded this many times over needs no closer look.
 _HOPELESS = 1.6
+_LEAST_ROUNDS = 6
+_SPARE = 1.3
 # Sessions that hold have been run about this many more times, to find their number.
 _SESSION_RUNS = 2
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
@@ -242,6 +251,21 @@ class Trials:
         latencies = (limit for limit in self.limits if latency_of(limit.metric))
         return any(strain_of(limit, results[limit.metric]) > _HOPELESS for limit in latencies)
 
+    def _ongoing(
+        self, case: SimulationCase, slowdown: float, is_hopeless: Callable[[Scenario], bool] | None
+    ) -> Scenario:
+        """A run's length is set as if every repeat were a hit. Where they are not, it needs longer to settle."""
+        while True:
+            scenario = prepare_ongoing(self._context, case, slowdown, is_hopeless)
+            if not (self._demand.has_reuse and case.request_rate) or (is_hopeless and is_hopeless(scenario)):
+                return scenario
+            in_flight = case.request_rate * scenario.measure(scenario.run())["request_latency_ms"] / 1000
+            needed = min(_LEAST_ROUNDS * in_flight, FULL.most_requests)
+            if case.request_count >= needed or queue_strain(scenario) > 1:
+                return scenario
+            self.simulated_requests += len(scenario.traffic)
+            case = replace(case, requests=math.ceil(_SPARE * needed))
+
     def _scenario(
         self, rung: Rung, case: SimulationCase, slowdown: float = 1.0, *, may_give_up: bool = False
     ) -> Scenario:
@@ -256,7 +280,7 @@ class Trials:
                 is_kept = (owners - owners[0]) * case.replicas % rung.replicas < case.replicas
                 traffic = traffic.take(np.flatnonzero(is_kept))
         elif not self._request.base.requests:
-            return prepare_ongoing(self._context, case, slowdown, self._is_hopeless if may_give_up else None)
+            return self._ongoing(case, slowdown, self._is_hopeless if may_give_up else None)
         scenario = prepare(self._context, case, traffic=traffic)
         return replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from opcost.engines.placement import Placement
 from opcost.engines.step_correction import StepCorrection
-from opcost.features.engine_names import ENGINES
+from opcost.features.engine_names import ENGINES, release
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.bank import OpBank
@@ -23,6 +23,8 @@ from opcost.serving.forward.small_kernels import Uncovered, uncovered_work
 MS, WIDTH, BASIS, BOUND = range(4)
 _CACHED_CURVES = 2048
 _ABSENT_MS = 1e-9
+# So many releases before the tables, one begins to count as old, and then wholly does.
+_OLD_RELEASES = (5, 9)
 
 
 def _half_octaves(highest: int) -> Floats:
@@ -71,6 +73,19 @@ def traits_of(placement: Placement) -> dict[str, float]:
     return {name: float(applies) for name, applies in traits.items()} | measured
 
 
+def _age(bank: OpBank, runtime: Runtime) -> float:
+    """From 0 to 1: how much older the release is than any whose kernels were measured on this GPU.
+
+    It counts only from Blackwell on. Older GPUs' kernels had matured, and their old releases are predicted as well.
+    """
+    lane = ("gemm", runtime.gpu.name, runtime.engine)
+    measured = [release(each.version) for each in bank.export.entries if (each.op, each.gpu, each.engine) == lane]
+    named = release(runtime.version)
+    if runtime.gpu.sm_version < 100 or not measured or named >= (oldest := min(measured)):
+        return 0.0
+    return float(np.interp(oldest.minor - named.minor, _OLD_RELEASES, (0, 1))) if named.major == oldest.major else 1.0
+
+
 @dataclass(frozen=True)
 class _Tabulated:
     latency: Latency
@@ -83,6 +98,7 @@ class CurveCache:
     def __init__(self, bank: OpBank) -> None:
         self._bank = bank
         self._tabulated = lru_cache(_CACHED_CURVES)(self._tabulate)
+        self._age = lru_cache(_CACHED_CURVES)(partial(_age, bank))
         self.curves = lru_cache(_CACHED_CURVES)(self._curves)
 
     def _tabulate(self, runtime: Runtime, call: Call) -> _Tabulated:
@@ -118,7 +134,8 @@ class CurveCache:
             part: self._table(placement.runtime, axis, [call for call in calls if call.part == part])
             for part, axis in PARTS.items()
         }
-        return Curves(tables, uncovered_work(placement, calls), traits_of(placement), placement.step_correction)
+        traits = traits_of(placement) | {"old_release": self._age(placement.runtime)}
+        return Curves(tables, uncovered_work(placement, calls), traits, placement.step_correction)
 
 
 def _segment(log_lattice: Floats, values: Floats) -> tuple[Ints, Floats]:

@@ -15,7 +15,7 @@ from opcost.serving.workloads.drawing import session_pool
 from opcost.spec.cases import SimulationCase
 
 _POINTS = 10
-_PAST_THE_CLIFF = 2.5
+_PAST_THE_CLIFF = 1.6
 _MOST_CLIENTS = 4000
 _TURNS_PER_CLIENT = 6
 _LEAST_REQUESTS = 600

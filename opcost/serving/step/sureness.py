@@ -17,7 +17,7 @@ from opcost.serving.step.time import StepLoad, read_tables, total_ms
 
 # The parts that depend on the machine around the GPU.
 _MACHINE_PARTS = {"host": ("host", "sampling"), "communication": ("communication", "rank_waits", "pipeline_transfer")}
-_SHOWN_BY_STEPS = (*_MACHINE_PARTS, "experts", "dp_attention")
+_SHOWN_BY_STEPS = (*_MACHINE_PARTS, "experts", "dp_attention", "old_release")
 
 
 @dataclass(frozen=True, kw_only=True)

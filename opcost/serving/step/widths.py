@@ -18,6 +18,8 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
         "dp_attention": (0.1, 0.2),
         "sglang": (0.1, 0.1),
         "trtllm": (0.1, 0.1),
+        # A new GPU's kernels get faster from release to release, so one from before the tables is rather slower.
+        "old_release": (0.05, 0.2),
         # A closed loop that does not say how many requests it sends, like the runs that state few of their flags.
         "endless": (0.12, 0.16),
         "disaggregated": (0.35, 0.35),
@@ -34,9 +36,14 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
     },
     # What a simulation adds to the effect of other step times: for the mean, and for the 99th percentile. More is
     # unknown where a queue magnifies errors, and where so many requests come that the front end may fall behind.
-    "simulated_tpot": {"any": (0.03, 0.03), "queueing": (0.0, 0.1), "front_end": (0.0, 0.3)},
+    "simulated_tpot": {"any": (0.03, 0.03), "queueing": (0.0, 0.1), "front_end": (0.0, 0.3), "old_release": (0.0, 0.1)},
     "simulated_tpot_p99": {"any": (0.1, 0.12), "queueing": (0.0, 0.1), "front_end": (0.0, 0.5)},
-    "simulated_ttft": {"any": (0.17, 0.17), "has_experts": (0.05, 0.2), "front_end": (0.0, 0.3)},
+    "simulated_ttft": {
+        "any": (0.17, 0.17),
+        "has_experts": (0.05, 0.2),
+        "front_end": (0.0, 0.3),
+        "old_release": (0.0, 0.3),
+    },
     # A server stalls now and then, most of all where it compiles experts' kernels as it meets their shapes.
     "simulated_ttft_p99": {
         "any": (0.3, 0.35),

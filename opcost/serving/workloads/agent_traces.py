@@ -83,7 +83,7 @@ class _Reader:
     def _add(self, entry: Mapping[str, Any], sent_s: float, last: int, waits_for: tuple[int, ...]) -> bool:
         input_len, output_len = (_TOKENS.parse(key, entry.get(key, "")) for key in ("in", "out"))
         hashes = entry.get("hash_ids") or []
-        if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, str}:
+        if not isinstance(hashes, list) or not set(map(type, hashes)) <= {int, float, str}:
             raise InputError("hash_ids must be a list of numbers.")
         if not (input_len and output_len):
             self.failures += 1

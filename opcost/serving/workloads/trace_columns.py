@@ -72,15 +72,16 @@ def _with_usage_unpacked(sheet: Sheet, header: str) -> Sheet:
     usage = sheet.cells[header].astype("str").fillna("")
 
     def found(keys: str) -> pd.Series:
-        return usage.str.extract(rf"""["'](?:{keys})["']\s*:\s*([^,}}\s]+)""")[0]
+        return usage.str.extract(rf"""["'](?:{keys})["']\s*:\s*["']?([^,}}"']+)""")[0]
 
-    parts = replace(sheet, cells=pd.DataFrame({keys: found(keys) for each in _USAGE_KEYS.values() for keys in each}))
-    counts = {keys: np.nan_to_num(parts.numbers(keys, whole=True)) for keys in parts.cells.columns}
+    def counted(keys: str) -> Floats:
+        header = f"usage.{keys.partition('|')[0]}"
+        return np.nan_to_num(replace(sheet, cells=found(keys).to_frame(header)).numbers(header, whole=True))
+
     # Proxies that give both spellings already count the cached tokens in `prompt_tokens`.
     is_whole = found("prompt_tokens").notna().to_numpy()
     columns = {
-        name: counts[first] + ~is_whole * sum(counts[keys] for keys in others)
-        for name, (first, *others) in _USAGE_KEYS.items()
+        name: counted(first) + ~is_whole * sum(map(counted, others)) for name, (first, *others) in _USAGE_KEYS.items()
     }
     others = [each for each in sheet.cells.columns if ALIASES.get(header_key(each)) not in columns]
     return replace(sheet, cells=sheet.cells[others].assign(**columns))
