@@ -21,9 +21,9 @@ from opcost.models.ranges import Basis, Latency
 from opcost.results import Part, Range, StepEstimate
 from opcost.serving.description import deployment_notes
 from opcost.serving.forward.calls import PARTS, forward_calls
-from opcost.serving.forward.curves import traits_of
 from opcost.serving.forward.pricing import bound_ms, price, total
 from opcost.serving.forward.small_kernels import uncovered_work
+from opcost.serving.forward.traits import traits_of
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.serving.step.sureness import with_measured_steps
 from opcost.serving.step.time import StepLoad, correction_factors, part_scale, routed_tokens, untabled_ms
@@ -132,8 +132,8 @@ def estimate_step(context: Context, case: StepCase) -> StepEstimate:
         inputs=placement.inputs | {"batch": case.batch, "input_len": case.input_len},
         basis=Basis(max(prefill.ops.basis[0], decode.ops.basis[0])).label,
         ranges={
-            "prefill_ms": prefill.range_ms(profile, traits_of(placement) | {"one_prefill": 1}),
-            "decode_ms": decode.range_ms(profile, traits_of(placement)),
+            "prefill_ms": prefill.range_ms(profile, traits_of(context.bank, placement) | {"one_prefill": 1}),
+            "decode_ms": decode.range_ms(profile, traits_of(context.bank, placement)),
         },
         breakdown=(*prefill.parts, *decode.parts),
         memory_gb={

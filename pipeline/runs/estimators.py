@@ -44,7 +44,7 @@ def for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
     """A plain closed loop is what the closed form describes."""
     is_paced = case.request_rate is not None and (case.request_rate < math.inf or case.concurrency is None)
     is_varied = case.trace or case.lengths or case.output_len_std or case.prefix_len or case.turns > 1
-    if is_paced or is_varied or case.replicas > 1 or case.prefill_workers:
+    if is_paced or is_varied or case.warmup_requests or case.replicas > 1 or case.prefill_workers:
         return case
     return ServingCase.of(case)
 

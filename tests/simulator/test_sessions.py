@@ -112,3 +112,12 @@ def test_the_longest_sequence_holds_up_a_step_on_blackwell_alone(shipped):
     hopper, blackwell = (timer(decoding=uneven) / timer(decoding=even) for timer in timers)
     assert hopper == pytest.approx(1)
     assert blackwell > 2
+
+
+def test_a_release_from_long_before_the_tables_is_doubted_on_blackwell_alone(shipped):
+    def high_over_estimate(gpu, version):
+        step = shipped.step("Llama-3.1-8B", gpu=gpu, engine_version=version, batch=16)
+        return step.ranges["decode_ms"].high / step.decode_ms
+
+    assert high_over_estimate("b200", "0.15.0") > 1.2 * high_over_estimate("b200", "0.20.0")
+    assert high_over_estimate("h100", "0.15.0") == pytest.approx(high_over_estimate("h100", "0.20.0"), rel=0.02)

@@ -52,7 +52,7 @@ def test_a_plans_report_and_terminal_lead_with_the_same_answer(cli):
     shown = cli("plan serving Qwen3-8B --request-rate 4 --slo ttft_p99_ms=900 --report r.html", flags).out
     report = Path("r.html").read_text()
     answer = shown.splitlines()[0]
-    assert answer.startswith("Rent 1 h100_sxm GPU for $2.50 an hour ($4.34 per million output tokens)")
+    assert answer.startswith("Rent 1 h100_sxm GPU for $2.50 an hour (per million tokens, $0.0180 input, $3.88 output)")
     assert "load before a limit breaks" in answer
     assert "90% range" in answer
     assert f'<body>\n<p class="lead">{html.escape(answer)}</p>' in report

@@ -17,7 +17,7 @@ from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
 from opcost.plan.serving.request import ServingRequest
 from opcost.results import flat_result, range_ends
-from opcost.serving.forward.curves import traits_of
+from opcost.serving.forward.traits import traits_of
 from opcost.serving.simulate.bill import token_shares
 from opcost.serving.simulate.ongoing import prepare_ongoing
 from opcost.serving.simulate.parts import fewest_like, prefix_count_of_part, replicas_of_part
@@ -224,7 +224,8 @@ class Trials:
         case = scenario.case
         slowing = 1.0
         if self._request.options.pessimistic:
-            slowing = math.exp(log_range(scenario.profile.widths["step"], traits_of(scenario.engine.placement))[1])
+            traits = traits_of(self._context.bank, scenario.engine.placement)
+            slowing = math.exp(log_range(scenario.profile.widths["step"], traits)[1])
         if scenario.traffic.turns:
             self.simulated_requests += _SESSION_RUNS * len(scenario.traffic)
             return session_strain(scenario if slowing == 1 else self._scenario(rung, case, slowing))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
 from opcost.engines.placement import Placement
 from opcost.engines.step_correction import StepCorrection
-from opcost.features.engine_names import ENGINES, release
 from opcost.features.ops import OPS
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.models.bank import OpBank
@@ -19,12 +18,11 @@ from opcost.models.ranges import Latency
 from opcost.serving.forward.calls import PARTS, Axis, Call, forward_calls
 from opcost.serving.forward.pricing import bound_ms, price, total
 from opcost.serving.forward.small_kernels import Uncovered, uncovered_work
+from opcost.serving.forward.traits import traits_of
 
 MS, WIDTH, BASIS, BOUND = range(4)
 _CACHED_CURVES = 2048
 _ABSENT_MS = 1e-9
-# So many releases before the tables, one begins to count as old, and then wholly does.
-_OLD_RELEASES = (5, 9)
 
 
 def _half_octaves(highest: int) -> Floats:
@@ -63,29 +61,6 @@ class Curves:
     correction: StepCorrection | None
 
 
-def traits_of(placement: Placement) -> dict[str, float]:
-    """The reasons for doubt that lie in a placement."""
-    layout = placement.layout
-    traits = {"any": True, **dict.fromkeys(("experts", "has_experts"), bool(placement.architecture.experts))}
-    traits |= {"pipeline": layout.pp > 1, "dp_attention": layout.attention_dp > 1}
-    traits |= {engine: placement.runtime.engine == engine for engine in ENGINES}
-    measured = {"measured_steps": placement.step_correction.log_width if placement.step_correction else 0.0}
-    return {name: float(applies) for name, applies in traits.items()} | measured
-
-
-def _age(bank: OpBank, runtime: Runtime) -> float:
-    """From 0 to 1: how much older the release is than any whose kernels were measured on this GPU.
-
-    It counts only from Blackwell on. Older GPUs' kernels had matured, and their old releases are predicted as well.
-    """
-    lane = ("gemm", runtime.gpu.name, runtime.engine)
-    measured = [release(each.version) for each in bank.export.entries if (each.op, each.gpu, each.engine) == lane]
-    named = release(runtime.version)
-    if runtime.gpu.sm_version < 100 or not measured or named >= (oldest := min(measured)):
-        return 0.0
-    return float(np.interp(oldest.minor - named.minor, _OLD_RELEASES, (0, 1))) if named.major == oldest.major else 1.0
-
-
 @dataclass(frozen=True)
 class _Tabulated:
     latency: Latency
@@ -98,7 +73,6 @@ class CurveCache:
     def __init__(self, bank: OpBank) -> None:
         self._bank = bank
         self._tabulated = lru_cache(_CACHED_CURVES)(self._tabulate)
-        self._age = lru_cache(_CACHED_CURVES)(partial(_age, bank))
         self.curves = lru_cache(_CACHED_CURVES)(self._curves)
 
     def _tabulate(self, runtime: Runtime, call: Call) -> _Tabulated:
@@ -134,7 +108,7 @@ class CurveCache:
             part: self._table(placement.runtime, axis, [call for call in calls if call.part == part])
             for part, axis in PARTS.items()
         }
-        traits = traits_of(placement) | {"old_release": self._age(placement.runtime)}
+        traits = traits_of(self._bank, placement)
         return Curves(tables, uncovered_work(placement, calls), traits, placement.step_correction)
 
 

@@ -177,6 +177,8 @@ class SessionPool:
 
     def for_clients(self, requests: int, clients: int, ms_per_token: float, generator: np.random.Generator) -> Traffic:
         """A window on clients that each go from one session to the next, and have long done so."""
+        if clients > MAX_LIVE_SESSIONS:
+            raise InputError(f"concurrency is {clients:,}; the limit is {MAX_LIVE_SESSIONS:,} live sessions.")
         timetable = _Timetable(self, ms_per_token)
         duration_ms = timetable.duration_ms
         window_ms = requests / clients * duration_ms.mean() / self.usual_session.requests
