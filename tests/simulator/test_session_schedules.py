@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from opcost.serving.simulate.cluster import serve
-from opcost.serving.simulate.request import HostTier
+from opcost.serving.simulate.log import Log
+from opcost.serving.simulate.request import HostTier, Request
+from opcost.serving.simulate.worker import Worker
 from opcost.serving.workloads.turns import Turns
 
 TEXT = ((0, 12),)
@@ -80,6 +82,18 @@ def test_the_prefix_tree_piles_65_requests_on_a_hot_prefix_before_it_spills(toy)
 def test_dynamo_gives_up_a_hit_that_saves_less_than_the_load_costs(toy):
     # Its worker saves 40 tokens to compute and 40 to hold, but has 100 in flight.
     assert cached_behind(toy, "dynamo", (0, 100, 500, ((0, 40),)), (200, 50, 1, ((0, 40),)))[1] == 0
+
+
+def test_a_router_sees_the_evictions_of_steps_that_are_priced_as_one(toy):
+    worker = Worker(toy.cluster("recompute", pool=32, prefix_cache=True).worker, Log.of(toy.traffic((0, 4, 20))))
+    (scheduler,) = worker.schedulers
+    scheduler.remember(Request(1, 24, 1, ((0, 24),), 0.0))
+    worker.submit(Request(0, 4, 20, (), 0.0))
+    worker.advance()
+    worker.advance()
+    # Its first token came at 14 ms, so its ninth step runs now, with 13 tokens.
+    worker.evict_until(14 + 85)
+    assert scheduler.cache.look_up(Request(2, 30, 1, ((0, 24),), 0.0))[0] == 16
 
 
 def test_the_warm_up_counts_in_nothing(toy):

@@ -121,3 +121,14 @@ def test_a_release_from_long_before_the_tables_is_doubted_on_blackwell_alone(shi
 
     assert high_over_estimate("b200", "0.15.0") > 1.2 * high_over_estimate("b200", "0.20.0")
     assert high_over_estimate("h100", "0.15.0") == pytest.approx(high_over_estimate("h100", "0.20.0"), rel=0.02)
+
+
+def test_sessions_are_drawn_until_they_bring_the_rate(shipped):
+    sent_s = shipped.simulate(**VARIED | {"turns": 40, "input_len": 500}, request_rate=12).to_frame().arrival_s
+    assert 0.75 * len(sent_s) / sent_s.quantile(0.75) == pytest.approx(12, rel=0.07)
+
+
+def test_each_copy_of_a_traces_session_has_text_of_its_own(shipped, tmp_path):
+    (tmp_path / "t.csv").write_text("session,input_len,output_len\n1,1600,17\n1,2400,9\n")
+    result = shipped.simulate(**LLAMA, trace=tmp_path / "t.csv", request_rate=2)
+    assert result.prefix_hit_rate == pytest.approx(1616 / 4000, rel=0.01)
