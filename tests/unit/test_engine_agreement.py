@@ -72,6 +72,12 @@ def test_aiter_takes_its_share_of_the_fraction_where_the_context_is_long(shipped
     assert pool_per_fraction_gb("Llama-3.1-8B") / pool_per_fraction_gb("gemma-2-9b") == pytest.approx(0.85)
 
 
+def test_aiter_counts_latent_heads_over_all_dp_attention_ranks(shipped):
+    flags = {"model": "DeepSeek-V3", "gpu": "mi355x", "engine": "sglang"}
+    notes = (shipped.serving(**flags, attention_dp=ranks, ep=ranks).notes for ranks in (4, 8))
+    assert [any("for AITER" in note for note in each) for each in notes] == [False, True]
+
+
 def test_only_a_replica_of_a_new_vllm_takes_all_free_memory(shipped):
     flags = {"model": "Qwen3-32B", "gpu": "h100", "engine": "vllm", "engine_version": "0.36", "max_seqs": 64}
     assert shipped.serving(**flags).kv_cache_tokens == pytest.approx(59_417, rel=0.02)

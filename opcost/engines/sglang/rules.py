@@ -90,7 +90,7 @@ def fraction_scale(placement: Placement, context_len: int) -> float:
     """The factor that SGLang puts on its memory fraction, a given one too."""
     latents = [mixer for mixer, _ in placement.architecture.mixers if isinstance(mixer, LatentAttention)]
     aiter_can = not placement.architecture.has_mixer(CompressedAttention) and all(
-        not mixer.indexer and mixer.heads // placement.layout.tp in (16, 128) for mixer in latents
+        not mixer.indexer and mixer.heads // placement.layout.stage_gpus in (16, 128) for mixer in latents
     )
     return _AITER_SHARE if placement.gpu.platform is ROCM and aiter_can and context_len > _AITER_SHORT_CONTEXT else 1
 
