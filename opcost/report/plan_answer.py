@@ -36,7 +36,7 @@ def _service(plan: ServingPlan, *, has_limits: bool) -> str:
         rate += f" on average and {number(winner['peak_request_rate'])} in the trace's busiest stretch"
     if not given_rate:
         rate += f" from {counted(winner['concurrency'] * winner['replicas'], 'client')}"
-    if not given_rate and not winner["simulated"]:
+    if not given_rate and not (winner["simulated"] and has_limits):
         return f"it serves {rate}{within}, with no headroom beyond that"
     headroom = f"{plan.headroom:.0%} more" if plan.headroom < 2 else f"{number(1 + plan.headroom)} times the"
     end = "a limit breaks" if has_limits else "it falls behind"

@@ -80,3 +80,10 @@ def test_pins_are_kept_in_each_engines_words(shipped):
 def test_sessions_that_mostly_outgrow_the_model_are_refused(shipped):
     with pytest.raises(DoesNotFitError, match="outgrow the context: session 1 at turn 15"):
         shipped.plan_serving(**ASKED | {"turns": 20, "turn_input_len": 9000})
+
+
+def test_of_several_numbers_of_sessions_the_one_whose_contexts_fit_wins(shipped):
+    flags = CHAT | FLEET | {"think_time_s": 1, "concurrency": [32, 160], "max_gpus": 2, "offload_gb": 0}
+    plan = shipped.plan_serving("Llama-3.1-8B", **flags, engine="vllm")
+    assert (plan.best[0]["concurrency"], plan.best[0]["live_sessions"]) == (32, 64)
+    assert shipped.simulate(**plan.config).requests_per_s == pytest.approx(plan.best[0]["requests_per_s"], rel=0.03)

@@ -40,6 +40,8 @@ class Demand(TrafficSummary):
     trace: Traffic | None = None
     stretch: range = range(0)
     has_sessions: bool = False
+    # The median, where the pauses are given.
+    think_s: float | None = None
     outgrown: Outgrown = field(default_factory=Outgrown)
     # Whether there is more shared text than every replica can simply keep, so that the router and offload matter.
     has_reuse: bool = False
@@ -115,6 +117,11 @@ def _within_context(traffic: Traffic, architecture: Architecture) -> tuple[Traff
     return traffic.take(np.flatnonzero(~is_too_long)) if outgrown.count else traffic, outgrown
 
 
+def _usual_think_s(traffic: Traffic) -> float | None:
+    pauses_ms = traffic.turns.think_ms[traffic.turns.waits] if traffic.turns else np.empty(0)
+    return None if np.isnan(pauses_ms).all() else float(np.nanmedian(pauses_ms)) / 1000
+
+
 def summarise_demand(request: ServingRequest, architecture: Architecture) -> Demand:
     demand = _from_flags(request)
     if not request.is_simulated:
@@ -132,6 +139,7 @@ def summarise_demand(request: ServingRequest, architecture: Architecture) -> Dem
         longest_prompt=int(traffic.input_len.max()),
         longest_output=int(traffic.output_len.max()),
         has_sessions=bool(traffic.turns),
+        think_s=_usual_think_s(traffic),
         has_reuse=demand.has_reuse or (has_own_reuse and summary.shared_len > _LITTLE_REUSE * summary.input_len),
     )
     if not request.is_replay:

@@ -23,12 +23,16 @@ _LONGEST_SESSION_S = 600
 _MOST_SIMULATED_REQUESTS = 100_000
 
 
-def _like_sessions(request: ServingRequest, demand: Demand, winner: PlanRow, clients: int) -> WorkloadSpec:
-    """Equal sessions with the plan's mean prompt, answer and pause, and as many new tokens in a mean prompt."""
+def _like_sessions(request: ServingRequest, demand: Demand, winner: PlanRow, rate_per_s: float) -> WorkloadSpec:
+    """Equal sessions with the plan's rate, its mean prompt and answer, and as many new tokens in a mean prompt.
+
+    They take the median pause. A few long ones make the mean, and if all were so long, far more would be evicted.
+    """
     results = winner.results
     planned_turns = results["requests_per_session"]
     latency_s = results["request_latency_ms"] / 1000
-    think_s = max(results["session_duration_s"] - planned_turns * latency_s, 0.0) / (planned_turns - 1)
+    mean_think_s = max(results["session_duration_s"] - planned_turns * latency_s, 0.0) / (planned_turns - 1)
+    think_s = round(mean_think_s if demand.think_s is None else demand.think_s, 3)
     prefix_len = request.base.prefix_len
     own_len = demand.input_len - prefix_len
     new_len = demand.input_len - demand.shared_len
@@ -39,13 +43,14 @@ def _like_sessions(request: ServingRequest, demand: Demand, winner: PlanRow, cli
     )
     added_len = max(round(2 * (new_len * turns - own_len) / (turns - 1) + demand.output_len), 1)
     first_len = round(own_len - (turns - 1) * (added_len + demand.output_len) / 2)
+    clients = max(round(rate_per_s * (latency_s + think_s * (turns - 1) / turns)), 1)
     return WorkloadSpec(
         prefix_len=prefix_len,
         input_len=prefix_len + max(first_len, added_len),
         output_len=max(round(demand.output_len), 1),
         turns=turns,
         turn_input_len=added_len,
-        think_time_s=request.base.think_time_s or round(think_s, 1),
+        think_time_s=think_s,
         concurrency=clients,
         requests=min(_SESSIONS_PER_CLIENT * clients, MAX_REQUESTS // turns) * turns,
     )
@@ -56,15 +61,15 @@ def session_test(
 ) -> tuple[str, dict[str, float]]:
     """The command, and what it should measure. Its clients start over one session's time, so that they are spread."""
     replicas = winner.replicas.count if covers_fleet else 1
-    clients = max(round(winner.results["live_sessions"] * replicas / winner.replicas.count), 1)
-    sessions = _like_sessions(request, demand, winner, clients)
+    rate_per_s = winner.results.get("peak_request_rate", winner.results["requests_per_s"])
+    sessions = _like_sessions(request, demand, winner, rate_per_s * replicas / winner.replicas.count)
     ramp_s = math.ceil(sessions.turns * (sessions.think_time_s + winner.results["request_latency_ms"] / 1000))
     flags = {
         "--model": winner.replicas.deployment.placement.architecture.repository,
         "--url": f"http://{address}",
         "--endpoint-type": "chat",
         "--streaming": True,
-        "--concurrency": clients,
+        "--concurrency": sessions.concurrency,
         "--concurrency-ramp-duration": ramp_s,
         "--conversation-num": sessions.request_count // sessions.turns,
         "--num-dataset-entries": sessions.request_count // sessions.turns,

@@ -38,12 +38,12 @@ class Sized:
     strain: float
 
     @property
-    def tie_break(self) -> tuple[float, float]:
-        """Small replicas scale in finer steps, and the loss of one costs less."""
-        return self.design.choice.gpus, self.strain
+    def tie_break(self) -> tuple[float, ...]:
+        """Small replicas scale in finer steps, and the loss of one costs less. Offload needs the host's memory."""
+        return self.design.choice.gpus, bool(self.design.offload_gb), self.strain
 
     @property
-    def order(self) -> tuple[float, float, tuple[float, float]]:
+    def order(self) -> tuple[float, float, tuple[float, ...]]:
         return self.standing, self.design.doubt, self.tie_break
 
 
@@ -112,8 +112,11 @@ class Sizing:
         return sketch
 
     def _sized(self, design: Design, rung: Rung) -> Sized:
-        strain = self._outcome(design, rung).strain
-        return Sized(design=design, rung=rung, standing=rung.score * design.doubt, strain=strain)
+        outcome = self._outcome(design, rung)
+        score = rung.score
+        if not self._trials.is_paced(design):  # the rung's rate is only a guess, and more sessions may get less
+            score = self._ladders.rung(design, rung.replicas, 0, outcome.results["requests_per_s"]).score
+        return Sized(design=design, rung=rung, standing=score * design.doubt, strain=outcome.strain)
 
     def _cutoff(self, design: Design) -> float:
         """The worst score at which a design would still be shown."""

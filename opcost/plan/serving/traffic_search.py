@@ -24,6 +24,7 @@ from opcost.serving.simulate.result import Simulation
 LOAD_FACTOR = 1.1
 _HEADROOM_PRECISION = 1.05
 _MOST_HEADROOM = 2**14
+_MOST_HEADROOM_IN_CLIENTS = 16
 _LIGHTER_LOADS = (0.3, 0.65)
 _HEAVIER_LOAD = 1.12
 _RETRIED_LEADERS = 3
@@ -35,9 +36,12 @@ _MOST_LISTED_REQUESTS = 200_000
 def _breaking_point(trials: Trials, winner: Sized, holds_at: float) -> tuple[float, float]:
     """Return factors on the load that lie close together: one at which the winner holds, and one at which not."""
     design = winner.design
+    if not (trials.is_paced(design) or trials.limits):  # more clients only wait longer
+        return holds_at, 2 * holds_at
+    most = _MOST_HEADROOM if trials.is_paced(design) else _MOST_HEADROOM_IN_CLIENTS
     stride = 1.1
     breaks_at = holds_at * stride
-    while trials.outcome(design, winner.rung, breaks_at, FULL).holds and breaks_at < _MOST_HEADROOM:
+    while trials.outcome(design, winner.rung, breaks_at, FULL).holds and breaks_at < most:
         holds_at = breaks_at
         stride = min(stride**2, 4)
         breaks_at *= stride

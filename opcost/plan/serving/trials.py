@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from opcost.context import Context
 from opcost.doubt import log_range
@@ -16,6 +14,7 @@ from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
 from opcost.plan.serving.request import ServingRequest
+from opcost.plan.serving.trial_traffic import settled_scenario, share_of_stretch
 from opcost.results import flat_result, range_ends
 from opcost.serving.forward.traits import traits_of
 from opcost.serving.simulate.bill import token_shares
@@ -28,7 +27,6 @@ from opcost.serving.simulate.saturation import (
     capacity_per_s,
     judge,
     longest_backlog,
-    queue_strain,
     session_strain,
     smallest_like,
 )
@@ -46,8 +44,6 @@ _USUAL_REQUESTS = 12_000
 _REQUEST_STEP = 100
 # A limit that is exceeded this many times over needs no closer look.
 _HOPELESS = 1.6
-_LEAST_ROUNDS = 6
-_SPARE = 1.3
 # Sessions that hold have been run about this many more times, to find their number.
 _SESSION_RUNS = 2
 # These floors are easier to meet with more replicas. The others are judged once the size is settled.
@@ -131,7 +127,8 @@ class Trials:
         if given and (scale.most_replicas == FULL.most_replicas or rung.replicas <= scale.most_replicas):
             return rung.replicas, given
         fewest = min(rung.replicas, scale.most_replicas, max(int(_USUAL_REQUESTS / (scale.rounds * running)), 1))
-        fewest = max(fewest, fewest_like(self._request.base, design.router))
+        is_scattered = self._request.is_replay and self._demand.has_reuse
+        fewest = max(fewest, FULL.most_replicas if is_scattered else fewest_like(self._request.base, design.router))
         replicas = replicas_of_part(fewest, rung.replicas, rung.prefill_workers)
         if given:
             return replicas, given if self._request.is_replay else -(-given * replicas // rung.replicas)
@@ -252,36 +249,14 @@ class Trials:
         latencies = (limit for limit in self.limits if latency_of(limit.metric))
         return any(strain_of(limit, results[limit.metric]) > _HOPELESS for limit in latencies)
 
-    def _ongoing(
-        self, case: SimulationCase, slowdown: float, is_hopeless: Callable[[Scenario], bool] | None
-    ) -> Scenario:
-        """A run's length is set as if every repeat were a hit. Where they are not, it needs longer to settle."""
-        while True:
-            scenario = prepare_ongoing(self._context, case, slowdown, is_hopeless)
-            if not (self._demand.has_reuse and case.request_rate) or (is_hopeless and is_hopeless(scenario)):
-                return scenario
-            in_flight = case.request_rate * scenario.measure(scenario.run())["request_latency_ms"] / 1000
-            needed = min(_LEAST_ROUNDS * in_flight, FULL.most_requests)
-            if case.request_count >= needed or queue_strain(scenario) > 1:
-                return scenario
-            self.simulated_requests += len(scenario.traffic)
-            case = replace(case, requests=math.ceil(_SPARE * needed))
-
     def _scenario(
         self, rung: Rung, case: SimulationCase, slowdown: float = 1.0, *, may_give_up: bool = False
     ) -> Scenario:
-        """Of a trace, a part of the fleet gets its share of the stretch's sessions, or of its requests."""
-        traffic = None
-        if self._demand.trace:
-            traffic = self._demand.trace.stretch(self._demand.stretch).faster(
-                case.speed_up / self._request.base.speed_up
-            )
-            owners = traffic.turns.session if traffic.turns else np.arange(len(traffic))
-            if case.replicas < rung.replicas:
-                is_kept = (owners - owners[0]) * case.replicas % rung.replicas < case.replicas
-                traffic = traffic.take(np.flatnonzero(is_kept))
-        elif not self._request.base.requests:
-            return self._ongoing(case, slowdown, self._is_hopeless if may_give_up else None)
+        if not (self._demand.trace or self._request.base.requests):
+            is_hopeless = self._is_hopeless if may_give_up else None
+            return settled_scenario(self._context, self._demand, case, slowdown, is_hopeless)
+        pace = case.speed_up / self._request.base.speed_up
+        traffic = share_of_stretch(self._demand, case.replicas, rung.replicas, pace) if self._demand.trace else None
         scenario = prepare(self._context, case, traffic=traffic)
         return replace(scenario, cluster=scenario.cluster.with_time_scale(slowdown))
 
@@ -344,8 +319,10 @@ class Trials:
         if self._demand.trace:
             whole = replace(case, requests=base.requests, warmup_requests=base.warmup_requests)
             run = replace(run_case(self._context, whole), case=replace(whole, requests=None))
-        elif (self.is_paced(design) or self._demand.has_sessions) and not base.requests:
+        elif self.is_paced(design) and not base.requests:
             run = run_case(self._context, replace(case, requests=None))
+        elif self._demand.has_sessions and not base.requests:
+            run = run_once(prepare_ongoing(self._context, replace(case, requests=None)))
         else:
             run = run_case(self._context, case)
         simulation = summarise(self._context, run)
