@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from opcost.serving.simulate.request import Request
-from opcost.serving.simulate.routers import PrefixTree
+from opcost.serving.simulate.routers import PrefixTree, RouterSettings
 
 WORKERS = 4
 # Each prompt as (its family, the tokens that it shares with that, its length). No request ends.
@@ -28,7 +28,7 @@ def text(row, family, shared_len, length):
 
 def our_choices(prompts):
     workers = [SimpleNamespace(ranks=[()], number=number) for number in range(WORKERS)]
-    router = PrefixTree(workers, seed=0)
+    router = PrefixTree(workers, RouterSettings())
     requests = (
         Request(row, length, 1, ((family, shared),), 0.0) for row, (family, shared, length) in enumerate(prompts)
     )

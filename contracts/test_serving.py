@@ -63,6 +63,7 @@ def draw_request(rng):
         request |= {"request_rate": 4, "requests": 60, "top": 1, "prefix_len": 200, "prefix_count": rng.choice([1, 90])}
     elif rng.random() < 0.4:
         request |= {"turns": 4, "think_time_s": 2, "request_rate": 4, "requests": 60, "top": 1, "router": "cache-aware"}
+        request["prefix_len"] = 400
         request |= {"replicas": rng.choice([1, 2]), "offload_gb": None if model in WITH_WINDOWS_OR_STATES else 1280}
     if "ep" in request and (request["input_len"] >= 2000 or request["ep"] == 8):
         request["redundant_experts"] = request["ep"]
@@ -218,6 +219,7 @@ def test_the_router_takes_its_command_and_knows_every_worker(ask, question, work
         assert (router["port"], router["prefillers"] + router["replicas"]) == (8000, urls)
         is_aware = planned.row["router"] == "cache-aware"
         assert router["policy"] == ("cache_aware" if is_aware else "power_of_two")
+        assert router["threshold"] == planned.row.get("cache_threshold", 0.3)
         assert router["tells_ranks_apart"] == (is_aware and first["attention_dp"] > 1)
         assert len(router["replicas"]) == planned.plan.workers[-1].count
         if router["prefillers"]:

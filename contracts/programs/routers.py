@@ -12,6 +12,7 @@ def answer(question):
     arguments._validate_router_args()
     found = {
         "port": arguments.port,
+        "threshold": arguments.cache_threshold,
         "policy": arguments.prefill_policy or arguments.policy,
         "tells_ranks_apart": getattr(arguments, "dp_aware", False)
         or getattr(arguments, "intra_node_data_parallel_size", 1) > 1,

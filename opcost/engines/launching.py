@@ -49,6 +49,7 @@ class Routing:
     prefillers: Sequence[Address] = ()
     # Of a worker that gets prompts: the DP attention ranks that the router must tell apart.
     ranks: int = 1
+    threshold: float | None = None
 
 
 # SGLang's router and vLLM's have the same names for them.
@@ -62,12 +63,9 @@ ROUTER_POLICIES = {
 
 def policy_flags(routing: Routing) -> str:
     policy = ROUTER_POLICIES[routing.policy]
-    usual = ROUTER_POLICIES["least-loaded"]
-    return (
-        f"--policy {usual} --prefill-policy {policy}"
-        if routing.prefillers and policy != usual
-        else f"--policy {policy}"
-    )
+    usual = ROUTER_POLICIES["least-loaded"] if routing.prefillers else policy
+    own = {"--prefill-policy": policy != usual and policy, "--cache-threshold": routing.threshold}
+    return flag_words({"--policy": usual, **own})
 
 
 class Launcher(ABC):

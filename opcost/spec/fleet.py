@@ -3,7 +3,7 @@
 from opcost.errors import InputError
 from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import MAX_WAYS
-from opcost.values import count, one_of
+from opcost.values import amount, count, one_of
 
 MAX_WORKERS = 4096
 BLIND_ROUTERS = ("least-loaded", "round-robin", "random")
@@ -25,6 +25,12 @@ class FleetSpec(ReplicaSpec):
         "How requests are shared out. cache-aware is the policy of the engine's own router.",
         default="least-loaded",
     )
+    cache_threshold: float | None = flag(
+        amount(1),
+        "The share of a prompt that a replica must have been sent, for the router to prefer it.",
+        default=None,
+        unset="0.3 for cache-aware, 0.8 for llm-d",
+    )
     prefill_workers: int = flag(
         count(MAX_WORKERS, least=0), "Workers that only prefill. The replicas then only decode.", default=0
     )
@@ -40,6 +46,8 @@ class FleetSpec(ReplicaSpec):
 
     def _check(self) -> None:
         super()._check()
+        if self.cache_threshold and self.router not in ("cache-aware", "llm-d"):
+            raise InputError("cache_threshold is a setting of the routers cache-aware and llm-d; give router too.")
         for name in () if self.prefill_workers else PREFILL_FLAGS:
             if getattr(self, name):
                 raise InputError(f"{name} is for disaggregated serving; give prefill_workers too.")

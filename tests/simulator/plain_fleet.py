@@ -11,7 +11,7 @@ from opcost.serving.simulate.routers import LlmD, PrefixTree
 
 class PlainFleet:
     def __init__(self, policy, spec, traffic):
-        self.router, self.traffic, self.random = spec.router, traffic, random.Random(spec.seed)
+        self.router, self.traffic, self.random = spec.router, traffic, random.Random(spec.router_settings.seed)
         self.engines = [PlainEngine(policy, spec.worker) for _ in range(spec.replicas)]
         self.requests = [self.request(row, spec.worker.limits.cache.block_tokens) for row in range(len(traffic))]
         self.in_turn = list(self.engines)

@@ -10,7 +10,7 @@ from plain_fleet import PlainFleet
 from opcost.serving.simulate import cluster as event_loop
 from opcost.serving.simulate.cluster import Delay, serve
 from opcost.serving.simulate.request import HostTier
-from opcost.serving.simulate.routers import ROUTERS, LlmD, PrefixTree
+from opcost.serving.simulate.routers import ROUTERS, LlmD, PrefixTree, RouterSettings
 from opcost.serving.simulate.scheduler import Scheduler
 from opcost.serving.workloads.prefixes import NO_SOURCE, prefixes_from
 from opcost.serving.workloads.turns import Turns
@@ -89,7 +89,11 @@ def draw_sessions(toy, policy, seed):
     cache = replace(cluster.worker.limits.cache, pool_bytes=rng.choice([140, 170, 400]))
     limits = replace(cluster.worker.limits, cache=cache, prefix_cache=True, host=rng.choice([None, host, host]))
     cluster.worker.prices.table.side_by_side = rng.choice([0, 2])
-    fleet = {"replicas": rng.choice([1, 2, 3]), "router": list(ROUTERS)[seed % len(ROUTERS)], "seed": seed}
+    fleet = {
+        "replicas": rng.choice([1, 2, 3]),
+        "router": list(ROUTERS)[seed % len(ROUTERS)],
+        "router_settings": RouterSettings(seed),
+    }
     cluster = replace(cluster, worker=replace(cluster.worker, limits=limits), **fleet)
     return cluster, replace(traffic, turns=turns, prefixes=prefixes_from(sources, shared_lens))
 

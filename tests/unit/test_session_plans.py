@@ -87,3 +87,12 @@ def test_of_several_numbers_of_sessions_the_one_whose_contexts_fit_wins(shipped)
     plan = shipped.plan_serving("Llama-3.1-8B", **flags, engine="vllm")
     assert (plan.best[0]["concurrency"], plan.best[0]["live_sessions"]) == (32, 64)
     assert shipped.simulate(**plan.config).requests_per_s == pytest.approx(plan.best[0]["requests_per_s"], rel=0.03)
+
+
+def test_a_system_prompt_does_not_pile_sessions_on_one_replica(shipped):
+    agents = {"turns": 12, "input_len": 14_000, "prefix_len": 12_000, "turn_input_len": 1000, "think_time_s": 8}
+    plan = shipped.plan_serving(**ASKED | agents | {"request_rate": 12, "offload_gb": 0}, engine="sglang")
+    assert (plan.best[0]["router"], value(plan.router, "--cache-threshold")) == ("cache-aware", "0.87")
+    tuned, untuned = (shipped.simulate(**plan.config | {"cache_threshold": each}) for each in (0.87, None))
+    assert (tuned.meets_limits, untuned.meets_limits) == (True, False)
+    assert "Try --cache-threshold 0.87." in " ".join(untuned.notes)

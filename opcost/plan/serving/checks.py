@@ -105,7 +105,7 @@ def _test_traffic(request: ServingRequest, demand: Demand, row: PlanRow) -> Work
 
 
 def _tested_fleet(winner: PlanRow) -> dict[str, Any]:
-    return winner.flags if winner.prefill else winner.flags | {"replicas": 1, "router": None}
+    return winner.flags if winner.prefill else winner.flags | {"replicas": 1, "router": None, "cache_threshold": None}
 
 
 def _simulated(context: Context, request: ServingRequest, traffic: WorkloadSpec, winner: PlanRow) -> dict[str, float]:

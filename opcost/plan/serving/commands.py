@@ -12,7 +12,7 @@ from opcost.engines.launching import DRAFTER_PLACEHOLDER, FRONT_PORT, Address, R
 from opcost.engines.memory import GB, cache_layout
 from opcost.plan.result import WorkerGroup
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.rows import Pool, describe_ways
+from opcost.plan.serving.rows import PlanRow, Pool, describe_ways
 from opcost.plan.serving.space import TEMPLATE_TOKENS
 from opcost.spec.fleet import BLIND_ROUTERS
 
@@ -125,8 +125,9 @@ def _notes(pools: Sequence[Pool], length: int, missing_router: str | None) -> li
     return notes
 
 
-def start_of(pools: Sequence[Pool], policy: str, demand: Demand) -> Start:
+def start_of(winner: PlanRow, demand: Demand) -> Start:
     """Prefill and decode workers share one context, since either may turn a request away."""
+    pools, policy = winner.pools, winner.router
     placement = pools[0].deployment.placement
     launcher = LAUNCHERS[placement.runtime.engine]
     length = min(context_len(pool.deployment, demand) for pool in pools)
@@ -159,7 +160,15 @@ def start_of(pools: Sequence[Pool], policy: str, demand: Demand) -> Start:
     router = None
     if needs_router and count <= _MOST_ROUTED_WORKERS:
         prefillers = addresses[0] if len(pools) > 1 else ()
-        router = launcher.router(Routing(policy=policy, replicas=addresses[-1], prefillers=prefillers, ranks=ranks))
+        router = launcher.router(
+            Routing(
+                policy=policy,
+                replicas=addresses[-1],
+                prefillers=prefillers,
+                ranks=ranks,
+                threshold=winner.cache_threshold,
+            )
+        )
     return Start(
         release=pools[0].deployment.release,
         workers=tuple(workers),

@@ -13,9 +13,10 @@ from opcost.engines.placement import check_length
 from opcost.errors import DoesNotFitError, InputError
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.stretches import busiest_stretch
+from opcost.serving.simulate.routers import PrefixTree
 from opcost.serving.workloads.drawing import make_traffic, session_pool
 from opcost.serving.workloads.outgrown import Outgrown
-from opcost.serving.workloads.summary import TrafficSummary, shared_lens, summarise_traffic
+from opcost.serving.workloads.summary import TrafficSummary, shared_lens, summarise_traffic, threshold_for_sessions
 from opcost.serving.workloads.traffic import Traffic
 from opcost.spec.workload import MAX_REQUESTS
 
@@ -42,6 +43,8 @@ class Demand(TrafficSummary):
     has_sessions: bool = False
     # The median, where the pauses are given.
     think_s: float | None = None
+    # For a cache-aware router, where its own would pile new sessions on one replica.
+    cache_threshold: float | None = None
     outgrown: Outgrown = field(default_factory=Outgrown)
     # Whether there is more shared text than every replica can simply keep, so that the router and offload matter.
     has_reuse: bool = False
@@ -140,6 +143,7 @@ def summarise_demand(request: ServingRequest, architecture: Architecture) -> Dem
         longest_output=int(traffic.output_len.max()),
         has_sessions=bool(traffic.turns),
         think_s=_usual_think_s(traffic),
+        cache_threshold=threshold_for_sessions(traffic, PrefixTree.LEAST_MATCH),
         has_reuse=demand.has_reuse or (has_own_reuse and summary.shared_len > _LITTLE_REUSE * summary.input_len),
     )
     if not request.is_replay:

@@ -16,7 +16,7 @@ from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.doubt import layout_doubt
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.reuse import offloads_for, routers_for
+from opcost.plan.serving.reuse import offloads_for, routers_for, threshold_for
 from opcost.plan.serving.rows import has_flags
 from opcost.plan.serving.space import Space
 
@@ -48,6 +48,7 @@ class Design:
     prefill_per_s: float = math.inf
     prefill_max_seqs: int | None = None
     router: str = "least-loaded"
+    cache_threshold: float | None = None
     offload_gb: float = 0.0
 
     @property
@@ -174,7 +175,12 @@ def ways_to_reuse(request: ServingRequest, demand: Demand, design: Design) -> li
     """A design with each router and host tier that the search may choose."""
     front = design.prefill or design.choice
     ways = product(routers_for(request, demand, front), offloads_for(request, demand, front))
-    return [replace(design, router=router, offload_gb=offload_gb) for router, offload_gb in ways]
+    return [
+        replace(
+            design, router=router, cache_threshold=threshold_for(request, demand, front, router), offload_gb=offload_gb
+        )
+        for router, offload_gb in ways
+    ]
 
 
 def _counts(fewest: int, most: int) -> Iterator[int]:

@@ -24,7 +24,11 @@ _MAX_RATE = 1e6
 # The search chooses these, unless they are given.
 SEARCHED = (*LAYOUT_NAMES, "engine", "token_budget", "max_seqs", "offload_gb", *FleetSpec.FLAGS)
 _MEAN_LATENCIES = ("ttft_ms", "tpot_ms", "request_latency_ms")
-_READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {"requests", "router"}
+_READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {
+    "requests",
+    "router",
+    "cache_threshold",
+}
 
 
 @dataclass(frozen=True, kw_only=True)

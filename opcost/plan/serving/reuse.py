@@ -33,3 +33,9 @@ def offloads_for(request: ServingRequest, demand: Demand, choice: Choice) -> tup
     if not _can_reuse(demand, choice) or cache.use.windows or cache.use.state_bytes:
         return (0.0,)
     return (float(choice.gpus * min(math.ceil(_HOST_TIER_RATIO * cache.pool_bytes / GB), _MOST_HOST_GB_PER_GPU)), 0.0)
+
+
+def threshold_for(request: ServingRequest, demand: Demand, choice: Choice, router: str) -> float | None:
+    is_tree = router == "cache-aware" and choice.deployment.engine.cache_aware_router == "prefix-tree"
+    pinned: float | None = request.pinned("cache_threshold")
+    return pinned or (demand.cache_threshold if is_tree else None)

@@ -39,6 +39,7 @@ class PlanRow:
     replicas: Pool
     prefill: Pool | None = None
     router: str = "least-loaded"
+    cache_threshold: float | None = None
     simulated: bool
     # The factor by which it ranks worse than it looks.
     doubt: float
@@ -77,7 +78,8 @@ class PlanRow:
 
     @property
     def _reuse_flags(self) -> dict[str, Any]:
-        return {"router": self.router, "offload_gb": self.pools[0].deployment.given.offload_gb}
+        flags = {"router": self.router, "offload_gb": self.pools[0].deployment.given.offload_gb}
+        return flags | ({"cache_threshold": self.cache_threshold} if self.cache_threshold else {})
 
     @property
     def flags(self) -> dict[str, Any]:

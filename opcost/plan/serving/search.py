@@ -55,7 +55,7 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     for option in findings.ranked:
         best_per_gpu.setdefault(option.row.flat["gpu"], option.row.flat)
     on_paper = min(findings.ranked, key=lambda option: option.score)
-    start = start_of(winner.row.pools, winner.row.router, findings.demand)
+    start = start_of(winner.row, findings.demand)
     gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
     check = plan_check(context, request, findings.demand, winner.row, start)
     notes = [*findings.notes, *winner.notes]

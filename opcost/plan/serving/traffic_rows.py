@@ -45,6 +45,7 @@ class Reporter:
             if prefill
             else None,
             router=design.router,
+            cache_threshold=design.cache_threshold,
             simulated=True,
             doubt=design.doubt,
         )

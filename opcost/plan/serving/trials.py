@@ -164,6 +164,7 @@ class Trials:
             token_budget=design.token_budget,
             max_seqs=design.max_seqs,
             router=design.router,
+            cache_threshold=design.cache_threshold,
             offload_gb=design.offload_gb,
             seed=(request.base.seed + seed) % 2**32,
         )

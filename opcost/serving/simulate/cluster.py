@@ -9,7 +9,7 @@ from math import inf
 from opcost.progress import progress
 from opcost.serving.simulate.log import Log, Sample
 from opcost.serving.simulate.request import Request
-from opcost.serving.simulate.routers import ROUTERS, LeastLoaded, Router
+from opcost.serving.simulate.routers import ROUTERS, LeastLoaded, Router, RouterSettings
 from opcost.serving.simulate.worker import WorkerSpec, start_worker
 from opcost.serving.workloads.history import History
 from opcost.serving.workloads.sending import workload_of
@@ -33,7 +33,7 @@ class ClusterSpec:
     replicas: int = 1
     # It stands before the workers that get the prompts.
     router: str = "least-loaded"
-    seed: int = 0
+    router_settings: RouterSettings = RouterSettings()  # noqa: RUF009  a tuple
     # With prefill workers, the replicas only decode, and a prompt's cache reaches them after `transfer`.
     prefill_worker: WorkerSpec | None = None
     prefill_workers: int = 0
@@ -66,8 +66,8 @@ class _Cluster:
         self._in_transfer: list[tuple[float, int, Request]] = []
         self._finished = 0
         self._next_sample_ms = 0.0
-        self._router = ROUTERS[spec.router](self._prefillers or self._replicas, spec.seed)
-        self._decode_router = LeastLoaded(self._replicas, spec.seed)
+        self._router = ROUTERS[spec.router](self._prefillers or self._replicas, spec.router_settings)
+        self._decode_router = LeastLoaded(self._replicas, spec.router_settings)
         if traffic.history and spec.worker.limits.prefix_cache:
             self._remember(traffic.history, len(traffic))
 

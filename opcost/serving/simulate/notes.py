@@ -9,8 +9,9 @@ from opcost.context import Context
 from opcost.engines.whole_prompts import raised_budget_note
 from opcost.serving.description import deployment_notes
 from opcost.serving.simulate.metrics import hit_rates, session_figures
+from opcost.serving.simulate.routers import PrefixTree
 from opcost.serving.simulate.settling import Run
-from opcost.serving.workloads.summary import shared_lens
+from opcost.serving.workloads.summary import shared_lens, threshold_for_sessions
 from opcost.spec.fleet import BLIND_ROUTERS
 
 _FEW_FOR_A_TAIL = 200
@@ -31,10 +32,13 @@ def _reuse_notes(run: Run) -> Iterator[str]:
     if not (run.scenario.prefiller or run.scenario.engine).rules.prefix_cache:
         yield "the prefix cache is off, so the shared prefixes are computed every time."
         return
+    has_choice = (case.prefill_workers or case.replicas) * case.attention_dp > 1
+    is_tree = has_choice and run.scenario.cluster.router == "prefix-tree"
+    if is_tree and (threshold := threshold_for_sessions(traffic, case.cache_threshold or PrefixTree.LEAST_MATCH)):
+        yield f"the text that sessions share draws new ones to one replica. Try --cache-threshold {threshold:g}."
     repeated = float(shared_lens(traffic).sum() / traffic.input_len.sum())
     found = hit_rates(run.log)["prefix_hit_rate"]
     if repeated - found > _LOST_SHARE:
-        has_choice = (case.prefill_workers or case.replicas) * case.attention_dp > 1
         remedies = ["--router cache-aware"] if has_choice and case.router in BLIND_ROUTERS else []
         remedies.append("a larger --offload-gb" if case.offload_gb else "--offload-gb")
         yield (

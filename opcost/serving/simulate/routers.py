@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import cycle
+from typing import NamedTuple
 
 from opcost.serving.simulate.blocks import RecentBlocks
 from opcost.serving.simulate.request import Request
@@ -16,12 +17,19 @@ from opcost.serving.simulate.worker import Worker, least_loaded
 Target = tuple[Worker, int | None]
 
 
+class RouterSettings(NamedTuple):
+    seed: int = 0
+    # In place of the router's own least match.
+    threshold: float | None = None
+
+
 class Router(ABC):
     KEEPS_SESSIONS = False
 
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
+    def __init__(self, workers: Sequence[Worker], settings: RouterSettings) -> None:
         self._workers = list(workers)
-        self._random = random.Random(seed)
+        self._random = random.Random(settings.seed)
+        self._threshold = settings.threshold
 
     @abstractmethod
     def route(self, request: Request) -> Target: ...
@@ -37,8 +45,8 @@ class LeastLoaded(Router):
 
 
 class RoundRobin(Router):
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
-        super().__init__(workers, seed)
+    def __init__(self, workers: Sequence[Worker], settings: RouterSettings) -> None:
+        super().__init__(workers, settings)
         self._in_turn = cycle(workers)
 
     def route(self, request: Request) -> Target:
@@ -55,8 +63,8 @@ class _CacheAware(Router):
 
     KEEPS_SESSIONS = True
 
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
-        super().__init__(workers, seed)
+    def __init__(self, workers: Sequence[Worker], settings: RouterSettings) -> None:
+        super().__init__(workers, settings)
         self._targets = [(worker, rank) for worker in workers for rank in range(len(worker.ranks))]
         self._requests = [0] * len(self._targets)
         self._prompt_tokens = [0] * len(self._targets)
@@ -87,8 +95,8 @@ class PrefixTree(_CacheAware):
     # The limit is on characters, at about four a token.
     MOST_TOKENS = 2**26 // 4
 
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
-        super().__init__(workers, seed)
+    def __init__(self, workers: Sequence[Worker], settings: RouterSettings) -> None:
+        super().__init__(workers, settings)
         self._trees = [RecentBlocks() for _ in self._targets]
 
     def _choose(self, request: Request) -> int:
@@ -98,7 +106,7 @@ class PrefixTree(_CacheAware):
         target = matches.index(max(matches))
         most, least = max(self._requests), min(self._requests)
         is_unbalanced = most - least > self.MOST_GAP and most > self.MOST_RATIO * least
-        if is_unbalanced or matches[target] <= self.LEAST_MATCH * request.prompt_len:
+        if is_unbalanced or matches[target] <= (self._threshold or self.LEAST_MATCH) * request.prompt_len:
             idlest = (each for each, requests in enumerate(self._requests) if requests == least)
             target = min(idlest, key=lambda each: trees[each].tokens)
         trees[target].store(spans)
@@ -123,8 +131,8 @@ class LlmD(_WeighsPrompts):
     INDEXED_TOKENS = 31_250 * BLOCK_TOKENS
     MATCHED_TOKENS = 131_072
 
-    def __init__(self, workers: Sequence[Worker], seed: int) -> None:
-        super().__init__(workers, seed)
+    def __init__(self, workers: Sequence[Worker], settings: RouterSettings) -> None:
+        super().__init__(workers, settings)
         self._indexes = [RecentBlocks() for _ in self._targets]
         # Equals take new texts in turn. Its measured runs are spread more evenly than chance would have it.
         self._chosen_at = [0] * len(self._targets)
@@ -133,7 +141,7 @@ class LlmD(_WeighsPrompts):
         spans = request.spans(min(request.prompt_len, self.MATCHED_TOKENS), self.BLOCK_TOKENS)
         matches = [index.match(spans) for index in self._indexes]
         pending = self._pending_now()
-        is_holder = [bool(spans) and match >= self.LEAST_MATCH * spans[-1][2] for match in matches]
+        is_holder = [bool(spans) and match >= (self._threshold or self.LEAST_MATCH) * spans[-1][2] for match in matches]
         holders = [target for target, holds in enumerate(is_holder) if holds]
         if not holders or min(pending[target] for target in holders) - min(pending) > self.MOST_LAG_TOKENS:
             holders = list(range(len(matches)))

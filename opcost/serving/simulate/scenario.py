@@ -22,6 +22,7 @@ from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_e
 from opcost.serving.simulate.front_end import front_end_ms
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s, hit_rates, measure, session_figures
+from opcost.serving.simulate.routers import RouterSettings
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.serving.workloads.drawing import make_traffic, session_pool
 from opcost.serving.workloads.outgrown import Outgrown
@@ -148,7 +149,7 @@ def prepare(
         worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
         replicas=case.replicas,
         router=engine.deployment.engine.cache_aware_router if case.router == "cache-aware" else case.router,
-        seed=case.seed,
+        router_settings=RouterSettings(case.seed, case.cache_threshold),
     )
     total_gpus = case.replicas * placement.layout.gpus
     if prefiller:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ from opcost.spec.limits import PERCENTILES
 
 # A run's own percentile may lie this far below the sample's.
 _PERCENTILE_SLACK = 3
+_FIRST_TURNS_KEPT_OUT = 85
+_HIGHEST_THRESHOLD = 0.97
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,3 +59,11 @@ def summarise_traffic(traffic: Traffic) -> TrafficSummary:
         shared_len=float(shared.mean()),
         new_len_at={each: float(np.percentile(new_lens, each - _PERCENTILE_SLACK)) for each in PERCENTILES},
     )
+
+
+def threshold_for_sessions(traffic: Traffic, usual: float) -> float | None:
+    """A router's least match that new sessions do not reach by their system prompt alone, if they reach the usual."""
+    if traffic.turns is None or not (is_first := traffic.turns.number == 0).any():
+        return None
+    share = float(np.percentile((shared_lens(traffic) / traffic.input_len)[is_first], _FIRST_TURNS_KEPT_OUT))
+    return min(math.ceil(100 * share + 0.5) / 100, _HIGHEST_THRESHOLD) if share > usual else None
