@@ -132,3 +132,9 @@ def test_each_copy_of_a_traces_session_has_text_of_its_own(shipped, tmp_path):
     (tmp_path / "t.csv").write_text("session,input_len,output_len\n1,1600,17\n1,2400,9\n")
     result = shipped.simulate(**LLAMA, trace=tmp_path / "t.csv", request_rate=2)
     assert result.prefix_hit_rate == pytest.approx(1616 / 4000, rel=0.01)
+
+
+def test_too_few_clients_cannot_bring_the_rate(shipped):
+    """A request takes 0.75 s."""
+    verdicts = (shipped.simulate(**CHAT, request_rate=4, concurrency=clients).meets_limits for clients in (2, 8))
+    assert list(verdicts) == [False, True]

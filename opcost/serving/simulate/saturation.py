@@ -134,8 +134,11 @@ def kept_pace(scenario: Scenario) -> float:
 
 
 def queue_strain(scenario: Scenario) -> float:
-    """Above 1, a queue has come to stay."""
-    wait_ms, patience_ms = _waits_ms(scenario.run())
+    """Above 1, a queue has come to stay. Behind a cap on the live sessions, only those that start wait in it."""
+    log = scenario.run()
+    wait_ms, patience_ms = _waits_ms(log)
+    if log.traffic.turns and log.traffic.clients:
+        wait_ms = wait_ms[~log.traffic.turns.waits]
     first, last = (int(share * len(wait_ms)) for share in _SETTLED_PART)
     return float(np.median(wait_ms[first : last + 1])) / (_LASTING_SHARE * patience_ms)
 
