@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from opcost.report.labels import LATENCY_NAMES, metric_label, metric_name
-from opcost.report.page import Chart, Guide, Point, Series, Table, figure
+from opcost.report.page import Chart, Guide, Point, Series, Table, figure, figure_range
 from opcost.spec.limits import WAITING_LATENCIES, Limit, latency_of
 
 # A flat result, with `meets_limits` and with its load under `load`.
@@ -18,6 +18,11 @@ GROWING = "grows"
 def keeps_growing(row: Row, metric: str) -> bool:
     """Such a result has no steady value to show."""
     return bool(row.get("queue_grows")) and latency_of(metric) in WAITING_LATENCIES
+
+
+def estimate_cells(row: Row, metric: str) -> list[str]:
+    """A figure and its range."""
+    return [GROWING, ""] if keeps_growing(row, metric) else [figure(metric, row[metric]), figure_range(metric, row)]
 
 
 def limit_guide(limit: Limit, axis: Literal["x", "y"] = "y") -> Guide:

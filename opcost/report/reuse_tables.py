@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.report.labels import metric_label
-from opcost.report.load_curve import GROWING, Row, keeps_growing
-from opcost.report.page import Table, figure, figure_range
+from opcost.report.load_curve import Row, estimate_cells
+from opcost.report.page import Table, figure
 
 _SESSIONS = ("live_sessions", "requests_per_session", "session_duration_s", "ttft_first_turn_ms", "ttft_later_turns_ms")
 _TIERS = ("gpu_hit_rate", "host_hit_rate")
@@ -14,14 +14,7 @@ _PRICES = (*(f"cost_per_million_{kind}_tokens" for kind in ("input", "cached", "
 
 
 def _table(title: str, row: Row, names: Sequence[str], caption: str = "") -> Table:
-    cells = [
-        [
-            metric_label(name),
-            *((GROWING, "") if keeps_growing(row, name) else (figure(name, row[name]), figure_range(name, row))),
-        ]
-        for name in names
-        if name in row
-    ]
+    cells = [[metric_label(name), *estimate_cells(row, name)] for name in names if name in row]
     return Table(title, ["", "estimate", "90% range"], cells, caption=caption)
 
 

@@ -11,8 +11,8 @@ from opcost.features.ops.declaration import Floats
 from opcost.report.estimate_pages import memory_table
 from opcost.report.labels import LATENCY_NAMES, basis_label, metric_label, metric_name, settings_text
 from opcost.report.load_curve import (
-    GROWING,
     Row,
+    estimate_cells,
     hit_rate_charts,
     keeps_growing,
     limit_guide,
@@ -28,8 +28,6 @@ from opcost.report.page import (
     Point,
     Series,
     Table,
-    figure,
-    figure_range,
     merged_notes,
     number,
 )
@@ -51,9 +49,7 @@ def _title(result: Simulation) -> str:
 
 
 def _row(result: Simulation, metric: str, label: str) -> list[str]:
-    if keeps_growing(vars(result), metric):
-        return [label, GROWING, ""]
-    return [label, figure(metric, getattr(result, metric)), figure_range(metric, range_ends(result.ranges))]
+    return [label, *estimate_cells(vars(result) | range_ends(result.ranges), metric)]
 
 
 def _latency_table(result: Simulation) -> Table:
