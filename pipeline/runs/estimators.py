@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+from joblib import Parallel, delayed
 
 from opcost.context import Context
 from opcost.engines.resolve import deployment_key
@@ -38,6 +40,7 @@ Costs = Mapping[str, EngineCosts]
 _SHORT_LATENCIES = 8
 _LEAST_SHORT_REQUESTS = 200
 _TRIAL_SLOWDOWN = 1.1
+Result = TypeVar("Result")
 
 
 def for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
@@ -52,6 +55,15 @@ def for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
 def _by_row(rows: list[int], evidence: Mapping[str, Floats]) -> dict[int, dict[str, float]]:
     amounts = np.column_stack(list(evidence.values())).tolist()
     return {row: dict(zip(evidence, each, strict=True)) for row, each in zip(rows, amounts, strict=True)}
+
+
+def _measured(prepared: scenario.Scenario) -> dict[str, float]:
+    return prepared.measure(prepared.run())
+
+
+def _judged(prepared: scenario.Scenario) -> tuple[Log, dict[str, float]]:
+    log = prepared.run()
+    return log, prepared.measure(log) | hit_rates(log) | {"saturated": judge(prepared, log).saturated}
 
 
 @dataclass(frozen=True)
@@ -77,9 +89,10 @@ class Answers:
 
 
 class Estimators:
-    """Runs are named by their place among the cases. Those in `failures` have no answer."""
+    """Runs are named by their place among the cases. Those in `failures` have no answer. `jobs` simulate at once."""
 
-    def __init__(self, context: Context, cases: Sequence[Case]) -> None:
+    def __init__(self, context: Context, cases: Sequence[Case], jobs: int = 1) -> None:
+        self.jobs = jobs
         self.context = context
         self.cases = cases
         self.engines = np.array([case.engine for case in cases])
@@ -104,13 +117,16 @@ class Estimators:
     def simulates(self) -> bool:
         return bool(self._short)
 
+    def _simulate(self, play: Callable[[scenario.Scenario], Result], runs: Iterable[scenario.Scenario]) -> list[Result]:
+        return list(Parallel(self.jobs)(map(delayed(play), runs)))
+
     def _shortened(self, case: SimulationCase) -> SimulationCase:
         is_whole = case.request_rate is None or case.request_rate == math.inf or case.lengths
         short = case if is_whole else replace(case, requests=min(case.request_count, _LEAST_SHORT_REQUESTS))
         prepared = scenario.prepare(self.context, short)
         if is_whole or case.request_rate is None:
             return case
-        in_flight = case.request_rate * prepared.measure(prepared.run())["request_latency_ms"] / 1000
+        in_flight = case.request_rate * _measured(prepared)["request_latency_ms"] / 1000
         enough = max(_LEAST_SHORT_REQUESTS, math.ceil(_SHORT_LATENCIES * in_flight))
         return replace(case, requests=min(case.request_count, enough))
 
@@ -141,11 +157,10 @@ class Estimators:
         for rows in self._steps.values():
             if wanted[rows].any():
                 times_ms[rows, 0] = self._steps_ms(rows, costs)
-        for row, short in self._short.items():
-            if wanted[row]:
-                prepared = self._prepared(short if in_short else self.cases[row], costs)
-                results = prepared.measure(prepared.run())
-                times_ms[row] = results["tpot_ms"] or math.nan, results["ttft_ms"]
+        cases = {row: short if in_short else self.cases[row] for row, short in self._short.items() if wanted[row]}
+        simulated = self._simulate(_measured, (self._prepared(case, costs) for case in cases.values()))
+        for row, results in zip(cases, simulated, strict=True):
+            times_ms[row] = results["tpot_ms"] or math.nan, results["ttft_ms"]
         return times_ms
 
     def _prepared(self, case: Case, costs: Costs) -> scenario.Scenario:
@@ -155,10 +170,10 @@ class Estimators:
     def feedback(self, costs: Costs, measured_tpot_ms: Floats) -> Floats:
         """How far each run's TPOT magnifies an error in step times. At a fixed rate, slow steps grow the batch."""
         feedback = np.ones(len(self.cases))
-        for row, short in self._short.items():
-            usual = self._prepared(short, costs)
-            slowed = replace(usual, cluster=usual.cluster.with_time_scale(_TRIAL_SLOWDOWN))
-            usual_ms, slowed_ms = (each.measure(each.run())["tpot_ms"] for each in (usual, slowed))
+        usual = [self._prepared(short, costs) for short in self._short.values()]
+        slowed = [replace(each, cluster=each.cluster.with_time_scale(_TRIAL_SLOWDOWN)) for each in usual]
+        tpots_ms = ([results["tpot_ms"] for results in self._simulate(_measured, runs)] for runs in (usual, slowed))
+        for row, usual_ms, slowed_ms in zip(self._short, *tpots_ms, strict=True):
             if usual_ms:
                 growth = math.log(slowed_ms / usual_ms) / math.log(_TRIAL_SLOWDOWN) - 1
                 # A run that was slower than predicted was that much nearer to saturation.
@@ -195,12 +210,11 @@ class Estimators:
             if steps := [row for row in steps if wanted[row]]:
                 results |= {row: {"tpot_ms": ms} for row, ms in zip(steps, self._steps_ms(steps, costs), strict=True)}
                 evidence |= self._step_evidence(steps, costs)
-        for row in filter(wanted.__getitem__, self._short):
-            prepared = self._prepared(self.cases[row], costs)
-            log = prepared.run()
-            simulated[row] = prepared, log
-            results[row] = prepared.measure(log) | hit_rates(log) | {"saturated": judge(prepared, log).saturated}
-            evidence[row] = step_doubt(self.context, prepared, log).evidence
+        prepared = {row: self._prepared(self.cases[row], costs) for row in self._short if wanted[row]}
+        for row, (log, judged) in zip(prepared, self._simulate(_judged, prepared.values()), strict=True):
+            simulated[row] = prepared[row], log
+            results[row] = judged
+            evidence[row] = step_doubt(self.context, prepared[row], log).evidence
         results_by_run, evidence_by_run = (
             pd.DataFrame(list(each.values()), index=np.array(list(each), dtype=np.int64))
             for each in (results, evidence)

@@ -81,9 +81,9 @@ def _mean_error(runs: pd.DataFrame, answers: Answers) -> float:
     return float(np.average(counted, weights=deployment_weights(runs.deployment.astype("str") + runs.set)))
 
 
-def fit_folds(context: Context, runs: pd.DataFrame, policy: str) -> Folds:
+def fit_folds(context: Context, runs: pd.DataFrame, policy: str, jobs: int) -> Folds:
     """By `policy`, an engine's fit is exported always, never, or if its error is lower on both splits."""
-    estimators = Estimators(context, cases_of(runs))
+    estimators = Estimators(context, cases_of(runs), jobs)
     start = dict.fromkeys(sorted(set(estimators.engines.tolist())), EngineCosts())
     every_run = np.ones(len(runs), dtype=bool)
     measured_ms = runs[["measured_tpot_ms", "measured_ttft_ms"]].to_numpy()

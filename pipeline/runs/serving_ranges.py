@@ -11,11 +11,12 @@ import pandas as pd
 
 from opcost.context import Context
 from opcost.doubt import Widths, log_range
+from opcost.models.training import run_parallel
 from opcost.pipeline.runs.conformal import deployment_weights, fit_widths
 from opcost.pipeline.runs.corpus import METRICS, ONLY_SCORED
 from opcost.pipeline.runs.estimators import Answers
 from opcost.pipeline.runs.serving_folds import MISLABELLED_ERROR, SPLITS, Folds
-from opcost.progress import progress
+from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.ranges import (
     LogRange,
     StepDoubt,
@@ -24,6 +25,7 @@ from opcost.serving.simulate.ranges import (
     step_doubt,
     step_sensitivity,
 )
+from opcost.serving.simulate.scenario import Scenario
 from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 AllWidths = Mapping[str, Widths]
@@ -70,11 +72,10 @@ def _simulated_widths(rows: pd.DataFrame) -> dict[str, Widths]:
     }
 
 
-def _sensitivity(context: Context, answers: Answers, row: int, widths: AllWidths) -> _Sensitivity:
+def _with_doubt(context: Context, answers: Answers, row: int, widths: AllWidths) -> tuple[Scenario, Log, StepDoubt]:
     scenario, log = answers.simulated[row]
     scenario = replace(scenario, profile=replace(scenario.profile, widths=widths))
-    doubt = step_doubt(context, scenario, log)
-    return doubt, step_sensitivity(scenario, log, doubt)
+    return scenario, log, step_doubt(context, scenario, log)
 
 
 def steady_ends(rows: pd.DataFrame, widths: AllWidths) -> pd.DataFrame:
@@ -111,8 +112,10 @@ def fit_ranges(context: Context, runs: pd.DataFrame, folds: Folds) -> tuple[AllW
     }
     found: dict[tuple[str, int], _Sensitivity] = {}
     simulated = [(split, row) for split in SPLITS for row in answers[split].simulated]
-    for split, row in progress(simulated, len(simulated), "Simulating other step times"):
-        doubt, shifts = found[split, row] = _sensitivity(context, answers[split], row, widths[split, runs[split][row]])
+    tasks = [_with_doubt(context, answers[split], row, widths[split, runs[split][row]]) for split, row in simulated]
+    shifted = run_parallel(step_sensitivity, tasks, len(tasks), "Simulating other step times", folds.estimators.jobs)
+    for (split, row), (_, _, doubt), shifts in zip(simulated, tasks, shifted, strict=True):
+        found[split, row] = doubt, shifts
         more = run_evidence(doubt, shifts, answers[split].results.ttft_p99_ms[row])
         more |= {
             f"{way}_{metric}": abs(end)

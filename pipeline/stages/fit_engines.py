@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from opcost.context import Context
 from opcost.models.export import read_export
 from opcost.models.transfer import SECTION as TRANSFER
+from opcost.pipeline.backends import joblib_backend
 from opcost.pipeline.config import Config
 from opcost.pipeline.runs.corpus import METRICS, ONLY_SCORED, read_corpus
 from opcost.pipeline.runs.score_disaggregated import score_disaggregated
@@ -60,13 +61,13 @@ def _by_kind(rows: pd.DataFrame) -> dict[str, Any]:
 
 
 def fit_and_score(
-    context: Context, runs: pd.DataFrame, policy: str
+    context: Context, runs: pd.DataFrame, policy: str, jobs: int = 1
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, pd.DataFrame]]:
     """Return each engine's profile, the metrics, and by split the runs as the export would answer them."""
     runs = _with_tables(context, runs)
     if runs.empty:
         return {}, {"runs": 0}, {}
-    folds = fit_folds(context, runs, policy)
+    folds = fit_folds(context, runs, policy, jobs)
     widths, scored = fit_ranges(context, runs, folds)
     scored = {f"{split}_left_out": runs.join(rows) for split, rows in scored.items()}
     metrics: dict[str, Any] = {"runs": len(runs), "is_fitted": folds.is_fitted}
@@ -88,9 +89,10 @@ def run(config: Config, workspace: Workspace) -> None:
     profiles: dict[str, Any] = {}
     metrics: dict[str, Any] = {"runs": 0}
     scored: dict[str, pd.DataFrame] = {}
-    with threadpool_limits(1):
+    with threadpool_limits(1), joblib_backend(config.parallel):
         if corpus.exists():
-            profiles, metrics, scored = fit_and_score(context, read_corpus(corpus), config.engine_fit.policy)
+            runs = read_corpus(corpus)
+            profiles, metrics, scored = fit_and_score(context, runs, config.engine_fit.policy, config.parallel.jobs)
         if profiles and disaggregated.exists() and len(runs := _with_tables(context, read_corpus(disaggregated))):
             widths, scored["disaggregated_fleet_left_out"] = score_disaggregated(
                 Context(export.with_sections(engines=profiles)),
