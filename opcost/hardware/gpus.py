@@ -13,6 +13,7 @@ from opcost.values import SWITCH, amount, one_of
 
 _COMMENT_KEYS = ("notes", "device_strings", "aliases", "description")
 _MEMORY_TYPES = ("hbm2", "hbm2e", "hbm3", "hbm3e", "hbm4", "gddr6", "gddr6x", "gddr7", "lpddr5x", "ddr4", "ddr5")
+_FASTEST_PCIE_GB_S = 128
 _POSITIVE = amount()
 _KINDS = {
     **dict.fromkeys(("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz"), amount(least=0)),
@@ -66,6 +67,10 @@ class Gpu:
     @property
     def bytes_per_ms(self) -> float:
         return self.mem_bw_gb_s * 1e6
+
+    @property
+    def links_by_pcie(self) -> bool:
+        return self.intra_node_gb_s <= _FASTEST_PCIE_GB_S
 
     def supports(self, pipe: str) -> bool:
         return self._tflops(pipe) > 0

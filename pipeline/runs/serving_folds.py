@@ -31,7 +31,9 @@ _BELIEFS = {
     "routing_share": Belief(0.1, 0.2),
     "prefill_scale": Belief(0.03),
     "blackwell_prefill_scale": Belief(0.15),
-    "request_ms": Belief(0.4),
+    "attention_scale": Belief(0.1),
+    # `request_ms` would take up the waits of closed loops, and pass them on to requests that arrive at a rate.
+    "front_end_share": Belief(0.7),
 }
 # The usual log errors of TPOT and TTFT, and those beyond which a run hardly steers.
 _NOISE = np.array([0.05, 0.1])

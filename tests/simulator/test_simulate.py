@@ -176,3 +176,9 @@ def test_a_model_that_does_not_fit_gets_the_closed_forms_explanation(cli):
     refusal = cli("simulate", flags)
     refusal.assert_refused("The smallest layout that fits", code=1)
     assert refusal.err == cli("estimate serving", flags).err
+
+
+def test_the_opening_wave_of_long_prompts_makes_most_of_a_closed_loops_ttft(shipped):
+    loop = {"gpu": "h200", "concurrency": 100, "requests": 300, "input_len": 5000, "output_len": 500}
+    whole, later = (shipped.simulate("meta-llama/Llama-3.1-8B", **loop, warmup_requests=n) for n in (0, 100))
+    assert whole.ttft_ms > 2 * later.ttft_ms

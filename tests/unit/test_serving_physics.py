@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from opcost import DoesNotFitError, InputError
+from opcost.architectures.builtin import builtin_configs
 from opcost.context import open_context
 from opcost.engines.deployment import Deployment
 from opcost.serving.forward.tiled_decode import tile_times
@@ -188,3 +189,29 @@ def test_vllm_keeps_a_pipelines_sequences_in_one_batch_and_sglang_divides_them(s
     for answer in (shipped.serving, shipped.simulate):
         assert 13 < slowing(answer, "vllm") < 22
         assert 13 / 4 < slowing(answer, "sglang") < 8
+
+
+def test_links_by_pcie_widen_the_range_of_a_layout_that_depends_on_them(shipped):
+    """One host with eight L40S took 25.7 ms."""
+    one_client = {"gpu": "l40s", "input_len": 1000, "output_len": 1000, "concurrency": 1}
+    spread = shipped.serving("Qwen/Qwen3-235B-A22B", weights="fp8_block", tp=8, ep=8, **one_client)
+    assert spread.ranges["tpot_ms"].low < 25.7 < spread.ranges["tpot_ms"].high
+    alone = shipped.serving("Qwen/Qwen3-8B", **one_client)
+    assert alone.ranges["tpot_ms"].high < 1.3 * alone.tpot_ms
+
+
+def test_a_checkpoint_with_weight_only_experts_runs_faster_on_a_consumer_card(shipped, tmp_path):
+    """NVIDIA's Qwen3.6-35B-A3B-NVFP4 took 3.89 ms on an RTX 5090."""
+    formats = {
+        "self_attn": "FP8",
+        "linear_attn": "FP8",
+        "mlp.experts": "W4A16_NVFP4",
+        "mlp.shared_expert": "W4A16_NVFP4",
+    }
+    layers = {f"model.layers.*.{name}": {"quant_algo": algorithm} for name, algorithm in formats.items()}
+    layers["lm_head"] = {"quant_algo": "W4A16_NVFP4"}
+    config = dict(builtin_configs()["Qwen/Qwen3.5-35B-A3B"])
+    config["quantization_config"] = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    answer = shipped.serving(tmp_path, gpu="rtx_5090", input_len=1000, output_len=1000, concurrency=1)
+    assert answer.ranges["tpot_ms"].low < 3.89 < answer.tpot_ms < 4.7

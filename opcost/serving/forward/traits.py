@@ -19,7 +19,7 @@ def traits_of(bank: OpBank, placement: Placement) -> dict[str, float]:
         "any": True,
         **dict.fromkeys(("experts", "has_experts"), bool(placement.architecture.experts)),
     }
-    traits |= {"pipeline": layout.pp > 1, "dp_attention": layout.attention_dp > 1}
+    traits |= {"pipeline": layout.pp > 1, "dp_attention": layout.attention_dp > 1, "pcie": placement.gpu.links_by_pcie}
     traits |= {engine: placement.runtime.engine == engine for engine in ENGINES}
     traits["old_release"] = _age(bank, placement.runtime)
     measured = {"measured_steps": placement.step_correction.log_width if placement.step_correction else 0.0}

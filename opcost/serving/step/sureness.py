@@ -17,7 +17,7 @@ from opcost.serving.step.time import StepLoad, read_tables, total_ms
 
 # The parts that depend on the machine around the GPU.
 _MACHINE_PARTS = {"host": ("host", "sampling"), "communication": ("communication", "rank_waits", "pipeline_transfer")}
-_SHOWN_BY_STEPS = (*_MACHINE_PARTS, "experts", "dp_attention", "old_release")
+_SHOWN_BY_STEPS = (*_MACHINE_PARTS, "pcie", "experts", "dp_attention", "old_release")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +68,7 @@ def sureness(stack: CurveStack, kinds_of_step: Sequence[Steps]) -> Sureness:
     all_ms = sum(steps.count * steps.step_ms for steps in kinds_of_step)
     for reason, parts in _MACHINE_PARTS.items():
         evidence[reason] = sum(steps.count * steps.parts[part] for steps in kinds_of_step for part in parts) / all_ms
+    evidence["pcie"] = evidence["pcie"] * evidence["communication"]
     return Sureness(with_measured_steps(evidence), overall_basis(weights, np.array(bases)))
 
 

@@ -11,6 +11,8 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
         # Multiples of the shares of the time that the host and the links decide. Machines differ most in those.
         "host": (0.4, 0.4),
         "communication": (0.3, 0.5),
+        # More of the latter, without NVLink. Some hosts let their GPUs reach each other only through main memory.
+        "pcie": (0.3, 1.2),
         # One step with prompts has luck of its own, which a run averages out.
         "one_prefill": (0.1, 0.15),
         "experts": (0.12, 0.22),
