@@ -51,7 +51,7 @@ shipped: $(INSTALLED)
 	$(SHIPPED_PIPELINE)
 	$(install_shipped)
 
-# The same, but keep its op models. Without a fit cache, they take most of the time.
+# The same, but keep its op models, and fit only tables that it lacks. Without a fit cache, they take most of the time.
 shipped-costs: $(INSTALLED)
 	$(SHIPPED_PIPELINE) $(addprefix --stage ,fetch ingest)
 	$(BIN)/python -m opcost.pipeline.shipped_ops outputs/shipped

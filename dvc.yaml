@@ -20,7 +20,7 @@ stages:
       - pipeline/stages/fetch.py
       - pipeline/workspace.py
     params:
-      - outputs/dvc/config.yaml: [data.wheel, data.public, data.skip, data.paths]
+      - outputs/dvc/config.yaml: [data.wheel, data.amd_wheel, data.public, data.skip, data.paths]
     outs:
       - outputs/dvc/public
 
@@ -41,6 +41,7 @@ stages:
       - opcost/files/text.py
       - opcost/hardware
       - pipeline/ops/reading.py
+      - pipeline/ops/wide_tables.py
       - pipeline/own_files.py
       - pipeline/stages/ingest.py
       - pipeline/workspace.py

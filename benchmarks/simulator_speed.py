@@ -65,7 +65,7 @@ def compare_step_prices() -> None:
     context = open_context()
     placement = context.placement(PlacementSpec(model=MODEL, gpu="h100"))
     stack = CurveStack([context.curve_cache.curves(placement)], np.zeros(1, dtype=np.int64))
-    costs = engine_profile(context.export.sections, placement.runtime).costs
+    costs = engine_profile(context.export, placement.runtime).costs
     rules = Deployment(placement).rules
     prompt = np.array([512.0])
     load = StepLoad(decoding=np.array([32.0]), context_len=np.array([1100.0]), prompt_tokens=prompt, prompt_len=prompt)

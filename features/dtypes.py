@@ -29,6 +29,7 @@ DTYPES = {
         Dtype("w4afp8", 0.5, 1, "fp8"),
         Dtype("mxfp4", 0.53125, 2, "bf16"),
         Dtype("w4a8_mxfp4", 0.53125, 1, "fp8"),
+        Dtype("w4a4_mxfp4", 0.53125, 0.53125, "fp4"),
     )
 }
 
@@ -36,7 +37,7 @@ DTYPES = {
 _ALIASES = {
     "bf16": "bfloat16 float16 fp16 f16 half",
     "fp32": "float32 float f32",
-    "fp8": "float8 e4m3 fp8_e4m3 fp8_e5m2 float8_e4m3fn f8e4m3 f8e5m2",
+    "fp8": "float8 e4m3 fp8_e4m3 fp8_e5m2 float8_e4m3fn float8_e4m3fnuz f8e4m3 f8e5m2",
     "fp8_block": "block_fp8 fp8_blockwise fp8block",
     "nvfp4": "fp4",
     "int8": "sq w8a8 smoothquant uint8",
@@ -45,6 +46,7 @@ _ALIASES = {
     "w4afp8": "w4a8",
     "mxfp4": "w4a16_mxfp4",
     "w4a8_mxfp4": "w4a8_mxfp4_mxfp8",
+    "w4a4_mxfp4": "float4_e2m1fn_x2",
 }
 _CANONICAL = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases.split())}
 

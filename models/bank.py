@@ -25,6 +25,7 @@ from opcost.models.catalog import (
     names_exactly,
     nearest_labels,
     rank_lanes,
+    size_distance,
 )
 from opcost.models.donors import Vote
 from opcost.models.export import Export
@@ -38,6 +39,7 @@ _OTHER_VERSION_WIDTH = 0.10
 _ANALYTIC_WIDTH = 0.7
 _BLEND_SOFTNESS = 0.2
 _MUCH_NEARER_OCTAVES = 0.5
+_STAND_IN_DISTANCE = 0.5
 
 Mask = NDArray[np.bool_]
 
@@ -50,6 +52,8 @@ class _Route:
     # Set when the learned transfer carries other GPUs' times over. Otherwise each table scales its own base.
     pooled: PooledBase | None = None
     remoteness: float = 0
+    # Whether the first lane is a sparse table of this GPU's vendor, and the others are another vendor's.
+    has_home: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Poll:
     votes: list[Vote]
     distance: Floats | float  # from each row to the nearest lane; 0 if that lane measured the question
     pooled: PooledBase | None
+    other_vendor_share: Floats | float = 0
 
 
 class OpBank:
@@ -84,11 +89,13 @@ class OpBank:
         if route.pooled is None and len(route.lanes) == 1 and not route.lanes[0].is_foreign:
             return self._from_lane(route.lanes[0], runtime, shape)[0]
         poll = self.poll(op, runtime, shape, below_layer)
-        return donors.combine(poll.votes, poll.distance, other_vendor=self._borrows_across_vendors(runtime, route))
+        return donors.combine(poll.votes, poll.distance, poll.other_vendor_share)
 
     def poll(self, op: Op, runtime: Runtime, shape: Shape, below_layer: float = np.inf) -> Poll:
         """Ask each lane that has a say."""
         route = self._route(op, runtime, shape, below_layer)
+        if route.pooled is not None and route.has_home:
+            return self._poll_home_and_donors(route, route.pooled, runtime, shape)
         if route.pooled is not None:
             return self._poll_donors(route, route.pooled, runtime, shape)
         if not route.lanes:
@@ -99,7 +106,9 @@ class OpBank:
         for lane, weight in zip(route.lanes, weights / weights.sum(), strict=True):
             latency, entry_numbers = self._from_lane(lane, runtime, shape)
             votes.append(Vote(lane, entry_numbers, latency, np.full(len(latency.ms), weight)))
-        return Poll(votes, nearest.distance if nearest.is_foreign else 0, None)
+        return Poll(
+            votes, nearest.distance if nearest.is_foreign else 0, None, self._borrows_across_vendors(runtime, route)
+        )
 
     def lanes(self, op: Op, runtime: Runtime, shape: Shape, below_layer: float = np.inf) -> list[Lane]:
         """The lanes that have a say for these labels, nearest first."""
@@ -157,8 +166,20 @@ class OpBank:
             distance = donors.donor_distance if op.name in self._transfer else gpu_distance
             gpu_costs = {name: distance(op, runtime.gpu, gpu) for name, gpu in self._gpus.items()}
             ranked = rank_lanes(op, runtime, labels, entries, gpu_costs)
-            self._routes[key] = self._choose_route(op, runtime, ranked)
+            route = self._choose_route(op, runtime, ranked)
+            if route.pooled and runtime.gpu.platform is not CUDA:
+                route = self._with_home(op, runtime, labels, ranked) or route
+            self._routes[key] = route
         return self._routes[key]
+
+    def _with_home(self, op: Op, runtime: Runtime, labels: Mapping[str, object], ranked: list[Lane]) -> _Route | None:
+        """A vendor's tuned kernels cover a few models' shapes. Between those, other vendors' dense tables help."""
+        own = [lane for lane in ranked if self._shares_vendor(runtime, lane)]
+        if any(entry.layer > 0 or not entry.is_sparse for lane in own for entry in lane.entries):
+            return None
+        home = next((lane for lane in own if _as_measured(op, labels, lane.entries[0])), None)
+        route = self._choose_route(op, runtime, [lane for lane in ranked if lane not in own])
+        return replace(route, lanes=[home, *route.lanes], has_home=True) if home and route.pooled else None
 
     def _choose_route(self, op: Op, runtime: Runtime, ranked: list[Lane]) -> _Route:
         stored = self._transfer.get(op.name)
@@ -183,6 +204,22 @@ class OpBank:
         return (
             runtime.gpu.platform is not CUDA and bool(route.lanes) and not self._shares_vendor(runtime, route.lanes[0])
         )
+
+    def _poll_home_and_donors(self, route: _Route, pooled: PooledBase, runtime: Runtime, shape: Shape) -> Poll:
+        home, *others = route.lanes
+        entry = home.entries[0]
+        measured = _as_measured(pooled.op, shape, entry)
+        model = self.model(entry)
+        assert measured is not None and isinstance(model, TableModel)
+        own = self._poll_donors(replace(route, lanes=[home]), pooled, runtime, measured).votes[0]
+        geometry, octaves_away = model.coverage.locate(measured)
+        octaves_outside = model.coverage.octaves_outside(measured, model.coverage.geometry_regime[geometry])
+        apart = size_distance(pooled.op, runtime.gpu, self._gpus[entry.gpu])
+        share = donors.home_share(octaves_away, octaves_outside, apart)
+        borrowed = self._poll_donors(replace(route, lanes=others), pooled, runtime, shape)
+        votes = [replace(own, weight=share), *(replace(v, weight=v.weight * (1 - share)) for v in borrowed.votes)]
+        distance = (1 - share) * borrowed.distance + share * _STAND_IN_DISTANCE * (measured is not shape)
+        return Poll(votes, distance, pooled, 1 - share)
 
     def _poll_donors(self, route: _Route, pooled: PooledBase, runtime: Runtime, shape: Shape) -> Poll:
         """Each donor answers for its own GPU, and the pooled base carries that over. Weights differ from row to row."""
@@ -211,7 +248,9 @@ class OpBank:
             for lane, (latency, entry_numbers), weight in zip(route.lanes, answers, weights, strict=True)
         ]
         lane_distances = np.array([lane.distance if lane.is_foreign else 0 for lane in route.lanes])
-        return Poll(votes, lane_distances[np.argmin(distances, axis=0)], pooled)
+        return Poll(
+            votes, lane_distances[np.argmin(distances, axis=0)], pooled, self._borrows_across_vendors(runtime, route)
+        )
 
     def _from_lane(self, lane: Lane, runtime: Runtime, shape: Shape) -> tuple[Latency, Ints]:
         """Return the lane's answer, and which of its entries gave each row.
@@ -233,7 +272,7 @@ class OpBank:
             other_octaves = self._geometry_octaves(entry, shape)
             nearer = other_octaves < octaves - _MUCH_NEARER_OCTAVES
             if nearer.any():
-                answer = _where(nearer, self._from_entry(entry, runtime, shape), answer)
+                answer = latency_where(nearer, self._from_entry(entry, runtime, shape), answer)
                 octaves = np.where(nearer, other_octaves, octaves)
                 entry_numbers[nearer] = number
         return answer, entry_numbers
@@ -288,14 +327,14 @@ class OpBank:
                     np.hypot(other.log_width, _OTHER_VERSION_WIDTH),
                     np.maximum(other.basis, Basis.TRANSFERRED),
                 )
-            answer = _where(rows, other, answer)
+            answer = latency_where(rows, other, answer)
         if not is_other_version(runtime.version, entry.version):
             return answer
         wider = np.hypot(answer.log_width, _OTHER_VERSION_WIDTH)
         return replace(answer, log_width=wider, basis=np.maximum(answer.basis, Basis.TRANSFERRED))
 
 
-def _where(rows: Mask, chosen: Latency, otherwise: Latency) -> Latency:
+def latency_where(rows: Mask, chosen: Latency, otherwise: Latency) -> Latency:
     return Latency(
         *(np.where(rows, *pair) for pair in zip(vars(chosen).values(), vars(otherwise).values(), strict=True))
     )
@@ -303,3 +342,8 @@ def _where(rows: Mask, chosen: Latency, otherwise: Latency) -> Latency:
 
 def _far_out_factor(op: Op, labels: Mapping[str, object], entry: Entry) -> float | None:
     return entry.far_out.get(nearest_labels(op, labels, entry)[1]) if entry.far_out else None
+
+
+def _as_measured(op: Op, shape: Shape, entry: Entry) -> Shape | None:
+    """These rows, or ones of the same work in another format, if the table has either's labels."""
+    return next((each for each in (shape, *op.equivalents(shape)) if not nearest_labels(op, each, entry)[0]), None)

@@ -89,7 +89,12 @@ def row_distances(lane: Lane, octaves_away: Floats) -> Floats:
     return lane.distance + _DISTANCE_PER_OCTAVE * np.minimum(octaves_away, _MAX_OCTAVES)
 
 
-def combine(votes: Sequence[Vote], distance: Floats | float, *, other_vendor: bool = False) -> Latency:
+def home_share(octaves_away: Floats, octaves_outside: Floats, gpu_distance: float) -> Floats:
+    """The weight of a sparse table of the GPU's own vendor. It fades slowly between its shapes, and fast beyond them."""
+    return np.exp(-octaves_away / 2 - 2 * octaves_outside - gpu_distance)
+
+
+def combine(votes: Sequence[Vote], distance: Floats | float, other_vendor_share: Floats | float) -> Latency:
     """A geometric mean. The range grows with the lanes' disagreement and, unless it is 0, with their `distance`."""
     weights = np.array([vote.weight for vote in votes])
     log_ms = np.log([vote.latency.ms for vote in votes])
@@ -98,8 +103,7 @@ def combine(votes: Sequence[Vote], distance: Floats | float, *, other_vendor: bo
     variance = (weights * spreads).sum(axis=0)
     is_borrowed = np.asarray(distance) > 0
     variance += np.where(is_borrowed, (_WIDTH + _WIDTH_PER_DISTANCE * np.minimum(distance, 2)) ** 2, 0)
-    if other_vendor:
-        variance += _OTHER_VENDOR_WIDTH**2
+    variance += other_vendor_share * _OTHER_VENDOR_WIDTH**2
     basis = np.min([vote.latency.basis for vote in votes], axis=0)
     return Latency(
         np.exp(centre), np.sqrt(variance), np.where(is_borrowed, np.maximum(basis, Basis.TRANSFERRED), basis)

@@ -21,6 +21,11 @@ def inverse_of(name: str, product: Any, rate: str, results: Mapping[str, Any]) -
     return {name + end: product / results[rate + other] for end, other in ends if rate + other in results}
 
 
+def mean_price(gpu_price: float, prefill_gpu_price: float | None, prefill_share: Any) -> Any:
+    """Of a fleet's GPUs, of which the prefill workers have that share."""
+    return gpu_price + ((prefill_gpu_price or gpu_price) - gpu_price) * prefill_share
+
+
 def token_costs(
     gpu_price: Any, gpus: Any, results: Mapping[str, Any], rate: str = "output_tokens_per_s"
 ) -> dict[str, Any]:

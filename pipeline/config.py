@@ -42,6 +42,7 @@ class Wheel:
 class Data:
     name: str
     wheel: Wheel
+    amd_wheel: Wheel | None
     sample: bool
     contributed: bool
     public: list[str]

@@ -7,6 +7,9 @@ name: all
 wheel:
   requirement: aisimulate==0.13.0.dev202610270000000085
   sha256: 17dcb3be6687ebc0b6cb76c59fcd3df46212fe9c7247f1169537245002dc76b1
+amd_wheel:
+  requirement: amd-aiter==0.1.7.post2.dev18
+  sha256: fe139d74438217c35e87e3b961166bac8db2d381eadccb371da2e63615f05a31
 sample: false
 contributed: true
 public: ["*"]

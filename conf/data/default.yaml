@@ -2,6 +2,7 @@ name: default
 wheel:
   requirement: aiconfigurator-core==0.12.0
   sha256: aadc4aad0a00bf8a61c477c62bef43de479849c3aa0b1c3078068e08309eccc4
+amd_wheel: null # AITER's tuned kernel times, pinned in the same way
 sample: true
 contributed: false # the tables in data/contributed
 # Patterns over <gpu>/<family>/<engine>/<version> in the public tables.

@@ -6,6 +6,7 @@ from opcost.features.ops.attention import ContextAttention, GenerationAttention
 from opcost.features.ops.collectives import AllReduce, Nccl
 from opcost.features.ops.compressed_modules import CompressedContextModule, CompressedGenerationModule
 from opcost.features.ops.declaration import Op
+from opcost.features.ops.expert_exchange import ExpertExchange
 from opcost.features.ops.gdn import Gdn
 from opcost.features.ops.gemm import Gemm
 from opcost.features.ops.hyper_connection import HyperConnection
@@ -18,7 +19,7 @@ from opcost.features.ops.latent_modules import (
 )
 from opcost.features.ops.mamba2 import Mamba2Convolution
 from opcost.features.ops.mla import MlaBmm, MlaContext, MlaGeneration
-from opcost.features.ops.moe import Moe
+from opcost.features.ops.moe import DispatchedMoe, Moe
 from opcost.features.ops.quantize import ComputeScale, ScaleMatrix
 
 OPS: dict[str, Op] = {
@@ -37,6 +38,7 @@ OPS: dict[str, Op] = {
         DsaContextModule(),
         DsaGenerationModule(),
         Moe(),
+        DispatchedMoe(),
         Gdn(),
         Kda(),
         Mamba2Convolution(),
@@ -45,6 +47,7 @@ OPS: dict[str, Op] = {
         HyperConnection(),
         AllReduce(),
         Nccl(),
+        ExpertExchange(),
     )
 }
 OPS_BY_ALIAS: dict[str, Op] = {alias: op for op in OPS.values() for alias in (op.name, *op.aliases)}

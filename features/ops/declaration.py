@@ -136,6 +136,10 @@ class Op(ABC):
         """Inputs for the trees beyond those that all ops have."""
         return {}
 
+    def equivalents(self, shape: Shape) -> tuple[Shape, ...]:
+        """Rows in other formats that move as many bytes and keep the units as busy. `shape` may have only labels."""
+        return ()
+
     def least_work(self, shape: Shape) -> Work:
         """Work that no kernel can avoid, on the fastest unit that it might use."""
         return self.work(shape)

@@ -51,6 +51,9 @@ class Gemm(Op):
         dtype = DTYPES[shape["gemm_dtype"]]
         return Work(2 * m * n * k, dtype.weight_bytes * n * k + 2 * m * k + 2 * m * n, dtype.pipe)
 
+    def equivalents(self, shape: Shape) -> tuple[Shape, ...]:
+        return ({**shape, "gemm_dtype": "fp8", "k": 2 * shape.get("k", 0)},) if shape["gemm_dtype"] == "bf16" else ()
+
     def terms(self, shape: Shape, gpu: Gpu) -> Terms:
         m, n, k = _extents(shape)
         dtype = DTYPES[shape["gemm_dtype"]]

@@ -138,3 +138,10 @@ class Moe(Op):
             "expert_weights": _expert_weights(shape),
             "active_experts": _active_local_experts(shape),
         }
+
+
+class DispatchedMoe(Moe):
+    """The same after an expert exchange, which hands a GPU only its own rows. `num_experts` counts redundant ones."""
+
+    name = "dispatched_moe"
+    fallback_kernels = ()

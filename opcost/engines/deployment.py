@@ -44,11 +44,25 @@ class Deployment:
         """Those of the same placement, started with no flags."""
         return self.engine.scheduler(self.placement, _NOTHING_GIVEN, "replica")
 
+    @cached_property
+    def exchange(self) -> str:
+        return self.engine.exchange(self.placement)
+
+    @property
+    def low_latency_tokens(self) -> int:
+        """What DeepEP's buffers for decoding must hold on one GPU, or 0 if there are none."""
+        if self.exchange != "deepep" or self.role == "prefill":
+            return 0
+        widened = replace(self.rules, max_seqs=self.rules.max_seqs * (1 + (self.given.draft_tokens or 0)))
+        return self.engine.low_latency_tokens(self.placement, widened)
+
     @property
     def inputs(self) -> dict[str, Any]:
         """By flag, with every default filled in."""
         settings = {name: getattr(self.rules, name, value) for name, value in vars(self.given).items()}
         del settings["offload_gb"]  # only a simulation knows it
+        if self.placement.architecture.experts and self.placement.layout.attention_dp > 1:
+            settings["expert_exchange"] = self.exchange
         return self.placement.inputs | {name: value for name, value in settings.items() if value is not None}
 
     def started_with(self, **flags: Any) -> Deployment:

@@ -81,6 +81,8 @@ class Engine(ABC):
     newest_version: ClassVar[str]
     # The policy of the cache-aware router that usually stands before it.
     cache_aware_router: ClassVar[str] = "prefix-tree"
+    # With batch overlap, steps are halved from this many tokens.
+    least_overlapped_tokens: ClassVar[int] = 2
 
     def version(self, placement: Placement) -> str:
         """The release that is priced, and that launch commands are for."""
@@ -102,6 +104,24 @@ class Engine(ABC):
     def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
         """Why it cannot run a worker of this layout in this role, if it cannot."""
 
+    def default_exchange(self, placement: Placement) -> str:
+        """In a wide layout."""
+        return "allgather"
+
+    def exchange(self, placement: Placement) -> str:
+        if placement.spec.expert_exchange != "auto":
+            return placement.spec.expert_exchange
+        is_wide = placement.architecture.experts and placement.layout.is_wide
+        return self.default_exchange(placement) if is_wide else "allgather"
+
+    def exchange_obstacle(self, placement: Placement, role: Role) -> str | None:
+        """Why this engine cannot run the exchange or the overlap that the hardware could."""
+        return None
+
+    def low_latency_tokens(self, placement: Placement, rules: SchedulerRules) -> int:
+        """The most that one GPU sends through DeepEP in a decode step."""
+        return -(-min(rules.max_seqs, rules.token_budget) // placement.layout.tp)
+
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
         """A GPU's slice of an expert must be a multiple of this. Some releases repeat scales on a finer grid."""
         return stored.group
@@ -114,6 +134,10 @@ class Engine(ABC):
         """Whether the norm after an all-reduce is part of its kernel. The tables time the plain one."""
         return False
 
+    def earliness_on_rocm(self, placement: Placement) -> float:
+        """From 0 for a release that has AMD's tuned kernels throughout, to 1 for one that has few."""
+        return 0.0
+
     def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
         """For a checkpoint that declares none. Compressed attention's kernels read only fp8."""
         return "fp8" if architecture.has_mixer(CompressedAttention) else "bf16"
@@ -125,7 +149,7 @@ class Engine(ABC):
         return loaded_bytes(placement, self.expert_tiles(placement))
 
     def activation_bytes(self, placement: Placement, rules: SchedulerRules, step_tokens: Floats) -> Floats:
-        return activation_bytes(placement, step_tokens, rules.max_seqs)
+        return activation_bytes(placement, step_tokens, rules.max_seqs, self.exchange(placement))
 
     @abstractmethod
     def cache_pool_bytes(

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 from opcost.architectures.cache_use import CacheFormat, CacheUse
 from opcost.engines.deployment import Deployment
+from opcost.engines.drafters import drafter_bytes, place_drafter
+from opcost.engines.exchange import low_latency_bytes
 from opcost.engines.interface import NO_SEQUENCE_LIMIT, Pools, free_bytes, stage_use
 from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
@@ -38,14 +40,14 @@ def sequence_bytes(placement: Placement, tokens: Floats) -> Floats:
     return stage_use(placement, CacheFormat(placement.formats.cache_element_bytes)).bytes_at(tokens)
 
 
-def _footprint(placement: Placement, activations: Floats, pool_bytes: Floats) -> Footprint:
-    weights = weight_bytes(placement)
+def _footprint(placement: Placement, activations: Floats, pool_bytes: Floats, drafting_bytes: float = 0) -> Footprint:
+    weights = weight_bytes(placement) + drafting_bytes
     return Footprint(weights, activations, placement.gpu.memory_bytes - weights - activations - pool_bytes, pool_bytes)
 
 
 def static_footprint(placement: Placement, step_tokens: Floats, sequences: Floats) -> Footprint:
     """With no engine to divide the memory, the KV cache gets all that is left."""
-    activations = activation_bytes(placement, step_tokens, sequences)
+    activations = activation_bytes(placement, step_tokens, sequences, engine_of(placement).exchange(placement))
     return _footprint(placement, activations, free_bytes(placement, weight_bytes(placement), activations))
 
 
@@ -67,6 +69,13 @@ def _as_logged(own: Pools, tokens: int) -> Pools:
     )
 
 
+def _with_drafts(own: Pools, token_bytes: float) -> Pools:
+    """The drafter's layer keeps every token too."""
+    tokens = np.floor(own.shared_bytes / (logged_token_bytes(own.use, own.shared_bytes, own.tokens) + token_bytes))
+    use = replace(own.use, full_bytes_per_token=own.use.full_bytes_per_token + token_bytes)
+    return replace(own, use=use, tokens=tokens)
+
+
 def _divide(deployment: Deployment, lengths: Floats, step_tokens: Floats | None) -> tuple[Footprint, Pools]:
     """The fullest GPU's memory as the engine divides it, or as its log says."""
     placement = deployment.placement
@@ -74,14 +83,20 @@ def _divide(deployment: Deployment, lengths: Floats, step_tokens: Floats | None)
     rules = deployment.rules
     step_tokens = np.full_like(lengths, rules.token_budget) if step_tokens is None else step_tokens
     activations = engine.activation_bytes(placement, rules, step_tokens)
+    if deployment.low_latency_tokens:
+        activations = activations + low_latency_bytes(placement, deployment.low_latency_tokens)
+    drafter = place_drafter(placement, deployment.given.draft_method)
+    drafting_bytes = drafter_bytes(drafter, deployment.given.draft_method) if drafter else 0.0
     pool_bytes = engine.cache_pool_bytes(placement, rules, weight_bytes(placement), activations)
-    pool_bytes = pool_bytes + placement.pool_correction_bytes
+    pool_bytes = pool_bytes + placement.pool_correction_bytes - drafting_bytes
     pools = engine.pools(placement, step_tokens, np.maximum(pool_bytes, 0), lengths)
+    if drafter:
+        pools = _with_drafts(pools, engine.pools(drafter, step_tokens, pool_bytes, lengths).use.full_bytes_per_token)
     if logged_tokens := deployment.given.kv_cache_tokens:
         every_pool = np.maximum(pool_bytes / np.maximum(pools.shared_bytes, 1), 1)
         pools = _as_logged(pools, logged_tokens)
         pool_bytes = every_pool * pools.shared_bytes
-    return _footprint(placement, activations, pool_bytes), pools
+    return _footprint(placement, activations, pool_bytes, drafting_bytes), pools
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

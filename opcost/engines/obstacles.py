@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from opcost.architectures.matrices import Module, share
 from opcost.architectures.weight_formats import WeightFormat
 from opcost.engines.deployment import Deployment
-from opcost.engines.placement import Layout, Placement
+from opcost.engines.exchange import MOST_LOW_LATENCY_TOKENS, hardware_obstacle
+from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
 
 
@@ -59,6 +60,24 @@ def _refused_cut(placement: Placement) -> str | None:
     return None
 
 
+def _refused_exchange(deployment: Deployment) -> str | None:
+    placement = deployment.placement
+    if deployment.exchange == "allgather" and not placement.spec.batch_overlap:
+        return None
+    if cause := hardware_obstacle(placement, deployment.exchange) or deployment.engine.exchange_obstacle(
+        placement, deployment.role
+    ):
+        return cause
+    if placement.spec.batch_overlap and deployment.exchange != "deepep":
+        return "is priced with batch overlap only beside --expert-exchange deepep"
+    if deployment.low_latency_tokens > MOST_LOW_LATENCY_TOKENS:
+        return (
+            f"would send {deployment.low_latency_tokens:,} tokens from a GPU through DeepEP's low-latency kernels, which"
+            f" take {MOST_LOW_LATENCY_TOKENS:,}: lower --max-seqs or --token-budget"
+        )
+    return None
+
+
 def obstacle(deployment: Deployment) -> str | None:
     """Why the engine would not start this worker, as the rest of a sentence that begins with the engine's name."""
     placement = deployment.placement
@@ -67,19 +86,26 @@ def obstacle(deployment: Deployment) -> str | None:
         return f"finds no MTP layers in {placement.architecture.name}, which can speculate with eagle or ngram"
     if draft_method and placement.layout.pp > 1:
         return "does not speculate in a pipeline"
-    redundant = placement.spec.redundant_experts
-    if redundant and (placement.layout.ep == 1 or redundant % placement.layout.ep):
-        return f"needs an ep above 1 that divides the {redundant} redundant experts"
+    experts, redundant = placement.architecture.experts, placement.spec.redundant_experts
+    if redundant and (not experts or placement.layout.ep == 1 or (experts.count + redundant) % placement.layout.ep):
+        return f"needs an ep above 1 that divides the experts and the {redundant} redundant ones together"
     engine = engine_of(placement)
     return (
         engine.model_obstacle(placement, deployment.given)
         or _missing_kernels(placement)
         or engine.layout_obstacle(placement.layout, deployment.role, draft_method)
         or _refused_cut(placement)
+        or _refused_exchange(deployment)
     )
 
 
-def can_hand_over(prefill: Layout, decode: Layout) -> bool:
-    """A cache's heads are regrouped on the way only where one `tp` divides the other."""
-    fewer, more = sorted((prefill.tp, decode.tp))
-    return more % fewer == 0
+def handover_obstacle(prefill: Placement, decode: Placement) -> str | None:
+    """Why a prompt's KV cache cannot move between these workers. Its heads are regrouped on the way."""
+    fewer, more = sorted((prefill.layout.tp, decode.layout.tp))
+    if more % fewer:
+        return f"prefill_tp is {prefill.layout.tp} and tp {decode.layout.tp}; one must divide the other"
+    if prefill.gpu.platform != decode.gpu.platform:
+        return f"{prefill.gpu.name} and {decode.gpu.name} are of two vendors, whose kernels lay the KV cache out differently"
+    if prefill.formats.kv_cache != decode.formats.kv_cache:
+        return f"the engine keeps the KV cache in another format on {prefill.gpu.name}; give kv_cache"
+    return None

@@ -41,6 +41,11 @@ class Layout:
     def expert_tp(self) -> int:
         return self.stage_gpus // self.ep
 
+    @property
+    def is_wide(self) -> bool:
+        """DP attention with whole experts on each GPU, where a token need only go to its own experts' GPUs."""
+        return self.attention_dp > 1 and self.ep == self.stage_gpus
+
 
 LAYOUT_NAMES = tuple(each.name for each in fields(Layout))
 
@@ -101,6 +106,12 @@ class Placement:
 
     def kernel_dtype(self, stored: WeightFormat) -> str:
         """Without quantized activations and a unit for them, a kernel widens the weights to bf16 as it reads them."""
+        if self.gpu.has_mxfp4_unit and stored.dtype in ("mxfp4", "nvfp4"):
+            # OpenAI's format says nothing of activations, which then stay wider.
+            is_native = stored.dtype == "mxfp4" and not stored.weight_only
+            if is_native and self.architecture.quantization.method != "mxfp4":
+                return "w4a4_mxfp4"
+            return "mxfp4" if is_native else "int4"
         if self.gpu.supports(DTYPES[stored.dtype].pipe) and not stored.weight_only:
             return stored.dtype
         return "int4" if stored.dtype in FOUR_BIT else "int8_wo"
@@ -127,7 +138,12 @@ def check_pipeline(architecture: Architecture, pp: int) -> None:
         raise InputError(f"pp is {pp}; the model has only {architecture.layer_count} layers.")
 
 
-def check_layout(architecture: Architecture, layout: Layout) -> None:
+def fewest_redundant(architecture: Architecture, layout: Layout) -> int:
+    """The copies that give each GPU of a wide layout as many experts as every other."""
+    return -architecture.experts.count % layout.ep if architecture.experts and layout.is_wide else 0
+
+
+def check_layout(architecture: Architecture, layout: Layout, redundant_experts: int = 0) -> None:
     check_tensor_parallel(architecture, layout.tp)
     check_pipeline(architecture, layout.pp)
     experts = architecture.experts
@@ -135,8 +151,11 @@ def check_layout(architecture: Architecture, layout: Layout) -> None:
         raise InputError(f"ep is {layout.ep}, but {architecture.name} has no experts, so it must be 1.")
     if layout.stage_gpus % layout.ep:
         raise InputError(f"ep is {layout.ep}; it must divide tp x attention_dp = {layout.stage_gpus}.")
-    if experts and experts.count % layout.ep:
-        raise InputError(f"ep is {layout.ep}; it must divide the model's {experts.count} experts.")
+    if experts and layout.ep > experts.count:
+        raise InputError(f"ep is {layout.ep}; the model has only {experts.count} experts.")
+    if experts and (experts.count + (redundant_experts or fewest_redundant(architecture, layout))) % layout.ep:
+        copies = f" and the {redundant_experts} redundant ones together" if redundant_experts else ""
+        raise InputError(f"ep is {layout.ep}; it must divide the model's {experts.count} experts{copies}.")
 
 
 def check_length(architecture: Architecture, name: str, tokens: int) -> None:

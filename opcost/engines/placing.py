@@ -8,7 +8,7 @@ from opcost.architectures.layers import Architecture
 from opcost.architectures.matrices import Module
 from opcost.architectures.weight_formats import ALL_BF16, Mix
 from opcost.engines.interface import Engine
-from opcost.engines.placement import FOUR_BIT, Formats, Layout, Placement, check_layout
+from opcost.engines.placement import FOUR_BIT, Formats, Layout, Placement, check_layout, fewest_redundant
 from opcost.engines.rules import ENGINE_RULES
 from opcost.features.dtypes import DTYPES
 from opcost.features.engine_names import NEWEST, release
@@ -39,6 +39,8 @@ def _format_notes(formats: Formats, gpu: Gpu) -> list[str]:
         pipe = DTYPES[dtype].pipe
         if any(each.weight_only for each in stored if each.dtype == dtype):
             notes.append(f"the checkpoint's {dtype} is weight-only, so it runs in bf16 arithmetic.")
+        elif dtype == "nvfp4" and gpu.has_mxfp4_unit:
+            notes.append(f"{gpu.name}'s fp4 unit takes mxfp4: nvfp4 runs weight-only, in bf16 arithmetic.")
         elif not gpu.supports(pipe):
             notes.append(f"{gpu.name} has no {pipe} unit: {dtype} runs weight-only, in bf16 arithmetic.")
     return notes
@@ -76,7 +78,7 @@ def _version_notes(engine: Engine, version: str) -> list[str]:
 def place_model(architecture: Architecture, gpu: Gpu, case: PlacementSpec) -> Placement:
     """Check a layout, then take each format from the user, else the checkpoint, else the engine."""
     layout = Layout(case.tp, case.pp, case.ep, case.attention_dp)
-    check_layout(architecture, layout)
+    check_layout(architecture, layout, case.redundant_experts)
     version = case.engine_version
     if release(version) != NEWEST:
         version = version.removeprefix("v")
@@ -87,5 +89,8 @@ def place_model(architecture: Architecture, gpu: Gpu, case: PlacementSpec) -> Pl
     if layout.pp > 1 or layout.attention_dp > 1:
         notes.append("few measured runs validate pipeline parallelism or DP attention, so the range is wider.")
     filled = PlacementSpec.of(case, engine_version=version, weights=formats.weights, kv_cache=formats.kv_cache)
+    if not case.redundant_experts and (redundant := fewest_redundant(architecture, layout)):
+        notes.append(f"ep {layout.ep} does not divide the experts, so {redundant} redundant ones fill the GPUs.")
+        filled = replace(filled, redundant_experts=redundant)
     placement = Placement(filled, architecture, runtime, formats)
     return replace(placement, notes=(*notes, *engine.cache_notes(placement)))

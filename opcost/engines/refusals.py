@@ -11,7 +11,7 @@ import numpy as np
 from opcost.engines.deployment import Deployment
 from opcost.engines.memory import GB, cache_layout, cache_room, weight_bytes
 from opcost.engines.obstacles import obstacle
-from opcost.engines.placement import Layout, Placement, check_layout
+from opcost.engines.placement import Layout, Placement, check_layout, fewest_redundant
 from opcost.engines.rules import ENGINE_RULES, engine_of
 from opcost.errors import DoesNotFitError, InputError
 from opcost.spec.fields import as_options
@@ -26,14 +26,11 @@ class Need:
     """Room for one request."""
 
     tokens: int = 1
-    # A drafter's weights, on all of a replica's GPUs together.
-    drafter_bytes: float = 0.0
 
     def spare_bytes(self, deployment: Deployment) -> float:
         """What the fullest GPU has left. A pool with bytes to spare may still lack a slot for the recurrent state."""
         room = cache_room(deployment.started_with(kv_cache_tokens=None), np.array([float(self.tokens)]))
         spare_bytes = float(room.footprint.cache_pool[0] - room.sequence_bytes[0])
-        spare_bytes -= self.drafter_bytes / deployment.placement.layout.tp
         return spare_bytes if room.sequences[0] >= 1 else min(spare_bytes, -1.0)
 
     def is_met_by(self, deployment: Deployment) -> bool:
@@ -56,7 +53,9 @@ def _rearranged(deployment: Deployment, fewest_gpus: int) -> Iterator[Deployment
     while gpus <= _MAX_SUGGESTED_GPUS:
         for layout in _layouts(placement, gpus):
             with suppress(InputError):
-                check_layout(placement.architecture, layout)
+                check_layout(placement.architecture, layout, placement.spec.redundant_experts)
+                if not placement.spec.redundant_experts and fewest_redundant(placement.architecture, layout):
+                    continue
                 moved = replace(placement, spec=replace(placement.spec, **asdict(layout)), pool_correction_bytes=0)
                 yield replace(deployment, placement=moved)
         gpus *= 2

@@ -19,12 +19,13 @@ from opcost.files.gpu_specs import find_gpu
 from opcost.files.reads import file_stamp
 from opcost.hardware.gpus import Gpu
 from opcost.models.export import KEPT_CONFIGS, Export
-from opcost.spec.deployment import DeploymentSpec, EngineSpec, PlacementSpec
+from opcost.spec.deployment import DeploymentSpec, EngineSpec, PlacementSpec, SpeculationSpec
 
 _MAX_PLACEMENTS = 8192
 _placement_key = attrgetter(*PlacementSpec.FLAGS)
 # Equal for specs that resolve alike, as long as no file changes.
 deployment_key = attrgetter(*DeploymentSpec.FLAGS)
+speculation_key = attrgetter(*SpeculationSpec.FLAGS)
 
 
 class Resolver:

@@ -14,6 +14,7 @@ from opcost.values import SWITCH, amount, one_of
 _COMMENT_KEYS = ("notes", "device_strings", "aliases", "description")
 _MEMORY_TYPES = ("hbm2", "hbm2e", "hbm3", "hbm3e", "hbm4", "gddr6", "gddr6x", "gddr7", "lpddr5x", "ddr4", "ddr5")
 _FASTEST_PCIE_GB_S = 128
+_RACK_GPUS = 72
 _POSITIVE = amount()
 _KINDS = {
     **dict.fromkeys(("fp8_tflops", "fp4_tflops", "int8_tops", "sm_version", "power_w", "clock_mhz"), amount(least=0)),
@@ -71,6 +72,17 @@ class Gpu:
     @property
     def links_by_pcie(self) -> bool:
         return self.intra_node_gb_s <= _FASTEST_PCIE_GB_S
+
+    @property
+    def linked_gpus(self) -> int:
+        """How many reach each other without the network: a node's, or an NVL72 rack's."""
+        is_rack = self.inter_node_gb_s >= self.intra_node_gb_s and not self.links_by_pcie
+        return _RACK_GPUS if is_rack else int(self.gpus_per_node)
+
+    @property
+    def has_mxfp4_unit(self) -> bool:
+        """Whether its fp4 arithmetic is mxfp4's, in place of nvfp4's."""
+        return self.supports("fp4") and self.platform.fp4_format == "mxfp4"
 
     def supports(self, pipe: str) -> bool:
         return self._tflops(pipe) > 0

@@ -10,10 +10,12 @@ class Platform:
     device_variable: str = "CUDA_VISIBLE_DEVICES"
     # The format that its benchmarks mean by `fp4`.
     fp4_format: str = "nvfp4"
+    # Whether each pair of a node's GPUs has a link of its own, so that a smaller group has less bandwidth.
+    is_mesh: bool = False
 
 
 CUDA = Platform(name="CUDA")
-ROCM = Platform(name="ROCm", device_variable="HIP_VISIBLE_DEVICES", fp4_format="mxfp4")
+ROCM = Platform(name="ROCm", device_variable="HIP_VISIBLE_DEVICES", fp4_format="mxfp4", is_mesh=True)
 XPU = Platform(name="XPU", device_variable="ZE_AFFINITY_MASK")
 CPU = Platform(name="CPU")
 

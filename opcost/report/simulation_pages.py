@@ -45,7 +45,8 @@ _DRAWN_PERCENTILES = (*range(99), 99, 99.5, 99.9, 100)
 
 
 def _title(result: Simulation) -> str:
-    return f"{result.inputs['model']} on {result.total_gpus} x {result.inputs['gpu']}"
+    kinds = dict.fromkeys(filter(None, (result.inputs["prefill_gpu"], result.inputs["gpu"])))
+    return f"{result.inputs['model']} on {result.total_gpus} x {' and '.join(kinds)}"
 
 
 def _row(result: Simulation, metric: str, label: str) -> list[str]:

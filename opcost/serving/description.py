@@ -12,7 +12,7 @@ from opcost.models.catalog import Runtime, is_other_version
 from opcost.serving.forward.calls import forward_calls
 from opcost.serving.forward.narrow_formats import narrow_format_notes
 from opcost.serving.forward.substitutions import Lookup, lookup
-from opcost.serving.step.costs import engine_profile
+from opcost.serving.step.costs import ROCM_GROUPS, cost_group, engine_profile
 
 
 def _version_notes(bank: OpBank, runtime: Runtime, lookups: list[Lookup]) -> list[str]:
@@ -44,6 +44,11 @@ def _table_notes(bank: OpBank, placement: Placement) -> tuple[str, ...]:
 def deployment_notes(bank: OpBank, placement: Placement) -> list[str]:
     """The deployment's own notes, then those on borrowed, doubtful or slow kernels, and on a calibration."""
     notes = [*placement.notes, *_table_notes(bank, placement)]
-    if engine_profile(bank.export.sections, placement.runtime).calibrated:
+    if engine_profile(bank.export, placement.runtime).calibrated:
         notes.append(f"calibrated on your runs of {placement.runtime.engine} on {placement.gpu.name}.")
+    elif cost_group(bank.export, placement.runtime) in ROCM_GROUPS & bank.export.sections.get("engines", {}).keys():
+        notes.append(
+            "no table times attention on AMD's GPUs: it is borrowed, and fitted to whole runs with AITER's kernels."
+            " The engine's release matters much here, so calibrate on your own."
+        )
     return notes

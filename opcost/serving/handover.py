@@ -9,8 +9,10 @@ from opcost.serving.forward.network import NETWORK_EFFICIENCY
 
 # The router's and the workers' messages, whatever the cache's size.
 HANDOVER_MS = 5.0
+_FASTEST_CARD_BYTES_PER_MS = 100e6
 
 
-def transfer_bytes_per_ms(gpu: Gpu) -> float:
+def transfer_bytes_per_ms(prefill: Gpu, decode: Gpu) -> float:
     """Each GPU receives its own part of the cache, over NVLink inside a rack and otherwise over its network card."""
-    return gpu.link_bytes_per_ms(inf) * NETWORK_EFFICIENCY
+    slowest = min(prefill.link_bytes_per_ms(inf), decode.link_bytes_per_ms(inf))
+    return (slowest if prefill == decode else min(slowest, _FASTEST_CARD_BYTES_PER_MS)) * NETWORK_EFFICIENCY

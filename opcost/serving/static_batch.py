@@ -26,7 +26,16 @@ from opcost.serving.forward.small_kernels import uncovered_work
 from opcost.serving.forward.traits import traits_of
 from opcost.serving.step.costs import EngineCosts, EngineProfile, engine_profile
 from opcost.serving.step.sureness import with_measured_steps
-from opcost.serving.step.time import StepLoad, correction_factors, part_scale, routed_tokens, untabled_ms
+from opcost.serving.step.time import (
+    StepLoad,
+    correction_factors,
+    exposed_share,
+    host_ms,
+    part_scale,
+    routed_tokens,
+    total_ms,
+    untabled_ms,
+)
 from opcost.spec.cases import StepCase
 
 _MAX_PASS_TOKENS = 16384
@@ -45,9 +54,10 @@ class Phase:
         return sum(part.ms for part in self.parts)
 
     def range_ms(self, profile: EngineProfile, traits: Evidence) -> Range:
-        host_ms = sum(part.ms for part in self.parts if part.name in ("host", "sampling"))
-        links_ms = sum(part.ms for part in self.parts if part.op in ("all_reduce", "nccl"))
-        evidence = {"kernels": self.ops.log_width[0], "host": host_ms / self.ms, "communication": links_ms / self.ms}
+        hosts_ms = sum(part.ms for part in self.parts if part.name in ("host", "sampling"))
+        links_ms = sum(part.ms for part in self.parts if part.op in ("all_reduce", "nccl", "expert_exchange"))
+        evidence = {"kernels": self.ops.log_width[0], "host": hosts_ms / self.ms, "communication": links_ms / self.ms}
+        evidence["pcie"] = traits["pcie"] * evidence["communication"]
         below, above = log_range(profile.widths["step"], with_measured_steps({**traits, **evidence}))
         return Range(min(max(self.ms * math.exp(-below), self.bound_ms), self.ms), self.ms * math.exp(above))
 
@@ -63,9 +73,8 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
     latencies = []
     counts = []
     least_ms = 0.0
-    for call in every_call:
-        if PARTS[call.part] not in ("tokens", "sequences", phase):
-            continue
+    calls = [call for call in every_call if PARTS[call.part] in ("tokens", "sequences", phase)]
+    for call in calls:
         sizes = load.sizes(PARTS[call.part])
         first = routed_tokens(sizes.first, costs) if call.part == "experts" else sizes.first
         latency = price(context.bank, placement.runtime, call, first, sizes.second)
@@ -78,7 +87,14 @@ def price_phase(context: Context, placement: Placement, load: StepLoad, costs: E
         parts.append(Part(phase=phase, name=call.name, op=call.op, ms=ms, basis=Basis(latency.basis[0]).label))
 
     ops = total(latencies, counts)
-    rest = untabled_ms(ops.ms, load, uncovered, costs, Deployment(placement).rules)
+    rest = untabled_ms(load, uncovered, costs)
+    device_ms = ops.ms + total_ms(rest)
+    links = [place for place, call in enumerate(calls) if call.part == "communication"]
+    links_ms = np.zeros(1) + sum(counts[place] * latencies[place].ms for place in links)
+    exposed = float(exposed_share(links_ms, device_ms, load, uncovered)[0])
+    for place in links:
+        parts[place] = replace(parts[place], ms=exposed * parts[place].ms)
+    rest["host"] = host_ms(device_ms - (1 - exposed) * links_ms, load, uncovered, costs, Deployment(placement).rules)
     for name, times_ms in rest.items():
         if times_ms[0] > 0:
             ms = float(passes_scale * times_ms[0])
@@ -121,7 +137,7 @@ def estimate_step(context: Context, case: StepCase) -> StepEstimate:
     if free_bytes < 0:
         raise _too_large(placement, case)
 
-    profile = engine_profile(context.export.sections, placement.runtime)
+    profile = engine_profile(context.export, placement.runtime)
     graph_batch = max(deployment.rules.graph_sizes, default=0)
     prefill_load = StepLoad(decoding=np.zeros(1), context_len=length, prompt_tokens=pass_tokens, prompt_len=length)
     decode_load = StepLoad(decoding=batch, context_len=length + 1, graph_batch=graph_batch)

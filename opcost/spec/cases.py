@@ -15,7 +15,7 @@ class StepCase(BatchSpec, PlacementSpec):
 
 
 @spec
-class ServingCase(PriceSpec, ClientSpec, ReplicaSpec, DeploymentSpec):
+class ServingCase(PriceSpec, ClientSpec, ReplicaSpec, SpeculationSpec, DeploymentSpec):
     """Steady load, in closed form."""
 
     @property

@@ -11,6 +11,7 @@ WEIGHT_DTYPES = ("bf16", "fp8", "fp8_block", "nvfp4", "mxfp4", "int4", "int8")
 WEIGHT_FORMATS = one_of((*WEIGHT_DTYPES, "int8_wo"), dtype_name)
 CACHE_FORMATS = one_of(("bf16", "fp8"), dtype_name)
 DRAFT_METHODS = ("eagle", "mtp", "ngram")
+EXPERT_FLAGS = ("redundant_experts", "expert_exchange", "batch_overlap")
 _ENGINES_OWN = "the engine's"
 
 
@@ -37,9 +38,20 @@ class PlacementSpec(ModelSpec):
     )
     redundant_experts: int = flag(
         count(MAX_WAYS, least=0),
-        "Spare copies of busy experts in each layer. Only their memory is modelled.",
+        "Spare copies of busy experts in each layer, which even out the GPUs' loads.",
         default=0,
         also="ep_num_redundant_experts num_redundant_experts",
+    )
+    expert_exchange: str = flag(
+        one_of(("auto", "allgather", "deepep", "nvlink")),
+        "How DP attention ranks send tokens to the experts. auto is the engine's default.",
+        default="auto",
+    )
+    batch_overlap: bool = flag(
+        SWITCH,
+        "Halve each step, so that one half computes while the other's tokens are exchanged.",
+        default=False,
+        also="enable_two_batch_overlap enable_dbo",
     )
 
 

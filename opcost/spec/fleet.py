@@ -1,14 +1,16 @@
 """How many servers there are, and which of them prefill."""
 
+from pathlib import Path
+
 from opcost.errors import InputError
 from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import MAX_WAYS
-from opcost.values import amount, count, one_of
+from opcost.values import NAME_OR_FILE, amount, count, one_of
 
 MAX_WORKERS = 4096
 BLIND_ROUTERS = ("least-loaded", "round-robin", "random")
 ROUTERS = (*BLIND_ROUTERS, "cache-aware", "llm-d", "dynamo")
-_REPLICAS_OWN = "the replicas' if they have as many DP attention ranks, else the engine's"
+_REPLICAS_OWN = "the one given for replicas with as many DP attention ranks, else the engine's"
 
 
 @spec
@@ -37,6 +39,19 @@ class FleetSpec(ReplicaSpec):
     prefill_tp: int | None = flag(
         count(MAX_WAYS), "Tensor-parallel size of a prefill worker.", default=None, unset="the replicas' layout"
     )
+    prefill_attention_dp: int | None = flag(
+        count(MAX_WAYS), "DP attention ranks of a prefill worker.", default=None, unset="the replicas' layout"
+    )
+    prefill_ep: int | None = flag(
+        count(MAX_WAYS),
+        "Expert-parallel size of a prefill worker.",
+        default=None,
+        unset="all its GPUs, if the replicas spread their experts",
+    )
+    prefill_gpu: str | Path | None = flag(
+        NAME_OR_FILE, "The prefill workers' GPU.", default=None, unset="the replicas'"
+    )
+    prefill_gpu_price: float | None = flag(amount(), "The price of one such GPU for an hour.", default=None)
     prefill_token_budget: int | None = flag(
         count(), "Most tokens in one step of a prefill worker.", default=None, unset=_REPLICAS_OWN
     )
@@ -51,6 +66,9 @@ class FleetSpec(ReplicaSpec):
         for name in () if self.prefill_workers else PREFILL_FLAGS:
             if getattr(self, name):
                 raise InputError(f"{name} is for disaggregated serving; give prefill_workers too.")
+        if self.prefill_gpu_price and not self.prefill_gpu:
+            raise InputError("prefill_gpu_price is the price of prefill_gpu; give that too.")
 
 
 PREFILL_FLAGS = tuple(name for name in FleetSpec.FLAGS if name.startswith("prefill_"))
+PREFILL_LAYOUT_FLAGS = ("prefill_tp", "prefill_attention_dp", "prefill_ep")

@@ -27,6 +27,8 @@ _COMMITTED = {
     "traffic_other_gpus.csv": "traffic",
     "sessions.csv": "sessions",
     "routers.csv": "routers",
+    "disaggregated.csv": "disaggregated",
+    "amd.csv": "amd",
 }
 METRICS = ("tpot_ms", "ttft_ms", "tpot_p99_ms", "ttft_p99_ms")
 # Nothing is fitted to these, and no range is set by them.

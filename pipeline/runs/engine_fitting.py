@@ -68,7 +68,7 @@ def take_slopes(
     return Slopes(
         beliefs=beliefs,
         at=at,
-        engine=np.array([list(at).index(engine) for engine in estimators.engines]),
+        engine=np.array([list(at).index(engine) for engine in estimators.groups]),
         times_ms=times_ms,
         shares=np.nan_to_num(np.stack(shares, axis=-1)),
     )

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +17,7 @@ from opcost.context import Context
 from opcost.engines.resolve import deployment_key
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Floats
+from opcost.models.catalog import Runtime
 from opcost.serving.closed_loop import schedule_of
 from opcost.serving.forward.curves import CurveStack
 from opcost.serving.simulate import scenario
@@ -27,14 +29,14 @@ from opcost.serving.steady import batch as steady
 from opcost.serving.steady.case_arrays import Flags
 from opcost.serving.steady.cycle import schedule
 from opcost.serving.steady.estimate import cycle_sureness
-from opcost.serving.step.costs import EngineCosts
+from opcost.serving.step.costs import EngineCosts, cost_group
 from opcost.serving.step.sureness import Steps, sureness
 from opcost.serving.step.table import step_table
 from opcost.serving.step.time import StepLoad, step_parts
 from opcost.spec.cases import EngineStepCase, ServingCase, SimulationCase
 
 Case = EngineStepCase | ServingCase | SimulationCase
-# By engine.
+# By group of costs.
 Costs = Mapping[str, EngineCosts]
 # A run at a fixed rate shows its slopes as well in a shorter stretch, if that is this many latencies long.
 _SHORT_LATENCIES = 8
@@ -50,6 +52,10 @@ def for_its_estimator(case: SimulationCase) -> ServingCase | SimulationCase:
     if is_paced or is_varied or case.warmup_requests or case.replicas > 1 or case.prefill_workers:
         return case
     return ServingCase.of(case)
+
+
+def group_of(context: Context, gpu: str | Path, engine: str) -> str:
+    return cost_group(context.export, Runtime(context.gpu(gpu), engine))
 
 
 def _by_row(rows: list[int], evidence: Mapping[str, Floats]) -> dict[int, dict[str, float]]:
@@ -95,7 +101,7 @@ class Estimators:
         self.jobs = jobs
         self.context = context
         self.cases = cases
-        self.engines = np.array([case.engine for case in cases])
+        self.groups = np.array([group_of(context, case.gpu, case.engine) for case in cases])
         self.failures: dict[int, Exception] = {}
         self._steps: dict[object, list[int]] = defaultdict(list)
         self._short: dict[int, SimulationCase] = {}
@@ -132,7 +138,7 @@ class Estimators:
 
     def _loop_costs(self, costs: Costs) -> EngineCosts:
         assert self._batch is not None
-        names, index = np.unique(self.engines[self._loops[self._batch.positions]], return_inverse=True)
+        names, index = np.unique(self.groups[self._loops[self._batch.positions]], return_inverse=True)
         return EngineCosts(
             **{
                 cost.name: np.array([getattr(costs[name], cost.name) for name in names])[index]
@@ -143,7 +149,7 @@ class Estimators:
     def _steps_ms(self, rows: list[int], costs: Costs) -> Floats:
         deployment = self.context.resolve(self.cases[rows[0]])
         table = step_table(
-            self.context.curve_cache, deployment.placement, costs[self.engines[rows[0]]], deployment.rules
+            self.context.curve_cache, deployment.placement, costs[self.groups[rows[0]]], deployment.rules
         )
         steps = (case for row in rows if isinstance(case := self.cases[row], EngineStepCase))
         return np.array([table.step_ms(step.chunks, step.decoding, step.context_len) for step in steps])
@@ -165,7 +171,7 @@ class Estimators:
 
     def _prepared(self, case: Case, costs: Costs) -> scenario.Scenario:
         assert isinstance(case, SimulationCase)
-        return scenario.prepare(self.context, case, costs[case.engine])
+        return scenario.prepare(self.context, case, costs[group_of(self.context, case.gpu, case.engine)])
 
     def feedback(self, costs: Costs, measured_tpot_ms: Floats) -> Floats:
         """How far each run's TPOT magnifies an error in step times. At a fixed rate, slow steps grow the batch."""
@@ -189,7 +195,7 @@ class Estimators:
         load = StepLoad(decoding=sizes[:, 0], context_len=sizes[:, 1])
         if steps[0].prompts:
             load = replace(load, prompt_tokens=sizes[:, 2], prompt_len=sizes[:, 2] / sizes[:, 3])
-        parts = step_parts(stack, load, costs[steps[0].engine], deployment.rules)
+        parts = step_parts(stack, load, costs[self.groups[rows[0]]], deployment.rules)
         evidence = sureness(stack, [Steps(count=np.ones(len(rows)), load=load, parts=parts)]).evidence
         return _by_row(rows, evidence | {"one_prefill": np.minimum(sizes[:, 3], 1)})
 

@@ -135,6 +135,8 @@ def clean_disaggregated_runs(path: Path) -> pd.DataFrame:
     raw = pd.read_csv(path)
     raw = raw[(raw["mode"] == "disagg") & raw.prefill_num_workers.notna() & raw.decode_num_workers.notna()]
     runs = _common_columns(raw)
+    # Beside TensorRT-LLM, InferenceX records the version of Dynamo.
+    runs.loc[(runs.source == "inferencex") & (runs.engine == "trtllm"), "engine_version"] = ""
     for pool in ("prefill", "decode"):
         for column, name in _WORKER_COLUMNS.items():
             runs[f"{pool}_{name}"] = raw[f"{pool}_{column}"].fillna(1).replace(0, 1).astype(int)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ import pandas as pd
 
 from opcost.context import Context
 from opcost.doubt import log_range
+from opcost.engines.exchange import MOST_LOW_LATENCY_TOKENS
+from opcost.engines.launching import nodes_of
 from opcost.errors import DoesNotFitError, InputError
 from opcost.pipeline.runs.conformal import deployment_weights, fit_widths
+from opcost.pipeline.runs.serving_folds import MISLABELLED_ERROR
 from opcost.pipeline.runs.serving_ranges import AllWidths, steady_ends
 from opcost.serving.steady.admission import Loads, admit, explain_failure
 from opcost.serving.steady.batch import ServingBatch, assemble
@@ -33,6 +37,10 @@ def _pool(context: Context, run: Mapping[Any, Any], pool: str) -> ServingBatch:
         layout["ep"] = 1
     version = run["engine_version"] if isinstance(run["engine_version"], str) else ""
     case = ServingCase(**{name: run[name] for name in _SHARED}, **layout, engine_version=version)
+    # The runs record no exchange. Across nodes, SGLang's recipes all use DeepEP.
+    placement = context.placement(case)
+    if case.engine == "sglang" and placement.layout.is_wide and nodes_of(placement) > 1:
+        case = replace(case, expert_exchange="deepep", max_seqs=min(run[f"{pool}_batch"], MOST_LOW_LATENCY_TOKENS))
     deployment = context.resolve(case)
     load = Loads.of([case])
     most = admit(deployment, load.at(np.array([_MOST_CLIENTS * case.attention_dp]))).work.admitted[0]
@@ -63,10 +71,12 @@ def _widths(scored: pd.DataFrame, aggregated: AllWidths) -> AllWidths:
     """Disaggregation's own widths are what it takes, beside all others, to cover these runs."""
     widths = dict(aggregated)
     deployments = scored.groupby([*_FLEET, "weights", "prefill_tp", "decode_tp"]).ngroup()
+    is_mislabelled = np.abs(np.log(scored.measured_tpot_ms / scored.tpot_ms)) > MISLABELLED_ERROR
     known = (0.0, 0.0)
     for name, metric in (("step", "tpot_ms"), ("ttft", "ttft_ms")):
         others = {reason: ends for reason, ends in widths[name].items() if reason != _REASON}
-        errors = np.log(scored[f"measured_{metric}"] / scored[metric]).to_numpy()
+        errors = np.log(scored[f"measured_{metric}"] / scored[metric]).to_numpy(copy=True)
+        errors[is_mislabelled] = np.nan
         start = {_REASON: DEFAULT_WIDTHS[name][_REASON]}
         # Nearly all these runs are of one kind of fleet, so the side to which they err says little of another.
         settled = log_range(others, scored, known)

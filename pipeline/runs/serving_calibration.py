@@ -69,8 +69,8 @@ def serving_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> P
     estimators = Estimators(context, [_for_calibration(context, run.case) for run in runs])
     for row, cause in estimators.failures.items():
         raise InputError(f"{runs[row].place}: {cause} This run did happen, so check its flags.")
-    engine = runs[0].case.engine
-    profile = engine_profile(context.export.sections, context.placement(runs[0].case).runtime)
+    engine = str(estimators.groups[0])
+    profile = engine_profile(context.export, context.placement(runs[0].case).runtime)
     start = {engine: profile.costs}
     measured_ms = np.array([run.measured for run in runs])
     every_run = np.ones(len(runs), dtype=bool)

@@ -15,7 +15,7 @@ from opcost.models.training import run_parallel
 from opcost.pipeline.runs.conformal import deployment_weights, fit_widths
 from opcost.pipeline.runs.corpus import METRICS, ONLY_SCORED
 from opcost.pipeline.runs.estimators import Answers
-from opcost.pipeline.runs.serving_folds import MISLABELLED_ERROR, SPLITS, Folds
+from opcost.pipeline.runs.serving_folds import MISLABELLED_ERROR, Folds
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.ranges import (
     LogRange,
@@ -26,7 +26,6 @@ from opcost.serving.simulate.ranges import (
     step_sensitivity,
 )
 from opcost.serving.simulate.scenario import Scenario
-from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 AllWidths = Mapping[str, Widths]
 _Sensitivity = tuple[StepDoubt, dict[str, LogRange]]
@@ -35,7 +34,7 @@ _Sensitivity = tuple[StepDoubt, dict[str, LogRange]]
 def _outcomes(runs: pd.DataFrame, folds: Folds, answers: Answers) -> pd.DataFrame:
     """The answered runs, each with its predictions, log errors and reasons for doubt."""
     results = answers.results.reindex(columns=[*METRICS, "saturated"])
-    rows = runs.loc[results.index, ["set", "deployment", *SPLITS]].join(answers.evidence.fillna(0))
+    rows = runs.loc[results.index, ["set", "deployment", *folds.priors.splits]].join(answers.evidence.fillna(0))
     rows = rows.join(results[list(METRICS)].astype(float))
     for metric in METRICS:
         rows[f"error_{metric}"] = np.log(runs[f"measured_{metric}"] / rows[metric])
@@ -47,26 +46,26 @@ def _outcomes(runs: pd.DataFrame, folds: Folds, answers: Answers) -> pd.DataFram
     )
 
 
-def _fit(name: str, rows: pd.DataFrame, error: str, known: Sequence[Any] | None = None) -> Widths:
+def _fit(start: Widths, rows: pd.DataFrame, error: str, known: Sequence[Any] | None = None) -> Widths:
     weights = deployment_weights(rows.deployment.astype("str") + rows.set)
-    return fit_widths(rows[f"error_{error}"].to_numpy(), rows, weights, DEFAULT_WIDTHS[name], known)
+    return fit_widths(rows[f"error_{error}"].to_numpy(), rows, weights, start, known)
 
 
-def _steady_widths(rows: pd.DataFrame) -> dict[str, Widths]:
+def _steady_widths(start: AllWidths, rows: pd.DataFrame) -> dict[str, Widths]:
     rows = rows[~rows.is_mislabelled]
     steady = rows[~rows.is_saturated]
-    kernels = {"kernels": DEFAULT_WIDTHS["step"]["kernels"]}
-    step = {**_fit("step", steady.drop(columns="kernels"), "step", log_range(kernels, steady)), **kernels}
+    kernels = {"kernels": start["step"]["kernels"]}
+    step = {**_fit(start["step"], steady.drop(columns="kernels"), "step", log_range(kernels, steady)), **kernels}
     loops = rows[~rows.is_simulated & rows.error_ttft_ms.notna()]
-    return {**DEFAULT_WIDTHS, "step": step, "ttft": _fit("ttft", loops, "ttft_ms", log_range(step, loops))}
+    return {**start, "step": step, "ttft": _fit(start["ttft"], loops, "ttft_ms", log_range(step, loops))}
 
 
-def _simulated_widths(rows: pd.DataFrame) -> dict[str, Widths]:
+def _simulated_widths(start: AllWidths, rows: pd.DataFrame) -> dict[str, Widths]:
     rows = rows[rows.is_simulated]
     fits = {f"simulated_{metric.removesuffix('_ms')}": (rows[~rows.is_saturated], metric) for metric in METRICS}
     fits["saturated"] = (rows[rows.is_saturated], "tpot_ms")
     return {
-        name: _fit(name, its_rows, metric, (its_rows[f"falls_{metric}"], its_rows[f"rises_{metric}"]))
+        name: _fit(start[name], its_rows, metric, (its_rows[f"falls_{metric}"], its_rows[f"rises_{metric}"]))
         for name, (its_rows, metric) in fits.items()
         if len(its_rows)
     }
@@ -102,16 +101,17 @@ def fit_ranges(context: Context, runs: pd.DataFrame, folds: Folds) -> tuple[AllW
 
     A simulation's range is first the effect of other step times, so those are settled before the rest.
     """
-    answers = {split: folds.exported(split) for split in SPLITS}
+    answers = folds.exported
+    start = folds.priors.widths
     outcomes = {split: _outcomes(runs, folds, each) for split, each in answers.items()}
     unseen = pd.concat(outcomes.values(), ignore_index=True)
     widths = {
-        (split, name): _steady_widths(unseen[unseen[split] != name])
-        for split in SPLITS
+        (split, name): _steady_widths(start, unseen[unseen[split] != name])
+        for split in answers
         for name in runs[split].unique()
     }
     found: dict[tuple[str, int], _Sensitivity] = {}
-    simulated = [(split, row) for split in SPLITS for row in answers[split].simulated]
+    simulated = [(split, row) for split in answers for row in answers[split].simulated]
     tasks = [_with_doubt(context, answers[split], row, widths[split, runs[split][row]]) for split, row in simulated]
     shifted = run_parallel(step_sensitivity, tasks, len(tasks), "Simulating other step times", folds.estimators.jobs)
     for (split, row), (_, _, doubt), shifts in zip(simulated, tasks, shifted, strict=True):
@@ -132,7 +132,7 @@ def fit_ranges(context: Context, runs: pd.DataFrame, folds: Folds) -> tuple[AllW
             its_widths = widths[split, str(name)]
             parts.append(steady_ends(own[~own.is_simulated], its_widths))
             if own.is_simulated.any():
-                its_widths = its_widths | _simulated_widths(unseen[unseen[split] != name])
+                its_widths = its_widths | _simulated_widths(start, unseen[unseen[split] != name])
                 ends = {
                     row: _simulated_ends(answers[split], row, found[split, row], its_widths, own.is_saturated[row])
                     for row in own.index[own.is_simulated]
@@ -140,4 +140,4 @@ def fit_ranges(context: Context, runs: pd.DataFrame, folds: Folds) -> tuple[AllW
                 parts.append(pd.DataFrame.from_dict(ends, orient="index"))
         scored[split] = rows[[*METRICS, "is_saturated", "is_simulated", "has_experts"]].join(pd.concat(parts))
         scored[split] = scored[split].join(answers[split].results.reindex(columns=ONLY_SCORED).astype(float))
-    return _steady_widths(unseen) | _simulated_widths(unseen), scored
+    return _steady_widths(start, unseen) | _simulated_widths(start, unseen), scored

@@ -58,9 +58,10 @@ def _grid(sizes: Floats, log_ratios: Floats) -> list[list[float]]:
 def step_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> Problem:
     """For steps of one placement, whose earlier correction the context no longer has."""
     steps: list[EngineStepCase] = [run.case for run in runs]
-    costs = engine_profile(context.export.sections, context.placement(steps[0]).runtime).costs
+    costs = engine_profile(context.export, context.placement(steps[0]).runtime).costs
     every_step = np.ones(len(steps), dtype=bool)
-    own_ms = Estimators(context, steps).times_ms({steps[0].engine: costs}, every_step)[:, 0]
+    estimators = Estimators(context, steps)
+    own_ms = estimators.times_ms({estimators.groups[0]: costs}, every_step)[:, 0]
     log_ratios = np.log([run.measured[0] for run in runs] / own_ms)
     totals = np.array(
         [(each.prompt_tokens, each.decoding, each.cached_tokens + each.decode_kv_tokens) for each in steps]

@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet
 
 from opcost.features.ops import OPS_BY_ALIAS
@@ -16,10 +17,13 @@ from opcost.files.gpu_specs import find_gpu
 from opcost.files.op_tables.columns import KNOWN_HEADERS
 from opcost.files.op_tables.rows import RUNTIME, OpRows, TableDefaults, parse_op_table
 from opcost.files.op_tables.tables import QualityReport, build_tables, measured_parts, require_rows
+from opcost.files.sheet import Sheet
 from opcost.files.tabular import read_sheet
 from opcost.pipeline.config import Config
 from opcost.pipeline.ops.reading import combine_fingerprints, fingerprint, read_files
+from opcost.pipeline.ops.wide_tables import WIDE_TABLES
 from opcost.pipeline.own_files import added_files
+from opcost.pipeline.stages.fetch import AMD_FOLDER
 from opcost.pipeline.workspace import TableFile, Workspace, save_table, write_index, write_json
 from opcost.progress import progress
 
@@ -27,11 +31,17 @@ SAMPLE_FOLDER = Path(str(resources.files("opcost.sample")))
 _logger = logging.getLogger(__name__)
 
 
+def _table_name(file: Path) -> str:
+    return file.name.removesuffix("_perf.parquet")
+
+
 def _public_by_op(folder: Path, report: QualityReport) -> dict[str, list[Path]]:
     by_op = defaultdict(list)
     for file in sorted(folder.rglob("*_perf.parquet")):
-        name = file.name.removesuffix("_perf.parquet")
-        if name in OPS_BY_ALIAS:
+        name = _table_name(file)
+        if name in WIDE_TABLES:
+            by_op[WIDE_TABLES[name][0]].append(file)
+        elif name in OPS_BY_ALIAS:
             by_op[OPS_BY_ALIAS[name].name].append(file)
         else:
             rows = pyarrow.parquet.read_metadata(file).num_rows
@@ -47,8 +57,17 @@ def _read_named(file: Path, origin: str, defaults: TableDefaults, report: Qualit
 def _read_public(file: Path, folder: Path, report: QualityReport) -> list[OpRows]:
     """The folder names the GPU and version for the few files whose columns do not."""
     relative = file.relative_to(folder)
-    defaults = TableDefaults(gpu=find_gpu(relative.parts[0]), engine_version=relative.parts[3])
-    return _read_named(file, relative.as_posix(), defaults, report)
+    gpu = find_gpu(relative.parts[0])
+    if _table_name(file) not in WIDE_TABLES:
+        return _read_named(file, relative.as_posix(), TableDefaults(gpu=gpu, engine_version=relative.parts[3]), report)
+    op_name, in_our_columns = WIDE_TABLES[_table_name(file)]
+    sheet = Sheet(relative.as_posix(), in_our_columns(pd.read_parquet(file), gpu))
+    return measured_parts(parse_op_table(sheet, TableDefaults(gpu=gpu, op=op_name)), report)
+
+
+def _amd_rows(public: Path, report: QualityReport) -> list[OpRows]:
+    files = sorted((public / AMD_FOLDER).glob("*.csv"))
+    return [part for file in files for part in _read_named(file, f"{AMD_FOLDER}/{file.name}", TableDefaults(), report)]
 
 
 def _packaged_rows(package: str, report: QualityReport) -> list[OpRows]:
@@ -74,7 +93,7 @@ def _batches(config: Config, public: Path, report: QualityReport) -> Iterator[Se
         return
     sample = _packaged_rows("sample", report) if data.sample else []
     contributed = _packaged_rows("contributed", report) if data.contributed else []
-    contributed += own
+    contributed += _amd_rows(public, report) + own
     by_op = _public_by_op(public, report)
     op_names = sorted({*by_op, *(part.op.name for part in sample + contributed)})
     for name in progress(op_names, len(op_names), "Reading tables"):

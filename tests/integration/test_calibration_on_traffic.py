@@ -38,7 +38,7 @@ def calibrated(context, folder, flags=FLAGS):
 
 def test_three_rates_teach_both_estimators_a_slower_stack(context, tmp_path):
     runtime = context.placement(SimulationCase(**FLAGS)).runtime
-    costs = engine_profile(context.export.sections, runtime).costs
+    costs = engine_profile(context.export, runtime).costs
     slower = replace(costs, step_host_ms=costs.step_host_ms + 1, prefill_scale=1.2 * costs.prefill_scale)
 
     engines = context.export.sections["engines"]

@@ -65,7 +65,7 @@ def part_ms(estimate, name):
 
 def test_the_stored_values_are_the_ones_in_use(stored):
     context = Context(stored)
-    profile = engine_profile(stored.sections, context.placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime)
+    profile = engine_profile(stored, context.placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime)
     assert {name: getattr(profile.costs, name) for name in SERVING_COSTS} == SERVING_COSTS
     step = log_range(profile.widths["step"], {"any": 1, "experts": 1})
     assert (*step, *log_range(profile.widths["ttft"], {"any": 1}, step)) == pytest.approx((0.3302, 0.3302, 1, 1))
@@ -95,7 +95,7 @@ def test_stored_training_scales_reach_the_estimate(stored):
 def test_format_4_keeps_its_widths_and_its_slow_geometry():
     export = read_export(FORMAT_4)
     runtime = Context(export).placement(ServingCase(model="Qwen3-8B", gpu="h100")).runtime
-    profile = engine_profile(export.sections, runtime)
+    profile = engine_profile(export, runtime)
     assert profile.costs.step_host_ms == 0.5
     assert log_range(profile.widths["step"], {"any": 1, "experts": 1}) == pytest.approx((0.1**0.5, 0.2**0.5))
     experts = {"hidden_size": 2048, "inter_size": 2048, "topk": 2, "num_experts": 8, "moe_tp_size": 1, "moe_ep_size": 1}

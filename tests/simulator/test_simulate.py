@@ -144,7 +144,7 @@ def test_measured_traffic(shipped, root):
 def test_the_step_timer_equals_the_parts_of_a_step(shipped, context, model):
     placement = context.placement(PlacementSpec(model=model, gpu="h100"))
     stack = CurveStack([context.curve_cache.curves(placement)], np.zeros(1, dtype=int))
-    costs, rules = engine_profile(context.export.sections, placement.runtime).costs, Deployment(placement).rules
+    costs, rules = engine_profile(context.export, placement.runtime).costs, Deployment(placement).rules
     timer = pickle.loads(pickle.dumps(shipped.step_timer(model, gpu="h100")))
     for prompts, decoding in ((0, 1), (0, 40), (2, 40), (5, 0)):
         sizes = {"prompt_tokens": np.array([prompts * 700.0]), "prompt_len": np.array([700.0])} if prompts else {}

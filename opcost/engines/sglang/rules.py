@@ -17,6 +17,7 @@ from opcost.architectures.cache_use import CacheFormat, CacheUse
 from opcost.architectures.layers import Architecture
 from opcost.architectures.recurrent import DeltaAttention, GatedDeltaNet
 from opcost.architectures.weight_formats import WeightFormat
+from opcost.engines.exchange import LOW_LATENCY_WIDTHS, USUAL_LOW_LATENCY_TOKENS
 from opcost.engines.interface import (
     FINEST_GROUP,
     Engine,
@@ -31,6 +32,7 @@ from opcost.engines.interface import (
 from opcost.engines.placement import Layout, Placement
 from opcost.engines.weights import Tiles
 from opcost.engines.working_memory import CONTEXT_BYTES, MIB, communication_bytes
+from opcost.features.engine_names import release
 from opcost.features.ops.declaration import Floats
 from opcost.hardware.gpus import Gpu
 from opcost.hardware.platforms import ROCM
@@ -66,6 +68,7 @@ _AITER_SHORT_CONTEXT = 8192
 _AITER_SHARE = 0.85
 # Before 1.0, other families keep every token in their window layers.
 _FAMILIES_WITH_WINDOW_POOL = ("gpt_oss", "llama4", "gemma4", "gemma4_unified")
+_FAMILIES_WITH_OVERLAP = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm_moe_dsa", "qwen3_moe")
 _TEXT_ONLY_BY_DEFAULT = ("gemma3", "llama4")
 _STATE_SHARE = 0.9 / 1.9
 _VIT_L_LAYERS = 24
@@ -117,6 +120,27 @@ class Sglang(Engine):
             "pipelines only the prefill side of disaggregated serving" if role == "decode" and layout.pp > 1 else None
         )
 
+    def exchange_obstacle(self, placement: Placement, role: Role) -> str | None:
+        architecture = placement.architecture
+        exchange = self.exchange(placement)
+        if exchange == "nvlink" and (placement.formats.weights != "nvfp4" or placement.layout.tp > 1):
+            return "is priced with the nvlink exchange only for nvfp4 experts and tp 1"
+        if exchange == "deepep" and role != "prefill" and architecture.hidden not in LOW_LATENCY_WIDTHS:
+            return f"has no DeepEP kernel that decodes at the width {architecture.hidden:,}"
+        if placement.spec.batch_overlap and architecture.family not in _FAMILIES_WITH_OVERLAP:
+            return f"overlaps batches only in DeepSeek V3's kind of model and in Qwen3's, not in {architecture.name}"
+        return None
+
+    def earliness_on_rocm(self, placement: Placement) -> float:
+        """It is known only of the MI300X, which gained most from 0.5.5 to 0.5.12."""
+        if (
+            placement.gpu.platform is not ROCM
+            or placement.gpu.has_mxfp4_unit
+            or not self.is_before(placement, "0.5.12")
+        ):
+            return 0.0
+        return 1.0 if self.is_before(placement, "0.5.5") else (12 - release(self.version(placement)).micro) / 7
+
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
         if stored.dtype == "fp8_block" and placement.gpu.platform is ROCM and not self.is_before(placement, "0.5.11"):
             return 1  # AITER's experts are padded to whole blocks
@@ -138,6 +162,8 @@ class Sglang(Engine):
         has_prefill_graphs = self._has_prefill_graphs(placement)
         fraction = self._default_fraction(placement, chunk, top_graph, has_prefill_graphs)
         max_seqs = given.max_seqs or (given.draft_method and max(_SPECULATING_CAP // ranks, 1))
+        if not max_seqs and role != "prefill" and self.exchange(placement) == "deepep":
+            max_seqs = USUAL_LOW_LATENCY_TOKENS * layout.tp
         waits_for_look_up = given.draft_method == "ngram" and self.is_before(placement, "0.5.14")
         return SchedulerRules(
             token_budget=max(1, chunk // ranks),

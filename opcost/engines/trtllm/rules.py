@@ -7,6 +7,7 @@ from math import inf
 import numpy as np
 
 from opcost.architectures.cache_use import CacheFormat
+from opcost.engines.exchange import USUAL_LOW_LATENCY_TOKENS, hardware_obstacle
 from opcost.engines.interface import (
     Engine,
     Pools,
@@ -52,6 +53,18 @@ class Trtllm(Engine):
 
     def layout_obstacle(self, layout: Layout, role: Role, draft_method: str | None) -> str | None:
         return "gives each DP attention rank a single GPU" if layout.attention_dp > 1 and layout.tp > 1 else None
+
+    def default_exchange(self, placement: Placement) -> str:
+        """The first that the hardware has. Before 1.3, DeepEP had to be asked for."""
+        exchanges = ("nvlink",) if self.is_before(placement, "1.3.0rc0") else ("nvlink", "deepep")
+        return next((each for each in exchanges if not hardware_obstacle(placement, each)), "allgather")
+
+    def exchange_obstacle(self, placement: Placement, role: Role) -> str | None:
+        return "does not overlap two batches" if placement.spec.batch_overlap else None
+
+    def low_latency_tokens(self, placement: Placement, rules: SchedulerRules) -> int:
+        """Larger steps fall back to another exchange."""
+        return min(rules.max_seqs, USUAL_LOW_LATENCY_TOKENS)
 
     def scheduler(self, placement: Placement, given: EngineSpec, role: Role) -> SchedulerRules:
         max_seqs = given.max_seqs or 2048

@@ -15,6 +15,7 @@ from opcost.architectures.attention import CompressedAttention, LatentAttention
 from opcost.architectures.cache_use import CacheFormat, CacheUse, total_use
 from opcost.architectures.matrices import share
 from opcost.architectures.weight_formats import WeightFormat
+from opcost.engines.exchange import USUAL_LOW_LATENCY_TOKENS, hardware_obstacle
 from opcost.engines.interface import (
     FINEST_GROUP,
     NO_SEQUENCE_LIMIT,
@@ -62,6 +63,7 @@ _SMALLEST_BLOCK = 16
 # The A100, on which large steps were found to be slower, and the GB10, whose memory is not its own.
 _SM_VERSIONS_WITH_SMALL_DEFAULTS = (80, 121)
 _METHODS_ON_VOLTA = ("gptq", "bitsandbytes")
+_NVLINK_FORMATS = ("bf16", "fp8_block", "nvfp4")
 _LAST_ON_VOLTA = "0.19.1"
 _FAMILIES_WITHOUT_FP16 = ("gemma2", "gemma3", "glm4")
 # Our figure for the cache may be high, and one block too few stops the engine.
@@ -82,6 +84,7 @@ class Vllm(Engine):
     title = "vLLM"
     assumed_version = "0.31"
     newest_version = "0.36"
+    least_overlapped_tokens = 32
 
     def version(self, placement: Placement) -> str:
         is_named = release(placement.runtime.version) != NEWEST
@@ -114,6 +117,20 @@ class Vllm(Engine):
             return "cannot move a pipeline's KV cache between disaggregated workers"
         return None
 
+    def default_exchange(self, placement: Placement) -> str:
+        is_linked = placement.gpu.sm_version // 10 == 10 and not hardware_obstacle(placement, "nvlink")
+        is_carried = placement.formats.weights in _NVLINK_FORMATS
+        return "nvlink" if is_linked and is_carried and not self.is_before(placement, "0.36") else "allgather"
+
+    def exchange_obstacle(self, placement: Placement, role: Role) -> str | None:
+        if self.exchange(placement) == "nvlink" and placement.formats.weights not in _NVLINK_FORMATS:
+            return f"sends only {', '.join(_NVLINK_FORMATS)} models through the nvlink exchange"
+        return None
+
+    def low_latency_tokens(self, placement: Placement, rules: SchedulerRules) -> int:
+        """A worker has one kind of kernel, so its prompts take that way too."""
+        return -(-rules.token_budget // placement.layout.tp)
+
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
         if stored.dtype == "fp8_block" and self.is_before(placement, "0.29"):
             return stored.group
@@ -125,8 +142,12 @@ class Vllm(Engine):
         token_budget = 8192 if is_large else 2048
         if gpu.memory_gib >= 160 and not self.is_before(placement, "0.28"):
             token_budget = 16384
-        token_budget = given.token_budget or token_budget
+        has_deepep = self.exchange(placement) == "deepep"
         max_seqs = given.max_seqs or (1024 if is_large else 256)
+        if has_deepep and role != "prefill":
+            token_budget = max(USUAL_LOW_LATENCY_TOKENS, (given.max_seqs or 0) * (1 + (given.draft_tokens or 0)))
+            max_seqs = min(max_seqs, given.token_budget or token_budget)
+        token_budget = given.token_budget or token_budget
         graph_sizes = sizes_up_to(min(2 * max_seqs, self._largest_graph(placement)), _GRAPH_SIZES)
         graph_prefill_tokens = graph_sizes[-1]
         if gpu.sm_version // 10 == 10 and not self.is_before(placement, "0.35"):
@@ -140,7 +161,7 @@ class Vllm(Engine):
             offloads_answers=self.is_before(placement, "0.23"),
             graph_sizes=graph_sizes,
             prefix_cache=not (placement.architecture.is_recurrent and self.is_before(placement, "0.26")),
-            graph_prefill_tokens=graph_prefill_tokens,
+            graph_prefill_tokens=0 if has_deepep and role == "prefill" else graph_prefill_tokens,
             overlaps_host=not self.is_before(placement, "0.34" if given.draft_method == "ngram" else "0.14"),
             # Each batch takes every sequence that is ready, so new ones join the batch that is already going round.
             spreads_sequences=False,
@@ -191,7 +212,7 @@ class Vllm(Engine):
         architecture = placement.architecture
         peak = self._transient_bytes(placement, step_tokens, rules.max_seqs)
         if architecture.experts and placement.formats.weights != "mxfp4":
-            workspace = step_tokens * expert_bytes_per_token(placement, architecture.experts)
+            workspace = step_tokens * expert_bytes_per_token(placement, architecture.experts, self.exchange(placement))
             # Older releases free the experts' workspace after each layer.
             peak = np.maximum(peak, workspace) if self.is_before(placement, "0.12") else peak + workspace
         kept_tokens = step_tokens + (_IMAGE_TOKENS if architecture.vision else 0)

@@ -18,6 +18,7 @@ from opcost.features.engine_names import ENGINES, NO_ENGINE, engine_key
 from opcost.features.ops import OPS, OPS_BY_ALIAS
 from opcost.features.ops.declaration import Floats, Op
 from opcost.files.gpu_specs import find_gpu
+from opcost.files.op_tables import aiter
 from opcost.files.op_tables.collected import PLAIN_PYTORCH, specs_beside
 from opcost.files.op_tables.columns import KNOWN_HEADERS, RUNTIME_COLUMNS, op_columns
 from opcost.files.op_tables.measured_column import MeasuredColumn, find_measured_column
@@ -73,6 +74,8 @@ def read_op_table(path: Path, defaults: TableDefaults) -> ParsedTable:
 def parse_op_table(sheet: Sheet, defaults: TableDefaults) -> ParsedTable:
     if defaults.op is not None and header_key(defaults.op) not in OPS_BY_ALIAS:
         raise unknown_name("op", defaults.op, OPS)
+    if aiter.is_aiter_table(sheet):
+        sheet = aiter.in_our_columns(sheet, defaults.gpu)
     op_names = sheet.labels(sheet.headers(RUNTIME_COLUMNS).get("op_name"), header_key, header_key(defaults.op or ""))
     if (op_names == "").any():
         op_names = op_names.replace("", _infer_op(sheet))
@@ -112,6 +115,8 @@ def _infer_op(sheet: Sheet) -> str:
     """Pick the op whose columns the table has; the file's name settles a tie."""
     found = {op.name: set(sheet.headers(op_columns(op))) - set(RUNTIME_COLUMNS) for op in OPS.values()}
     matches = [name for name, columns in found.items() if _required(OPS[name]) <= columns]
+    # An op that only refines another has the same columns, and must be named.
+    matches = [name for name in matches if name != "dispatched_moe" or name in header_key(Path(sheet.origin).stem)]
     best = [name for name in matches if not any(len(found[other]) > len(found[name]) for other in matches)]
     stem = header_key(Path(sheet.origin).stem)
     if named := [alias for alias, op in OPS_BY_ALIAS.items() if op.name in best and alias in stem]:
@@ -149,6 +154,10 @@ def _parse_rows(sheet: Sheet, op_name: str, defaults: TableDefaults, measured: M
         **dict(_labels(sheet, op, headers, defaults)),
         **{name: _counts(sheet, headers.get(name), default) for name, default in op.columns.items()},
     }
+    if op.dtype_label and not op.is_collective:
+        is_native = columns["gpu"].isin([name for name, gpu in gpus.items() if gpu.has_mxfp4_unit])
+        dtypes = columns[op.dtype_label]
+        columns[op.dtype_label] = dtypes.mask(is_native & dtypes.isin(("mxfp4", "nvfp4")), "w4a4_mxfp4")
     columns["latency_ms"] = measured.latency_ms(sheet, op, columns) if measured else np.full(len(sheet.cells), np.nan)
     arrays = {name: getattr(column, "array", column) for name, column in columns.items()}
     rows = pd.DataFrame(arrays, index=sheet.cells.index)

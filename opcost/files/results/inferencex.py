@@ -46,8 +46,10 @@ def _server(record: Record) -> Server:
         "draft_method": record.text("spec_decoding"),
         **_layout(worker),
     }
-    if record.is_true("disagg") and not prefill.is_true("dp_attention"):
-        flags |= {"prefill_workers": prefill.number("num_workers"), "prefill_tp": prefill.number("tp")}
+    if record.is_true("disagg") and prefill.number("tp"):
+        own = _layout(prefill)
+        flags |= {f"prefill_{name}": own.get(name, 1) for name in ("tp", "attention_dp", "ep")}
+        flags["prefill_workers"] = prefill.number("num_workers")
     return Server(
         flags={name: value for name, value in flags.items() if value},
         speculates=bool(flags["draft_method"]),

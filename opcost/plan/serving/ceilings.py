@@ -53,7 +53,7 @@ class Ceilings:
         self._demand = demand
         self._choice = choice
         self._rules = choice.deployment.rules
-        self._profile = engine_profile(context.export.sections, placement.runtime)
+        self._profile = engine_profile(context.export, placement.runtime)
         self._curves = context.curve_cache.curves(placement)
         self._new_len = max(demand.input_len - (demand.shared_len if self._rules.prefix_cache else 0), 1.0)
         self._gaps = max(demand.output_len - 1, 1e-3)

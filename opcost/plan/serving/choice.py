@@ -10,7 +10,7 @@ import numpy as np
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.interface import Role
-from opcost.engines.obstacles import can_hand_over, obstacle
+from opcost.engines.obstacles import handover_obstacle, obstacle
 from opcost.engines.placement import Placement
 from opcost.features.ops.declaration import Floats
 from opcost.serving.steady.admission import Admission, Loads, admit
@@ -83,7 +83,7 @@ class Choice:
         return min(wanted, self.deployment.engine.largest_cap(self.placement, self.token_budget, pool_bytes))
 
     def can_hand_over_to(self, decode: Choice) -> bool:
-        return can_hand_over(self.placement.layout, decode.placement.layout)
+        return not handover_obstacle(self.placement, decode.placement)
 
 
 def in_role(choices: Sequence[Choice], role: Role) -> list[Choice]:

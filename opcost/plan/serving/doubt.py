@@ -36,7 +36,7 @@ def layout_doubt(context: Context, request: ServingRequest, placements: Sequence
     is_disaggregated = len(placements) > 1 and len(request.modes) > 1
     if not is_disaggregated and not any(is_unvouched(request, each.layout) for each in placements):
         return 1.0
-    profile = engine_profile(context.export.sections, placements[-1].runtime)
+    profile = engine_profile(context.export, placements[-1].runtime)
     return math.exp(log_range(profile.widths["step"], {"any": 1, "disaggregated": 1})[1])
 
 

@@ -13,6 +13,7 @@ from opcost.errors import InputError
 from opcost.features.engine_names import ENGINES
 from opcost.serving.workloads.drawing import session_pool
 from opcost.spec.cases import ALL_FLAGS, ServingCase, SimulationCase
+from opcost.spec.deployment import SpeculationSpec
 from opcost.spec.fields import listed, option_of, plain_values
 from opcost.spec.fleet import PREFILL_FLAGS, FleetSpec
 from opcost.spec.limits import Limit
@@ -25,6 +26,7 @@ _MAX_RATE = 1e6
 SEARCHED = (*LAYOUT_NAMES, "engine", "token_budget", "max_seqs", "offload_gb", *FleetSpec.FLAGS)
 _MEAN_LATENCIES = ("ttft_ms", "tpot_ms", "request_latency_ms")
 _READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {
+    *SpeculationSpec.FLAGS,
     "requests",
     "router",
     "cache_threshold",

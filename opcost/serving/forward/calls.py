@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -9,8 +10,14 @@ from typing import Literal
 from opcost.architectures.attention import Attention
 from opcost.architectures.layers import Experts, Layer, Mixer
 from opcost.architectures.matrices import Linear, share
+from opcost.architectures.weight_formats import WeightFormat
 from opcost.engines.placement import Placement
+from opcost.engines.rules import engine_of
+from opcost.features.dtypes import DTYPES
+from opcost.features.ops.expert_exchange import LOW_LATENCY, NVLINK, link_of
 from opcost.features.ops.hyper_connection import HyperConnection
+from opcost.hardware.gpus import Gpu
+from opcost.hardware.platforms import ROCM
 from opcost.serving.forward.mixers import mixer_work
 
 # What a call's size follows: all tokens of the step, its sampled sequences, or one phase's (batch, length).
@@ -25,7 +32,7 @@ PARTS: dict[str, Axis] = {
     "prefill_attention": "prefill",
     "decode_attention": "decode",
 }
-_ROUTING = "power_law_1.01"
+SKEWED_ROUTING = "power_law_1.01"
 _STATIC_SCALES = ("fp8", "nvfp4")
 
 
@@ -43,6 +50,8 @@ class Call:
     static_scales: bool = False
     # Whether the op only stands in for a like kernel that no table times.
     stands_in: bool = False
+    # From this size on, batch overlap runs it twice at half the size.
+    halved_from: float = math.inf
 
 
 def call(name: str, part: str, op: str, /, count: float = 1, scale: float = 1, **fixed: str | float) -> Call:
@@ -57,12 +66,19 @@ def nccl_call(name: str, collective: str, gpus: int, elements: float) -> Call:
     return call(name, "communication", "nccl", 1, elements, nccl_dtype="bf16", collective=collective, num_gpus=gpus)
 
 
+def exchange_call(gpu: Gpu, kernels: str, dtype: str, width: int, topk: int, gpus: int) -> Call:
+    nodes = math.ceil(gpus / gpu.linked_gpus)
+    labels = {"dispatch_dtype": dtype, "exchange": kernels, "link": str(link_of(nodes))}
+    geometry = {"hidden_size": width, "topk": topk, "num_gpus": gpus, "nodes": nodes}
+    return Call("expert_exchange", "communication", "expert_exchange", (*labels.items(), *geometry.items()))
+
+
 def _linear_calls(placement: Placement, linear: Linear, part: str) -> Iterator[Call]:
     """Where layers differ in format, each format runs for its share of them."""
     for stored, layer_share in placement.formats.mix(linear.module):
         dtype = placement.kernel_dtype(stored)
         product = gemm_call(linear.role, part, linear.outputs, linear.inputs, dtype, layer_share)
-        yield replace(product, static_scales=dtype in _STATIC_SCALES)
+        yield replace(product, static_scales=dtype in _STATIC_SCALES and placement.gpu.platform is not ROCM)
 
 
 def mixer_calls(placement: Placement, mixer: Mixer) -> Iterator[Call]:
@@ -77,25 +93,29 @@ def mixer_calls(placement: Placement, mixer: Mixer) -> Iterator[Call]:
         yield Call(kernel.name, kernel.part, kernel.op, fixed, kernel.count, stands_in=kernel.stands_in)
 
 
+def _expert_dtype(placement: Placement, stored: WeightFormat) -> str:
+    dtype = placement.kernel_dtype(stored)
+    return "w4a8_mxfp4" if dtype == "mxfp4" and placement.gpu.supports("fp4") else dtype
+
+
 def _expert_calls(placement: Placement, experts: Experts) -> Iterator[Call]:
     layout = placement.layout
+    is_dispatched = engine_of(placement).exchange(placement) != "allgather"
+    redundant = placement.spec.redundant_experts
     for stored, layer_share in placement.formats.mix("experts"):
-        dtype = placement.kernel_dtype(stored)
-        if dtype == "mxfp4" and placement.gpu.supports("fp4"):
-            dtype = "w4a8_mxfp4"
         yield call(
             "experts",
             "experts",
-            "moe",
+            "dispatched_moe" if is_dispatched else "moe",
             count=layer_share,
             scale=layout.attention_dp,
-            moe_dtype=dtype,
-            distribution=_ROUTING,
+            moe_dtype=_expert_dtype(placement, stored),
+            distribution="balanced" if is_dispatched and redundant else SKEWED_ROUTING,
             hidden_size=experts.routed_width(placement.architecture.hidden),
             inter_size=experts.expert.width,
             matrices=experts.expert.matrices,
             topk=experts.topk,
-            num_experts=experts.count,
+            num_experts=experts.count + redundant,
             moe_tp_size=layout.expert_tp,
             moe_ep_size=layout.ep,
         )
@@ -126,6 +146,22 @@ def compute_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
         yield from _residual_calls(placement, layer)
 
 
+def _exchange_calls(placement: Placement, experts: Experts) -> Iterator[Call]:
+    """Tokens travel in the format that the experts' kernels take."""
+    layout = placement.layout
+    hidden = placement.architecture.hidden
+    exchange = engine_of(placement).exchange(placement)
+    if exchange == "allgather":
+        for collective in ("all_gather", "reduce_scatter"):
+            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+        return
+    taken = DTYPES[_expert_dtype(placement, placement.formats.mix("experts")[0][0])]
+    dtype = {"bf16": "bf16", "fp4": "nvfp4" if exchange == "nvlink" else "fp8"}.get(taken.pipe, "fp8")
+    kernels = NVLINK if exchange == "nvlink" else LOW_LATENCY
+    whole = exchange_call(placement.gpu, kernels, dtype, experts.routed_width(hidden), experts.topk, layout.ep)
+    yield replace(whole, scale=1 / layout.tp)
+
+
 def _communication_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
     """Each block ends in an all-reduce, unless its experts exchange tokens among DP attention ranks."""
     layout = placement.layout
@@ -133,8 +169,7 @@ def _communication_calls(placement: Placement, layer: Layer) -> Iterator[Call]:
     reductions = len(layer.blocks)
     if layout.attention_dp > 1 and isinstance(layer.feed_forward, Experts):
         reductions -= 1
-        for collective in ("all_gather", "reduce_scatter"):
-            yield nccl_call(collective, collective, layout.stage_gpus, hidden * layout.attention_dp)
+        yield from _exchange_calls(placement, layer.feed_forward)
         if layout.tp > 1:  # a rank's GPUs each send a slice of its tokens, and then gather the slices again
             yield nccl_call("gather_slices", "all_gather", layout.tp, hidden)
     if layout.tp > 1 and reductions:
@@ -152,12 +187,18 @@ def head_call(placement: Placement) -> Call:
     return next(_linear_calls(placement, head, "output_head"))
 
 
+def halved_from(placement: Placement) -> float:
+    """The fewest tokens of a step that batch overlap halves."""
+    return engine_of(placement).least_overlapped_tokens if placement.spec.batch_overlap else math.inf
+
+
 def forward_calls(placement: Placement) -> list[Call]:
     """A pass through all pipeline stages is a sum of op calls: list each layer's, and merge those that are equal."""
     counts: dict[Call, float] = {}
     for layer, layers in placement.architecture.layers:
         for each in (*compute_calls(placement, layer), *_communication_calls(placement, layer)):
-            key = replace(each, count=1)
+            is_halved = isinstance(layer.feed_forward, Experts) and each.part != "prefill_attention"
+            key = replace(each, count=1, halved_from=halved_from(placement) if is_halved else math.inf)
             counts[key] = counts.get(key, 0) + each.count * layers
     calls = [*(replace(each, count=count) for each, count in counts.items()), head_call(placement)]
     if placement.layout.tp > 1:

@@ -15,7 +15,7 @@ _NODE_HOP_MS = 0.012
 
 def members_per_node(gpu: Gpu, members: int, stride: int = 1) -> int:
     """How many of a group's GPUs share a node, when its ranks lie `stride` apart. An NVLink rack is one node."""
-    if (gpu.inter_node_gb_s >= gpu.intra_node_gb_s and not gpu.links_by_pcie) or members * stride <= gpu.gpus_per_node:
+    if gpu.linked_gpus > gpu.gpus_per_node or members * stride <= gpu.gpus_per_node:
         return members
     return max(1, int(gpu.gpus_per_node) // stride)
 

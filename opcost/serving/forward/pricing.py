@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -10,11 +11,12 @@ import numpy as np
 from opcost.features.engine_names import ENGINES
 from opcost.features.ops import OPS
 from opcost.features.ops.attention import FULL_WINDOW
-from opcost.features.ops.declaration import Floats, Shape, memory_ms
-from opcost.models.bank import OpBank
+from opcost.features.ops.declaration import Floats, Op, Shape, memory_ms
+from opcost.features.ops.expert_exchange import DEEPEP_SMS, HIGH_THROUGHPUT, LOW_LATENCY
+from opcost.models.bank import OpBank, latency_where
 from opcost.models.catalog import Runtime
 from opcost.models.ranges import Basis, Latency
-from opcost.serving.forward.calls import Call
+from opcost.serving.forward.calls import PARTS, Call
 from opcost.serving.forward.network import across_nodes_ms, members_per_node
 from opcost.serving.forward.substitutions import lookup
 from opcost.serving.forward.weight_only import WEIGHT_ONLY_BYTES, weight_only_gemm
@@ -25,6 +27,17 @@ _BEST_BANDWIDTH_SHARE = 0.95
 _NETWORK_WIDTH = 0.6
 _BORROWED_WIDTH = 0.1
 _WINDOW_ALLOWANCE = 2.0
+_MOST_DECODE_TOKENS = 512
+
+
+def _mesh_stretch(bank: OpBank, runtime: Runtime, call: Call, members: int) -> float:
+    """In a mesh, a group has only the links among its members. Tables of GPUs behind a switch do not show that."""
+    gpu = runtime.gpu
+    if not gpu.platform.is_mesh or gpu.links_by_pcie:
+        return 1.0
+    lanes = bank.lanes(OPS[call.op], runtime, dict(call.fixed))
+    is_measured = lanes and lanes[0].entries[0].gpu == gpu.name
+    return 1.0 if is_measured else max(gpu.gpus_per_node - 1, 1) / max(members - 1, 1)
 
 
 def price_collective(bank: OpBank, runtime: Runtime, call: Call, size: Floats, stride: int = 1) -> Latency:
@@ -33,7 +46,7 @@ def price_collective(bank: OpBank, runtime: Runtime, call: Call, size: Floats, s
     members = int(fixed["num_gpus"])
     per_node = members_per_node(runtime.gpu, members, stride)
     local_call = replace(call, fixed=tuple((fixed | {"num_gpus": max(per_node, 2)}).items()))
-    within = _from_tables(bank, runtime, local_call, size)
+    within = _from_tables(bank, runtime, local_call, size * _mesh_stretch(bank, runtime, call, per_node))
     if per_node == members:
         return within
     collective = str(fixed.get("collective", "all_reduce"))
@@ -42,8 +55,28 @@ def price_collective(bank: OpBank, runtime: Runtime, call: Call, size: Floats, s
     return Latency(time_ms, np.full(len(size), _NETWORK_WIDTH), np.full(len(size), Basis.ANALYTIC))
 
 
+def _exchanging(bank: OpBank, runtime: Runtime, call: Call, tokens: Floats) -> Latency:
+    """DeepEP has other kernels for prompts than for decode steps. A step's size tells which it is."""
+    own = _from_tables(bank, runtime, call, tokens)
+    fixed = dict(call.fixed)
+    if fixed["exchange"] != LOW_LATENCY:
+        return own
+    for_prompts = replace(call, fixed=tuple((fixed | {"exchange": HIGH_THROUGHPUT}).items()))
+    return latency_where(
+        tokens * call.scale > _MOST_DECODE_TOKENS, _from_tables(bank, runtime, for_prompts, tokens), own
+    )
+
+
 def price(bank: OpBank, runtime: Runtime, call: Call, first: Floats, second: Floats | None = None) -> Latency:
     """One run of a call. `first` is tokens or sequences; `second` is the sequences' length, in attention."""
+    if call.halved_from < math.inf:
+        halves = np.where(first >= call.halved_from, 2, 1)
+        half = price(bank, runtime, replace(call, halved_from=math.inf), np.ceil(first / halves), second)
+        # Beside prompts, DeepEP's kernels keep some SMs for themselves.
+        is_crowded = (first > _MOST_DECODE_TOKENS) & (PARTS[call.part] == "tokens") & (call.part != "communication")
+        return replace(half, ms=half.ms * halves / (1 - is_crowded * DEEPEP_SMS / runtime.gpu.sm_count))
+    if call.op == "expert_exchange":
+        return _exchanging(bank, runtime, call, np.maximum(first, 1 / call.scale))
     if OPS[call.op].is_collective:
         return price_collective(bank, runtime, call, first)
     return _from_tables(bank, runtime, call, first, second)
@@ -81,9 +114,8 @@ def _static_gemm(bank: OpBank, runtime: Runtime, shape: Shape) -> Latency:
     return replace(own, ms=np.median([own.ms, *others], axis=0))
 
 
-def _over_routings(bank: OpBank, runtime: Runtime, shape: Shape) -> Latency:
+def _over_routings(bank: OpBank, moe: Op, runtime: Runtime, shape: Shape) -> Latency:
     """A table's row is a few draws of the routing, and a server sees thousands. Neighbouring rows stand in for them."""
-    moe = OPS["moe"]
     tokens = shape["num_tokens"]
     reach = np.minimum(tokens, 2)
     spread = {name: np.tile(shape[name], 3) for name in moe.geometry}
@@ -137,8 +169,8 @@ def bound_ms(runtime: Runtime, call: Call, first: Floats, second: Floats | None 
 def _from_tables(bank: OpBank, runtime: Runtime, call: Call, first: Floats, second: Floats | None = None) -> Latency:
     asked = lookup(bank, runtime, call)
     shape = call_shape(asked.call, first, second)
-    if call.op == "moe":
-        latency = _over_routings(bank, asked.runtime, shape)
+    if call.part == "experts":
+        latency = _over_routings(bank, OPS[asked.call.op], asked.runtime, shape)
     elif call.op == "context_attention" and shape["window"][0] < FULL_WINDOW:
         latency = _within_window(bank, asked.runtime, shape)
     elif asked.weight_bytes:

@@ -9,7 +9,7 @@ from opcost.architectures.matrices import share
 from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
 from opcost.features.ops.declaration import TYPICAL_MEMORY_EFFICIENCY
-from opcost.serving.forward.calls import Call
+from opcost.serving.forward.calls import Call, halved_from
 from opcost.serving.forward.mixers import mixer_work
 from opcost.serving.forward.tiled_decode import tile_times
 
@@ -17,6 +17,8 @@ from opcost.serving.forward.tiled_decode import tile_times
 _LAUNCHES = {"context_attention": 3}
 _COMPOUND_CALLS = {
     "moe": 1,
+    "dispatched_moe": 1,
+    "expert_exchange": 0.6,
     "dsa_context_module": 1,
     "dsv4_context_module": 1,
     "mla_context": 1,
@@ -46,10 +48,13 @@ class Uncovered:
     graph_pieces: float
     # The compound calls of those mixers, which stay outside the graph.
     mixer_calls: float
+    # From this many tokens, batch overlap halves a step, and hides the links' time behind the other half's work.
+    halved_from: float
     # The stages of a pipeline, or 0. Each one's host prepares the batch in turn.
     relays: float
     # 1 on datacenter Blackwell, and else 0.
     is_blackwell: float
+    earliness_on_rocm: float
     tiled_ms_per_cached_token: float
     elementwise_ms_per_token: float
     sampling_ms_per_sequence: float
@@ -120,6 +125,8 @@ def uncovered_work(placement: Placement, calls: list[Call]) -> Uncovered:
         compound_calls=sum(count for _, count in compound),
         mixer_calls=sum(count for part, count in compound if part == "prefill_attention"),
         is_blackwell=float(placement.gpu.sm_version // 10 == 10),
+        earliness_on_rocm=engine_of(placement).earliness_on_rocm(placement),
+        halved_from=halved_from(placement),
         relays=layout.pp if hops else 0,
         graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),
         tiled_ms_per_cached_token=tile_times(placement).shared_ms,

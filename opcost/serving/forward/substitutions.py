@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from opcost.features.engine_names import NO_ENGINE, is_before, release
 from opcost.features.ops import OPS
+from opcost.hardware.platforms import ROCM
 from opcost.models.bank import OpBank
-from opcost.models.catalog import Runtime, is_other_version
+from opcost.models.catalog import Runtime, is_other_version, nearest_labels
 from opcost.models.ranges import Basis
-from opcost.serving.forward.calls import Call
+from opcost.serving.forward.calls import SKEWED_ROUTING, Call
 from opcost.serving.forward.weight_only import WEIGHT_ONLY_BYTES
 
 # Engines write these kernels themselves and keep making them faster, so the newest table flatters an old release.
@@ -54,11 +55,18 @@ def _generation(runtime: Runtime) -> int:
 def _generated_experts(runtime: Runtime, call: Call) -> bool:
     """All three engines serve these with one set of kernels. The others' tables miss a format or time other kernels."""
     formats = {"trtllm": ("nvfp4", "fp8_block", "w4a8_mxfp4"), "vllm": ("w4a8_mxfp4",)}
-    return _generation(runtime) == 10 and _label(call, "moe_dtype") in formats.get(runtime.engine, ())
+    return (
+        call.op == "moe" and _generation(runtime) == 10 and _label(call, "moe_dtype") in formats.get(runtime.engine, ())
+    )
 
 
 def _generic_experts(runtime: Runtime, call: Call) -> bool:
-    return runtime.engine == "vllm" and call.op == "moe" and is_before(runtime.version, "0.24")
+    is_old = runtime.engine == "vllm" and is_before(runtime.version, "0.24")
+    return is_old and call.op == "moe" and runtime.gpu.platform is not ROCM
+
+
+def _masked_experts(runtime: Runtime, call: Call) -> bool:
+    return runtime.engine == "vllm" and call.op == "dispatched_moe" and _label(call, "moe_dtype") == "fp8_block"
 
 
 def _widened_experts(runtime: Runtime, call: Call) -> bool:
@@ -87,6 +95,11 @@ SUBSTITUTIONS = (
         engine="vllm",
         version="0.24.0",
         reason="the experts are priced from a newer table: vLLM's before 0.24 time a kernel that it seldom picks.",
+    ),
+    Substitution(
+        applies=_masked_experts,
+        engine="sglang",
+        reason="the experts are priced from SGLang's table, which times the same DeepGEMM kernels.",
     ),
     Substitution(
         applies=_widened_experts,
@@ -126,11 +139,28 @@ def _substituted(runtime: Runtime, call: Call, rule: Substitution) -> Lookup:
     return Lookup(_engine_free(runtime, call), call, rule.basis, rule.reason)
 
 
+def _has_format(bank: OpBank, runtime: Runtime, call: Call) -> bool:
+    op, labels = OPS[call.op], dict(call.fixed)
+    lanes = bank.lanes(op, runtime, labels)
+    return bool(lanes) and nearest_labels(op, labels, lanes[0].entries[0])[0] == 0
+
+
+def _undispatched(bank: OpBank, runtime: Runtime, call: Call) -> Lookup:
+    """vLLM's and SGLang's plain tables also time the rows of other GPUs' experts, which an exchange never brings."""
+    plain = replace(call, op="moe", fixed=tuple((dict(call.fixed) | {"distribution": SKEWED_ROUTING}).items()))
+    if runtime.engine == "trtllm" or _label(call, "moe_dtype") not in ("bf16", "fp8"):
+        return lookup(bank, runtime, plain)
+    reason = "the experts are priced from TensorRT-LLM's table, which times only one GPU's own rows."
+    return Lookup(Runtime(runtime.gpu, "trtllm", is_borrowed=True), plain, Basis.TRANSFERRED, reason)
+
+
 def lookup(bank: OpBank, runtime: Runtime, call: Call) -> Lookup:
     """An engine's own table is wrong for a call when its benchmark timed another kernel than the engine serves with.
 
     A user's own rows always stand as measured.
     """
+    if call.op == "dispatched_moe" and not _has_format(bank, runtime, call):
+        return _undispatched(bank, runtime, call)
     own = Lookup(_engine_free(runtime, call), call)
     if call.stands_in:
         reason = f"no table times this model's {call.name.replace('_', ' ')}: a like kernel of {call.op} stands in."

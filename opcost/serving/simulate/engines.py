@@ -6,22 +6,21 @@ from dataclasses import dataclass, replace
 
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
+from opcost.engines.drafters import place_drafter
 from opcost.engines.interface import SchedulerRules
-from opcost.engines.memory import GB, cache_layout, logged_token_bytes, weight_bytes
+from opcost.engines.memory import GB, cache_layout
 from opcost.engines.placement import Placement
-from opcost.engines.placing import place_model
 from opcost.engines.refusals import Need, no_room
 from opcost.engines.whole_prompts import roomy_budget
 from opcost.errors import InputError
 from opcost.features.ops.declaration import Ints
 from opcost.serving.simulate.request import CacheShape, HostTier, StepLimits
 from opcost.serving.simulate.schedulers import SCHEDULERS
-from opcost.serving.simulate.speculation import Drafter, drafter_architecture
+from opcost.serving.simulate.speculation import Drafter
 from opcost.serving.simulate.step_prices import PipelinedPrices, StepPrices
 from opcost.serving.simulate.worker import WorkerSpec
 from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.table import step_table
-from opcost.spec.cases import SimulationCase
 
 # SGLang's factor on its guess at the output to come, with DP attention.
 _DP_ATTENTION_CAUTION = 0.3
@@ -107,44 +106,20 @@ def _with_wider_graphs(rules: SchedulerRules, width: int) -> SchedulerRules:
     return replace(rules, graph_sizes=tuple(sorted(sizes)))
 
 
-def _drafter_placement(target: Deployment) -> Placement | None:
-    method = target.given.draft_method
-    if method not in ("eagle", "mtp"):
-        return None
-    placement = target.placement
-    architecture = drafter_architecture(placement.architecture, method)
-    own = replace(placement.spec, pp=1, ep=placement.layout.ep if architecture.experts else 1)
-    return place_model(architecture, placement.gpu, replace(own, weights="bf16") if method == "eagle" else own)
-
-
-def _drafter_bytes(drafter: Placement | None, target: Deployment) -> float:
-    """On one GPU. It shares the target's embedding, and an MTP layer its output head too."""
-    if drafter is None:
-        return 0.0
-    shared_tables = 1 if drafter.architecture.tied_embeddings or target.given.draft_method == "eagle" else 2
-    return weight_bytes(drafter) - 2 * shared_tables * drafter.architecture.embedding_parameters / drafter.layout.tp
-
-
-def _cache(deployment: Deployment, drafter: Placement | None, mean_tokens: float) -> tuple[CacheShape, int, int]:
-    """Return the KV cache, its size in tokens, and the sequences that fixed state slots allow."""
+def _cache(deployment: Deployment, mean_tokens: float) -> tuple[CacheShape, int, int]:
+    """The cache, its size in tokens as the engine logs it, and the most sequences that its other pools allow."""
     layout = cache_layout(deployment, mean_tokens)
     use = layout.use
-    drafter_token_bytes = cache_layout(Deployment(drafter)).use.full_bytes_per_token if drafter else 0
-    if tokens := deployment.given.kv_cache_tokens:
-        pool_bytes = int(layout.pool_bytes + tokens * drafter_token_bytes)
-    else:
-        pool_bytes = max(int(layout.pool_bytes - _drafter_bytes(drafter, deployment)), 0)
-        tokens = int(pool_bytes / (logged_token_bytes(use, layout.pool_bytes, layout.tokens) + drafter_token_bytes))
     shape = CacheShape(
-        pool_bytes=pool_bytes,
+        pool_bytes=int(layout.pool_bytes),
         block_tokens=deployment.rules.block_tokens,
-        token_bytes=round(use.full_bytes_per_token + drafter_token_bytes),
+        token_bytes=round(use.full_bytes_per_token),
         window=max((window for window, _ in use.windows), default=0),
         window_token_bytes=round(use.window_bytes_per_token),
         state_bytes=round(use.state_bytes),
         lookahead=deployment.given.draft_tokens or 0,
     )
-    return shape, tokens, layout.max_sequences
+    return shape, layout.tokens, layout.max_sequences
 
 
 def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, request_tokens: Ints) -> StartedEngine:
@@ -156,12 +131,10 @@ def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, r
     width = 1 + (given.draft_tokens or 0)
     if rules.token_budget < max(width, rules.block_tokens if SCHEDULERS[rules.policy].CUTS_AT_BLOCKS else 1):
         raise InputError(f"token_budget is {rules.token_budget}; a step needs more than that.")
-    drafter_placement = _drafter_placement(deployment)
-    cache, tokens, slots = _cache(deployment, drafter_placement, float(request_tokens.mean()))
+    drafter_placement = place_drafter(placement, given.draft_method)
+    cache, tokens, slots = _cache(deployment, float(request_tokens.mean()))
     if slots < 1 or cache.sequence_bytes(shortest_request) > cache.pool_bytes:
-        raise no_room(
-            deployment, Need(shortest_request, placement.layout.tp * _drafter_bytes(drafter_placement, deployment))
-        )
+        raise no_room(deployment, Need(shortest_request))
     graphs = _with_wider_graphs(rules, width) if given.draft_tokens else rules
     table = step_table(context.curve_cache, placement, costs, graphs)
     drafter = None
@@ -183,18 +156,3 @@ def start_engine(context: Context, deployment: Deployment, costs: EngineCosts, r
     )
     prices = StepPrices(table, drafter)
     return StartedEngine(deployment=deployment, limits=limits, prices=prices, kv_cache_tokens=tokens)
-
-
-def prefill_case(case: SimulationCase) -> SimulationCase:
-    """A prefill worker has the replicas' layout, or with `prefill_tp` plain tensor parallelism.
-
-    Limits are each DP attention rank's, so it takes the replicas' only if it has as many.
-    """
-    own = replace(case, draft_method=None, draft_tokens=None, accepted_length=None, kv_cache_tokens=None)
-    if case.prefill_tp:
-        own = replace(own, tp=case.prefill_tp, pp=1, attention_dp=1, ep=case.prefill_tp if case.ep > 1 else 1)
-    if own.attention_dp != case.attention_dp:
-        own = replace(own, token_budget=None, max_seqs=None)
-    return replace(
-        own, token_budget=case.prefill_token_budget or own.token_budget, max_seqs=case.prefill_max_seqs or own.max_seqs
-    )

@@ -29,10 +29,11 @@ def _reuse_notes(run: Run) -> Iterator[str]:
         yield f"there are only {count:,} sessions for the {case.concurrency:,} clients."
     if not any(traffic.prefixes):
         return
-    if not (run.scenario.prefiller or run.scenario.engine).rules.prefix_cache:
+    front = run.scenario.prefiller or run.scenario.engine
+    if not front.rules.prefix_cache:
         yield "the prefix cache is off, so the shared prefixes are computed every time."
         return
-    has_choice = (case.prefill_workers or case.replicas) * case.attention_dp > 1
+    has_choice = (case.prefill_workers or case.replicas) * front.placement.layout.attention_dp > 1
     is_tree = has_choice and run.scenario.cluster.router == "prefix-tree"
     if is_tree and (threshold := threshold_for_sessions(traffic, case.cache_threshold or PrefixTree.LEAST_MATCH)):
         yield f"the text that sessions share draws new ones to one replica. Try --cache-threshold {threshold:g}."
@@ -73,6 +74,9 @@ def run_notes(context: Context, run: Run) -> tuple[str, ...]:
     scenario = run.scenario
     engine = scenario.engine
     notes = [*deployment_notes(context.bank, engine.placement), *scenario.traffic.notes]
+    if scenario.prefiller:
+        own = deployment_notes(context.bank, scenario.prefiller.placement)
+        notes += [f"on the prefill workers, {note}" for note in own if note not in notes]
     for cause, count in scenario.refusals.items():
         notes.append(f"{count:,} of the requests are refused, and in no figure. They are {cause}.")
     if scenario.outgrown.count:

@@ -91,7 +91,7 @@ def _floors_ms(stack: CurveStack, scenario: Scenario, log: Log) -> dict[str, flo
     alone = StepLoad(decoding=np.ones(1), context_len=prompt_len)
     step_ms = float(bound_ms(stack, alone)[0])
     floors_ms = {"itl": step_ms, "tpot": step_ms / scenario.engine.limits.accepted_length}
-    if not scenario.case.prefill_tp:
+    if not scenario.prefiller or scenario.prefiller.placement is scenario.engine.placement:
         new_lens = lengths - np.asarray(log.cached_tokens)
         new = np.array([max(min(new_lens.mean(), np.median(new_lens)), 1)])
         prefill = StepLoad(decoding=np.zeros(1), context_len=new, prompt_tokens=new, prompt_len=new)

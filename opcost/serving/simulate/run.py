@@ -9,7 +9,8 @@ from typing import Any
 
 from opcost.context import Context
 from opcost.engines.memory import GB, weight_bytes
-from opcost.money import split_costs, token_costs
+from opcost.engines.prefill_workers import layout_flags
+from opcost.money import mean_price, split_costs, token_costs
 from opcost.progress import progress
 from opcost.results import Part, range_ends, ranges_in
 from opcost.serving.simulate.bill import token_shares
@@ -37,6 +38,8 @@ def _inputs(run: Run) -> dict[str, Any]:
     inputs["requests"] = len(scenario.traffic) + sum(scenario.refusals.values())
     inputs["token_budget"] = scenario.engine.limits.token_budget
     if scenario.prefiller:
+        inputs |= layout_flags(scenario.prefiller.placement.layout, scenario.engine.placement.layout)
+        inputs["prefill_gpu"] = case.prefill_gpu and scenario.prefiller.placement.gpu.name
         inputs["prefill_token_budget"] = scenario.prefiller.rules.token_budget
         inputs["prefill_max_seqs"] = scenario.prefiller.rules.max_seqs
     if case.trace or case.lengths:
@@ -57,10 +60,13 @@ def _sustained(run: Run, results: dict[str, float]) -> dict[str, float]:
     return results | rates
 
 
-def _total_gpus(run: Run) -> int:
+def _prefill_gpus(run: Run) -> int:
     prefiller = run.scenario.prefiller
-    prefill_gpus = run.case.prefill_workers * prefiller.placement.layout.gpus if prefiller else 0
-    return run.case.replicas * run.scenario.engine.placement.layout.gpus + prefill_gpus
+    return run.case.prefill_workers * prefiller.placement.layout.gpus if prefiller else 0
+
+
+def _total_gpus(run: Run) -> int:
+    return run.case.replicas * run.scenario.engine.placement.layout.gpus + _prefill_gpus(run)
 
 
 def _memory_gb(scenario: Scenario, log: Log) -> dict[str, float]:
@@ -94,7 +100,8 @@ def summarise(context: Context, run: Run) -> Simulation:
     ranges |= session_ranges(figures, ranges)
     if case.gpu_price:
         rates = figures | range_ends(ranges)
-        costs = token_costs(case.gpu_price, _total_gpus(run), rates)
+        price = mean_price(case.gpu_price, case.prefill_gpu_price, _prefill_gpus(run) / _total_gpus(run))
+        costs = token_costs(price, _total_gpus(run), rates)
         costs |= split_costs(costs["cost_per_hour"], token_shares(scenario, log), rates)
         figures |= {name: cost for name, cost in costs.items() if not name.endswith(("_low", "_high"))}
         ranges |= ranges_in(costs)

@@ -10,15 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.context import Context
-from opcost.engines.obstacles import can_hand_over
-from opcost.engines.placement import check_length
+from opcost.engines.deployment import Deployment
+from opcost.engines.obstacles import handover_obstacle
+from opcost.engines.placement import Placement, check_length
+from opcost.engines.prefill_workers import prefill_case
 from opcost.engines.refusals import NONE_SERVED
 from opcost.engines.whole_prompts import over_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
 from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
 from opcost.serving.simulate.cluster import ClusterSpec, Delay, serve
-from opcost.serving.simulate.engines import StartedEngine, prefill_case, start_engine
+from opcost.serving.simulate.engines import StartedEngine, start_engine
 from opcost.serving.simulate.front_end import front_end_ms
 from opcost.serving.simulate.log import Log
 from opcost.serving.simulate.metrics import duration_s, hit_rates, measure, session_figures
@@ -116,8 +118,21 @@ def _outgrown_in_pool(case: SimulationCase, max_positions: int) -> Outgrown:
 def _transfer(engine: StartedEngine, prefiller: StartedEngine, mean_prompt: float) -> Delay:
     """Each GPU moves its own part of a prompt's cache, so the side with the larger parts sets the time."""
     prompt_bytes = max(each.limits.cache.sequence_bytes(round(mean_prompt)) for each in (engine, prefiller))
-    ms_per_token = prompt_bytes / mean_prompt / transfer_bytes_per_ms(engine.placement.gpu)
+    ms_per_token = prompt_bytes / mean_prompt / transfer_bytes_per_ms(prefiller.placement.gpu, engine.placement.gpu)
     return Delay(fixed_ms=HANDOVER_MS, ms_per_token=ms_per_token)
+
+
+def _prefill_deployment(context: Context, case: SimulationCase, decode: Placement) -> Deployment:
+    try:
+        deployment = context.resolve(prefill_case(decode.architecture, case), "prefill")
+    except InputError as error:
+        raise InputError(f"on the prefill workers, {error}") from error
+    prefill = deployment.placement
+    if cause := handover_obstacle(prefill, decode):
+        raise InputError(f"{cause}.")
+    if case.gpu_price and prefill.gpu != decode.gpu and not case.prefill_gpu_price:
+        raise InputError(f"gpu_price is that of {decode.gpu.name}; give prefill_gpu_price for {prefill.gpu.name}.")
+    return deployment
 
 
 def prepare(
@@ -126,17 +141,16 @@ def prepare(
     """Start the engines and draw the traffic. `costs` stand in for the predictor's, and `traffic` for the case's."""
     deployment = context.resolve(case, "decode" if case.prefill_workers else "replica")
     placement = deployment.placement
-    profile = engine_profile(context.export.sections, placement.runtime)
+    profile = engine_profile(context.export, placement.runtime)
     profile = replace(profile, costs=costs or profile.costs)
-    costs = profile.costs
     traffic = make_traffic(case) if traffic is None else replace(traffic, clients=case.concurrency)
     check_length(placement.architecture, "the shortest request", int(np.min(traffic.input_len + traffic.output_len)))
-    engine = start_engine(context, deployment, costs, traffic.input_len + traffic.output_len)
+    engine = start_engine(context, deployment, profile.costs, traffic.input_len + traffic.output_len)
     prefiller = None
     if case.prefill_workers:
-        prefiller = start_engine(context, context.resolve(prefill_case(case), "prefill"), costs, traffic.input_len + 1)
-        if not can_hand_over(prefiller.placement.layout, placement.layout):
-            raise InputError(f"prefill_tp is {case.prefill_tp} and tp {case.tp}; one must divide the other.")
+        prefill = _prefill_deployment(context, case, placement)
+        its_costs = costs or engine_profile(context.export, prefill.placement.runtime).costs
+        prefiller = start_engine(context, prefill, its_costs, traffic.input_len + 1)
     traffic, refusals, outgrown = _servable(traffic, engine, prefiller)
     if traffic.usual_session and not refusals:
         outgrown = _outgrown_in_pool(case, placement.architecture.max_positions)
@@ -144,7 +158,7 @@ def prepare(
         prefiller = prefiller.with_offload()
     else:
         engine = engine.with_room_beside(int(traffic.input_len.max())).with_offload()
-    traffic = replace(traffic, front_end_ms=front_end_ms(costs, traffic.input_len, case.seed))
+    traffic = replace(traffic, front_end_ms=front_end_ms(profile.costs, traffic.input_len, case.seed))
     cluster = ClusterSpec(
         worker=engine.worker_spec(int(np.max(traffic.input_len + traffic.output_len))),
         replicas=case.replicas,

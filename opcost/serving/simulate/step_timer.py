@@ -61,6 +61,6 @@ def make_step_timer(context: Context, case: DeploymentSpec) -> StepTimer:
     cache = cache_layout(deployment)
     if cache.pool_bytes < cache.use.sequence_bytes(1):
         raise no_room(deployment, Need())
-    costs = engine_profile(context.export.sections, placement.runtime).costs
+    costs = engine_profile(context.export, placement.runtime).costs
     table = step_table(context.curve_cache, placement, costs, deployment.rules)
     return StepTimer(table, cache.tokens, tuple(deployment_notes(context.bank, placement)))

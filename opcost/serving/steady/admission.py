@@ -73,10 +73,11 @@ class Admission(CaseArrays):
     may_preempt: Flags
     # Whether a benchmark's waves of prompts fill the stages that its sequences leave idle.
     pipelines_waves: Flags
+    speculates: Flags
 
     @property
     def needs_simulator(self) -> Flags:
-        return self.may_preempt | self.pipelines_waves
+        return self.may_preempt | self.pipelines_waves | self.speculates
 
 
 def admit(deployment: Deployment, loads: Loads) -> Admission:
@@ -138,6 +139,7 @@ def admit(deployment: Deployment, loads: Loads) -> Admission:
         pipelines_waves=(work.pipeline_depth < layout.pp)
         & ~work.is_endless
         & (admitted * loads.input_len > token_budget),
+        speculates=np.full(count, deployment.given.draft_method is not None),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
-from opcost.engines.resolve import deployment_key
+from opcost.engines.resolve import deployment_key, speculation_key
 from opcost.engines.whole_prompts import whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.features.ops.declaration import Ints
@@ -54,7 +54,7 @@ def assemble(context: Context, groups: Sequence[tuple[Deployment, Admission]]) -
     return ServingBatch(
         positions=np.arange(len(index)),
         deployments=deployments,
-        profiles=[engine_profile(context.export.sections, deployment.placement.runtime) for deployment in deployments],
+        profiles=[engine_profile(context.export, deployment.placement.runtime) for deployment in deployments],
         index=index,
         stack=CurveStack([context.curve_cache.curves(deployment.placement) for deployment in deployments], index),
         admission=Admission.join(admissions),
@@ -75,7 +75,7 @@ def prepare(context: Context, cases: Sequence[ServingCase]) -> tuple[ServingBatc
     """Return the cases that can be answered, and by position why each of the others cannot."""
     positions_by_deployment: dict[object, list[int]] = defaultdict(list)
     for position, case in enumerate(cases):
-        positions_by_deployment[deployment_key(case)].append(position)
+        positions_by_deployment[deployment_key(case), speculation_key(case)].append(position)
 
     failures: dict[int, Failure] = {}
     groups = []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.hardware.gpus import Gpu
 from opcost.serving.handover import HANDOVER_MS, transfer_bytes_per_ms
 from opcost.serving.steady.batch import ServingBatch
 from opcost.serving.steady.case_arrays import CaseArrays
@@ -58,14 +59,15 @@ def prefill_workers(batch: ServingBatch) -> Workers:
     return _workers(batch, load, costs.request_ms + costs.tokenize_ms_per_token * work.input_len)
 
 
-def decode_workers(batch: ServingBatch) -> Workers:
+def decode_workers(batch: ServingBatch, prefill_gpu: Gpu | None = None) -> Workers:
     work = batch.work
     load = StepLoad(
         decoding=np.maximum(work.clients / work.pipeline_depth, 1),
         context_len=work.input_len + work.output_len / 2,
         graph_batch=work.graph_batch,
     )
-    bytes_per_ms = np.array([transfer_bytes_per_ms(each.placement.gpu) for each in batch.deployments])[batch.index]
+    gpus = [each.placement.gpu for each in batch.deployments]
+    bytes_per_ms = np.array([transfer_bytes_per_ms(prefill_gpu or gpu, gpu) for gpu in gpus])[batch.index]
     prompt_bytes = batch.admission.memory.per_sequence * work.input_len / (work.input_len + work.output_len)
     return _workers(batch, load, HANDOVER_MS + prompt_bytes / bytes_per_ms)
 

@@ -116,6 +116,8 @@ def _load_notes(batch: ServingBatch, cycle: Cycle) -> list[str]:
         notes.append(f"{cause} {started:,} of the {clients:,} requests; the rest queue, which TTFT includes.")
     if admission.pipelines_waves[0] and not admission.may_preempt[0]:
         notes.append("waves of prompts overlap in the pipeline, so the latencies are simulated.")
+    if admission.speculates[0]:
+        notes.append("under speculation the latencies are simulated. The parts' times are of steps without drafts.")
     launching_share = cycle.mixed.summed_parts["host"][0] / cycle.ms[0]
     if started > 1 and not admission.needs_simulator[0] and launching_share > _NOTABLE_SHARE:
         notes.append(

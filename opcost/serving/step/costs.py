@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from opcost.doubt import Widths
 from opcost.features.ops.declaration import Floats
+from opcost.hardware.platforms import ROCM
 from opcost.models.catalog import Runtime
+from opcost.models.export import Export
 from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 # One number, or an array over cases.
 Cost = float | Floats
+ROCM_GROUPS = ("cdna3", "cdna4")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,12 @@ class EngineCosts:
     communication_scale: Cost = 1.0
     # A further factor in prefill on datacenter Blackwell, which its power limit slows more.
     blackwell_prefill_scale: Cost = 1.0
-    # The same for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
+    # A further factor on the kernels of an engine's early releases for ROCm.
+    early_rocm_scale: Cost = 1.0
+    # One for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
     attention_scale: Cost = 1.0
+    # The same in prefill, beyond `prefill_scale`. It is fitted only where no table times attention.
+    prefill_attention_scale: Cost = 1.0
     # Real tokens agree on their experts more than the benchmark's do.
     # A batch reads as many as this share of it would there.
     routing_share: Cost = 0.7
@@ -88,10 +94,22 @@ def calibration_key(runtime: Runtime) -> str:
     return f"{runtime.gpu.name}/{runtime.engine}"
 
 
-def engine_profile(sections: Mapping[str, Any], runtime: Runtime) -> EngineProfile:
-    """A user's calibration for this GPU and engine, else the engine's fitted profile, else the defaults."""
-    calibration = sections.get("serving_calibrations", {}).get(calibration_key(runtime))
-    stored = calibration or sections.get("engines", {}).get(runtime.engine)
+def cost_group(export: Export, runtime: Runtime) -> str:
+    """Whose fitted costs apply: the engine's, or on AMD's data-center GPUs those of their generation.
+
+    The latter make up for borrowed kernel times, so they do not hold where a user has fitted that GPU's own.
+    """
+    gpu = runtime.gpu
+    if gpu.platform is not ROCM or gpu.links_by_pcie or any(e.layer and e.gpu == gpu.name for e in export.entries):
+        return runtime.engine
+    return ROCM_GROUPS[gpu.has_mxfp4_unit]
+
+
+def engine_profile(export: Export, runtime: Runtime) -> EngineProfile:
+    """A user's calibration for this GPU and engine, else the fitted profile, else the defaults."""
+    fitted = export.sections.get("engines", {})
+    calibration = export.sections.get("serving_calibrations", {}).get(calibration_key(runtime))
+    stored = calibration or fitted.get(cost_group(export, runtime)) or fitted.get(runtime.engine)
     if not stored:
         return EngineProfile()
     widths = DEFAULT_WIDTHS | stored["widths"]

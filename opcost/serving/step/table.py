@@ -14,6 +14,7 @@ from opcost.architectures.attention import Attention
 from opcost.architectures.matrices import share
 from opcost.engines.interface import SchedulerRules
 from opcost.engines.placement import Placement
+from opcost.engines.rules import engine_of
 from opcost.engines.step_correction import StepCorrection
 from opcost.serving.forward.calls import Axis
 from opcost.serving.forward.curves import CurveCache, CurveStack, lattice
@@ -21,6 +22,7 @@ from opcost.serving.forward.tiled_decode import tile_times
 from opcost.serving.step.costs import EngineCosts
 from opcost.serving.step.time import (
     launching_ms,
+    overlapped_ms,
     piecewise_ms,
     relaying_ms,
     scheduling_ms,
@@ -40,8 +42,6 @@ _LISTED_SEQUENCES = 4096
 _STREAMING_BATCH = 32
 # From this length on, decode attention's time grows evenly.
 _LONG_SEQUENCE = 1024
-# DP attention ranks pool their tokens for these parts.
-_POOLED_PARTS = ("experts", "communication")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +95,7 @@ class StepTable:
 
     token_ms: list[float]
     pooled_ms: list[float]  # the part of `token_ms` that DP attention ranks share
+    overlapped_ms: list[float]  # the part of it that batch overlap may hide. Empty without that
     sequence_ms: list[float]
     scheduling_ms: list[float]
     launching_ms: float
@@ -137,6 +138,9 @@ class StepTable:
                 tokens += new
         padded = graphs.get(tokens)
         device_ms += _listed(self.token_ms, padded or tokens) + _listed(self.sequence_ms, sampled)
+        if self.overlapped_ms:
+            links_ms = _listed(self.overlapped_ms, padded or tokens)
+            device_ms = overlapped_ms(device_ms - links_ms, links_ms)
         launches_ms = self.launching_ms if padded is None else self.piecewise_ms if chunks else 0.0
         step_ms = with_host(
             device_ms, launches_ms + self.relaying_ms, _listed(self.scheduling_ms, decoding + len(chunks))
@@ -239,10 +243,14 @@ def step_table(curves: CurveCache, placement: Placement, costs: EngineCosts, rul
     by_sequences = tabled_ms(stack, "sequences", sequences, None, costs)
     by_sequences |= untabled_by_sequences(sequences, stack.uncovered, costs)
     pooled = placement.layout.attention_dp > 1 and placement.architecture.experts is not None
+    # An exchange lasts as long as its busiest sender needs.
+    gathered_ms = by_tokens["communication"] * (engine_of(placement).exchange(placement) == "allgather")
+    is_halved = tokens >= stack.uncovered.halved_from
     window, windowed = _windowed_layers(placement)
     return StepTable(
         token_ms=total_ms(by_tokens).tolist(),
-        pooled_ms=total_ms({part: by_tokens[part] for part in _POOLED_PARTS}).tolist() if pooled else [0.0, 0.0],
+        pooled_ms=(by_tokens["experts"] + gathered_ms).tolist() if pooled else [0.0, 0.0],
+        overlapped_ms=(by_tokens["communication"] * is_halved).tolist() if is_halved.any() else [],
         sequence_ms=total_ms(by_sequences).tolist(),
         scheduling_ms=scheduling_ms(sequences, costs, rules).tolist(),
         launching_ms=float(np.ravel(launching_ms(stack.uncovered, costs))[0]),

@@ -113,9 +113,14 @@ def routed_tokens(tokens: Floats, costs: EngineCosts) -> Floats:
 
 def part_scale(part: str, tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> Cost:
     """A part's time in a model over its time in the benchmark. Only parts along tokens may depend on `tokens`."""
+    by_release: Cost = costs.early_rocm_scale**uncovered.earliness_on_rocm
+    return by_release * _scale_in_a_model(part, tokens, uncovered, costs)
+
+
+def _scale_in_a_model(part: str, tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> Cost:
     prefill_scale: Cost = costs.prefill_scale * costs.blackwell_prefill_scale**uncovered.is_blackwell
     if part == "prefill_attention":
-        return prefill_scale
+        return prefill_scale * costs.prefill_attention_scale
     if part == "decode_attention":
         return costs.decode_scale * costs.attention_scale
     if part == "output_head":
@@ -140,7 +145,9 @@ def tabled_ms(
 def untabled_by_tokens(tokens: Floats, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
     floors_ms = uncovered.small_kernels * costs.small_kernel_ms + uncovered.glue_kernels * costs.glue_kernel_ms
     return {
-        "elementwise": np.hypot(floors_ms, uncovered.elementwise_ms_per_token * tokens),
+        "elementwise": np.hypot(
+            floors_ms * np.where(tokens >= uncovered.halved_from, 2, 1), uncovered.elementwise_ms_per_token * tokens
+        ),
         "rank_waits": uncovered.rank_waits * costs.rank_wait_ms * np.ones_like(tokens),
         "pipeline_transfer": uncovered.transfer_ms + uncovered.transfer_ms_per_token * tokens,
     }
@@ -176,21 +183,34 @@ def scheduling_ms(sequences: Floats, costs: EngineCosts, rules: HostRules) -> Fl
     return (costs.step_host_ms + costs.sequence_host_ms * sequences) * exposure
 
 
-def untabled_ms(
-    table_ms: Floats, load: StepLoad, uncovered: Uncovered, costs: EngineCosts, rules: HostRules
-) -> dict[str, Floats]:
-    """The rest of a step, given the scaled time of its ops."""
-    tokens = load.tokens
+def untabled_ms(load: StepLoad, uncovered: Uncovered, costs: EngineCosts) -> dict[str, Floats]:
     sequences = load.decoding + load.prompts
-    parts = untabled_by_tokens(tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered, costs)
-    device_ms = table_ms + total_ms(parts)
+    return untabled_by_tokens(load.tokens, uncovered, costs) | untabled_by_sequences(sequences, uncovered, costs)
+
+
+def overlapped_ms(computing_ms: Time, links_ms: Time) -> Time:
+    """Of a halved step. The halves' stages never match exactly, so some of the shorter time shows."""
+    step_ms: Time = (computing_ms**2 + links_ms**2) ** 0.5
+    return step_ms
+
+
+def exposed_share(links_ms: Floats, device_ms: Floats, load: StepLoad, uncovered: Uncovered) -> Floats:
+    """Of the links' time, which `device_ms` holds in full."""
+    computing_ms = device_ms - links_ms
+    share = (overlapped_ms(computing_ms, links_ms) - computing_ms) / np.maximum(links_ms, 1e-12)
+    return np.where(load.tokens >= uncovered.halved_from, share, 1)
+
+
+def host_ms(device_ms: Floats, load: StepLoad, uncovered: Uncovered, costs: EngineCosts, rules: HostRules) -> Floats:
+    """What the host adds to the device's time."""
+    tokens = load.tokens
     if load.prompt_tokens is None:
         launches_ms = np.where(tokens > load.graph_batch, launching_ms(uncovered, costs), 0)
     else:
         is_eager = tokens > rules.graph_prefill_tokens
         launches_ms = np.where(is_eager, launching_ms(uncovered, costs), piecewise_ms(uncovered, costs))
     launches_ms = launches_ms + relaying_ms(uncovered, costs)
-    return parts | {"host": with_host(device_ms, launches_ms, scheduling_ms(sequences, costs, rules)) - device_ms}
+    return with_host(device_ms, launches_ms, scheduling_ms(load.decoding + load.prompts, costs, rules)) - device_ms
 
 
 def correction_factors(corrections: Mapping[int, StepCorrection], load: StepLoad) -> Floats:
@@ -213,7 +233,10 @@ def step_parts(stack: CurveStack, load: StepLoad, costs: EngineCosts, rules: Hos
     if load.prompt_tokens is not None:
         tiled_ms = stack.uncovered.tiled_ms_per_cached_token * load.decoding * load.context_len
         parts["decode_attention"] = np.maximum(parts["decode_attention"], tiled_ms)
-    parts |= untabled_ms(total_ms(parts), load, stack.uncovered, costs, rules)
+    parts |= untabled_ms(load, stack.uncovered, costs)
+    if np.isfinite(stack.uncovered.halved_from).any():
+        parts["communication"] *= exposed_share(parts["communication"], total_ms(parts), load, stack.uncovered)
+    parts["host"] = host_ms(total_ms(parts), load, stack.uncovered, costs, rules)
     if not stack.corrections:
         return parts
     factors = correction_factors(stack.corrections, load)

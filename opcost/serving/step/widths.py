@@ -45,6 +45,8 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
         "has_experts": (0.05, 0.2),
         "front_end": (0.0, 0.3),
         "old_release": (0.0, 0.3),
+        # Workers connect at their first requests, and the cache's transfer waits on the network.
+        "disaggregated": (0.3, 0.7),
     },
     # A server stalls now and then, most of all where it compiles experts' kernels as it meets their shapes.
     "simulated_ttft_p99": {
@@ -52,7 +54,14 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
         "stall": (0.0, 0.4),
         "stall_with_experts": (0.0, 1.5),
         "front_end": (0.0, 1.2),
+        "disaggregated": (0.3, 0.7),
     },
     # In place of those four, on every result of a saturated run. They follow a machine's sustained speed.
     "saturated": {"any": (0.1, 0.3)},
+}
+
+# On AMD's GPUs, the fit has seen what the borrowed kernels get wrong, so their own ranges count for little. Its runs
+# are of few releases, and partly of kernels that stock engines lack, so more room is left above.
+ROCM_WIDTHS: dict[str, Widths] = DEFAULT_WIDTHS | {
+    "step": {**DEFAULT_WIDTHS["step"], "any": (0.1, 0.15), "kernels": (0.1, 0.1), "sglang": (0.05, 0.05)}
 }
