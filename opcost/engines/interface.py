@@ -138,6 +138,10 @@ class Engine(ABC):
         """From 0 for a release that has AMD's tuned kernels throughout, to 1 for one that has few."""
         return 0.0
 
+    def lacks_tuned_attention(self, placement: Placement) -> bool:
+        """Whether decode attention falls back to a generic kernel that no table times."""
+        return False
+
     def default_cache_dtype(self, architecture: Architecture, gpu: Gpu) -> str:
         """For a checkpoint that declares none. Compressed attention's kernels read only fp8."""
         return "fp8" if architecture.has_mixer(CompressedAttention) else "bf16"

@@ -53,16 +53,18 @@ BY_ENGINE = Priors(
 ON_ROCM = Priors(
     beliefs={
         "small_kernel_ms": Belief(0.4, 0.3),
+        "compound_call_ms": Belief(0.3, 0.5),
         "routing_share": Belief(0.3),
         "decode_scale": Belief(0.05, 0.2),
         "experts_scale": Belief(0.1, 0.15),
         "prefill_scale": Belief(0.05, 0.25),
         "communication_scale": Belief(0.2, 0.2),
         "attention_scale": Belief(0.2, 0.4),
+        "untuned_attention_scale": Belief(0.2, 0.6),
         "prefill_attention_scale": Belief(0.2, 0.4),
     },
     # On an MI300X, InferenceX found SGLang 0.5.5 half again as slow as 0.5.12.
-    costs=EngineCosts(early_rocm_scale=1.5),
+    costs=EngineCosts(early_rocm_scale=1.5, untuned_attention_scale=6.0),
     widths=ROCM_WIDTHS,
     splits=("family",),
     needs_tables=False,

@@ -89,13 +89,17 @@ def _vision_factor(architecture: Architecture) -> float:
     return 0.95 * min(max(1 - 0.1 * (relative_size - 1), 0.8), 1.05)
 
 
-def fraction_scale(placement: Placement, context_len: int) -> float:
-    """The factor that SGLang puts on its memory fraction, a given one too."""
+def _aiter_takes_latents(placement: Placement) -> bool:
     latents = [mixer for mixer, _ in placement.architecture.mixers if isinstance(mixer, LatentAttention)]
-    aiter_can = not placement.architecture.has_mixer(CompressedAttention) and all(
+    return not placement.architecture.has_mixer(CompressedAttention) and all(
         not mixer.indexer and mixer.heads // placement.layout.stage_gpus in (16, 128) for mixer in latents
     )
-    return _AITER_SHARE if placement.gpu.platform is ROCM and aiter_can and context_len > _AITER_SHORT_CONTEXT else 1
+
+
+def fraction_scale(placement: Placement, context_len: int) -> float:
+    """The factor that SGLang puts on its memory fraction, a given one too."""
+    has_aiter = placement.gpu.platform is ROCM and _aiter_takes_latents(placement)
+    return _AITER_SHARE if has_aiter and context_len > _AITER_SHORT_CONTEXT else 1
 
 
 def _needed(placement: Placement) -> CacheUse:
@@ -140,6 +144,12 @@ class Sglang(Engine):
         ):
             return 0.0
         return 1.0 if self.is_before(placement, "0.5.5") else (12 - release(self.version(placement)).micro) / 7
+
+    def lacks_tuned_attention(self, placement: Placement) -> bool:
+        """AITER's latent attention takes 16 or 128 heads. Other counts get the Triton kernel."""
+        latents = (mixer for mixer, _ in placement.architecture.mixers if isinstance(mixer, LatentAttention))
+        heads = {mixer.heads // placement.layout.tp for mixer in latents if not mixer.indexer}
+        return placement.gpu.platform is ROCM and bool(heads - {16, 128})
 
     def expert_group(self, placement: Placement, stored: WeightFormat) -> int:
         if stored.dtype == "fp8_block" and placement.gpu.platform is ROCM and not self.is_before(placement, "0.5.11"):
@@ -264,6 +274,8 @@ class Sglang(Engine):
         notes = self._pool_notes(placement)
         if fraction_scale(placement, placement.architecture.max_positions) < 1:
             notes.append(f"SGLang keeps {1 - _AITER_SHARE:.0%} of its memory fraction for AITER's attention.")
+        if self.lacks_tuned_attention(placement):
+            notes.append("SGLang's fast latent attention needs 16 or 128 heads on a GPU: another tp may be far faster.")
         return notes
 
     def _pool_notes(self, placement: Placement) -> list[str]:

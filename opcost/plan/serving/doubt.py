@@ -32,12 +32,17 @@ def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
 
 
 def layout_doubt(context: Context, request: ServingRequest, placements: Sequence[Placement]) -> float:
-    """Disaggregation has a measured range. Pipelines and DP attention have none, and are trusted no further."""
-    is_disaggregated = len(placements) > 1 and len(request.modes) > 1
-    if not is_disaggregated and not any(is_unvouched(request, each.layout) for each in placements):
+    """The slow end of what its pipeline, DP attention and disaggregation add to a range."""
+    unvouched = [each.layout for each in placements if is_unvouched(request, each.layout)]
+    reasons = {
+        "disaggregated": len(placements) > 1 and len(request.modes) > 1,
+        "pipeline": any(layout.pp > 1 for layout in unvouched),
+        "dp_attention": any(layout.attention_dp > 1 for layout in unvouched),
+    }
+    if not any(reasons.values()):
         return 1.0
     profile = engine_profile(context.export, placements[-1].runtime)
-    return math.exp(log_range(profile.widths["step"], {"any": 1, "disaggregated": 1})[1])
+    return math.exp(log_range(profile.widths["step"], {"any": 1, **reasons})[1])
 
 
 def kernel_doubt(profile: EngineProfile, evidence: Evidence) -> Floats:

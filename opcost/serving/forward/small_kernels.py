@@ -55,6 +55,7 @@ class Uncovered:
     # 1 on datacenter Blackwell, and else 0.
     is_blackwell: float
     earliness_on_rocm: float
+    lacks_tuned_attention: float
     tiled_ms_per_cached_token: float
     elementwise_ms_per_token: float
     sampling_ms_per_sequence: float
@@ -126,6 +127,7 @@ def uncovered_work(placement: Placement, calls: list[Call]) -> Uncovered:
         mixer_calls=sum(count for part, count in compound if part == "prefill_attention"),
         is_blackwell=float(placement.gpu.sm_version // 10 == 10),
         earliness_on_rocm=engine_of(placement).earliness_on_rocm(placement),
+        lacks_tuned_attention=float(engine_of(placement).lacks_tuned_attention(placement)),
         halved_from=halved_from(placement),
         relays=layout.pp if hops else 0,
         graph_pieces=float(sum(count for layer, count in architecture.layers if layer.mixer)),

@@ -50,7 +50,9 @@ class EngineCosts:
     early_rocm_scale: Cost = 1.0
     # One for decode attention, beyond `decode_scale`: real sequences differ in length and lie scattered in memory.
     attention_scale: Cost = 1.0
-    # The same in prefill, beyond `prefill_scale`. It is fitted only where no table times attention.
+    # A further one where the engine falls back to a generic kernel.
+    untuned_attention_scale: Cost = 1.0
+    # For attention in prefill, beyond `prefill_scale`. It is fitted only where no table times attention.
     prefill_attention_scale: Cost = 1.0
     # Real tokens agree on their experts more than the benchmark's do.
     # A batch reads as many as this share of it would there.

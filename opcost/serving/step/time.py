@@ -122,7 +122,9 @@ def _scale_in_a_model(part: str, tokens: Floats, uncovered: Uncovered, costs: En
     if part == "prefill_attention":
         return prefill_scale * costs.prefill_attention_scale
     if part == "decode_attention":
-        return costs.decode_scale * costs.attention_scale
+        return (
+            costs.decode_scale * costs.attention_scale * costs.untuned_attention_scale**uncovered.lacks_tuned_attention
+        )
     if part == "output_head":
         return costs.decode_scale
     compute_bound = _compute_bound_share(tokens)

@@ -63,5 +63,11 @@ DEFAULT_WIDTHS: dict[str, Widths] = {
 # On AMD's GPUs, the fit has seen what the borrowed kernels get wrong, so their own ranges count for little. Its runs
 # are of few releases, and partly of kernels that stock engines lack, so more room is left above.
 ROCM_WIDTHS: dict[str, Widths] = DEFAULT_WIDTHS | {
-    "step": {**DEFAULT_WIDTHS["step"], "any": (0.1, 0.15), "kernels": (0.1, 0.1), "sglang": (0.05, 0.05)}
+    "step": {
+        **DEFAULT_WIDTHS["step"],
+        "any": (0.1, 0.15),
+        "kernels": (0.1, 0.1),
+        "experts": (0.05, 0.1),
+        "sglang": (0.05, 0.05),
+    }
 }
