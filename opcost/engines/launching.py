@@ -110,6 +110,10 @@ def flag_words(flags: CommandFlags) -> str:
     return shlex.join(words)
 
 
+def with_variables(variables: CommandFlags, command: str) -> str:
+    return " ".join([*(f"{name}={value}" for name, value in variables.items() if value), command])
+
+
 def checkpoint(placement: Placement) -> str:
     return shlex.quote(placement.architecture.repository)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opcost.plan.result import Row, ServingPlan, WorkerGroup
-from opcost.plan.serving.rows import counted, describe_reuse, describe_workers
+from opcost.plan.serving.rows import counted, describe_reuse, describe_workers, gpus_by_kind
 from opcost.report.estimate_pages import figures_table
 from opcost.report.frontier import frontier_blocks
 from opcost.report.labels import metric_label, metric_name, part_label, settings_text
@@ -30,7 +30,7 @@ def _label(name: str) -> str:
 
 
 def _configuration(row: Row) -> str:
-    return f"{row['gpu']}, {row['engine']}, {describe_workers(row)}{describe_reuse(row)}"
+    return f"{' and '.join(gpus_by_kind(row))}, {row['engine']}, {describe_workers(row)}{describe_reuse(row)}"
 
 
 def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:

@@ -20,24 +20,54 @@ from opcost.engines.launching import (
     flag_words,
     nodes_of,
     policy_flags,
+    with_variables,
 )
 from opcost.engines.placement import Placement
 from opcost.engines.rules import engine_of
 from opcost.engines.sglang.rules import fraction_scale
+from opcost.hardware.platforms import ROCM
 
 _ALGORITHMS = {"eagle": "EAGLE3", "mtp": "NEXTN", "ngram": "NGRAM"}
+_DEEPEP_MODES = {"replica": "auto", "prefill": "normal", "decode": "low_latency"}
 _RENDEZVOUS_PORT = 20000
 # Beside the chunk size, this limits a step's prompt tokens.
 _DEFAULT_PREFILL_TOKENS = 16384
 
 
 def _dp_attention(placement: Placement) -> CommandFlags:
+    """Each rank was priced with an output head of its own, which SGLang would otherwise split over all."""
     ranks = placement.layout.attention_dp
     if ranks == 1:
         return {}
     if engine_of(placement).is_before(placement, "1.0"):
-        return {"--dp-size": ranks, "--enable-dp-attention": True}
-    return {"--attn-dp-size": ranks}
+        return {"--dp-size": ranks, "--enable-dp-attention": True, "--enable-dp-lm-head": True}
+    return {"--attn-dp-size": ranks, "--enable-dp-lm-head": True}
+
+
+def _exchange(deployment: Deployment) -> CommandFlags:
+    placement = deployment.placement
+    if deployment.exchange == "allgather":
+        return {}
+    is_deepep = deployment.exchange == "deepep"
+    nvlink = "flashinfer" if deployment.engine.is_before(placement, "1.0") else "flashinfer_nvlink_one_sided"
+    return {
+        "--moe-a2a-backend": "deepep" if is_deepep else nvlink,
+        "--deepep-mode": is_deepep and _DEEPEP_MODES[deployment.role],
+        "--moe-dense-tp-size": placement.layout.tp == 1 and 1,
+        "--enable-two-batch-overlap": placement.spec.batch_overlap,
+    }
+
+
+def _variables(deployment: Deployment) -> CommandFlags:
+    """An exchange's buffers have a fixed size, and a step with more tokens stops the server."""
+    step_tokens = deployment.rules.max_seqs * (1 + (deployment.given.draft_tokens or 0))
+    if deployment.role != "decode":
+        step_tokens = max(step_tokens, deployment.rules.token_budget)
+    return {
+        "SGLANG_USE_AITER": int(deployment.placement.gpu.platform is ROCM),
+        "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK": deployment.low_latency_tokens,
+        "SGLANG_FLASHINFER_NUM_MAX_DISPATCH_TOKENS_PER_RANK": deployment.exchange == "nvlink" and step_tokens,
+    }
 
 
 def _attention_backend(placement: Placement) -> str | None:
@@ -79,6 +109,7 @@ class SglangLauncher(Launcher):
             "--enable-eplb": placement.spec.redundant_experts > 0,
             "--ep-num-redundant-experts": placement.spec.redundant_experts,
             **_dp_attention(placement),
+            **_exchange(deployment),
             "--max-running-requests": rules.max_seqs * layout.attention_dp,
             "--chunked-prefill-size": rules.token_budget * layout.attention_dp if rules.chunked_prefill else -1,
             "--max-prefill-tokens": needs_second_limit and rules.token_budget,
@@ -100,7 +131,7 @@ class SglangLauncher(Launcher):
         if nodes_of(placement) > 1:
             command += f" --nnodes {nodes_of(placement)} --dist-init-addr {address.host}:{_RENDEZVOUS_PORT}"
             command += " --node-rank $NODE_RANK"
-        return Launch(command)
+        return Launch(with_variables(_variables(deployment), command))
 
     def router(self, routing: Routing) -> Launch | None:
         if routing.policy not in ROUTER_POLICIES:

@@ -20,6 +20,7 @@ from opcost.engines.launching import (
     checkpoint,
     flag_words,
     nodes_of,
+    with_variables,
 )
 from opcost.engines.memory import GB
 from opcost.engines.placement import Placement
@@ -95,6 +96,14 @@ def _config(deployment: Deployment, context_len: int) -> dict[str, object]:
     return config
 
 
+def _exchange(deployment: Deployment) -> str | None:
+    """Only one that the engine would not choose by itself."""
+    if deployment.placement.spec.expert_exchange in ("auto", deployment.engine.default_exchange(deployment.placement)):
+        return None
+    deepep = "DEEPEP" if deployment.role == "prefill" else "DEEPEPLOWLATENCY"
+    return {"allgather": "ALLGATHER", "deepep": deepep, "nvlink": "NVLINK_ONE_SIDED"}[deployment.exchange]
+
+
 def _servers(addresses: Sequence[Address], policy: str) -> dict[str, object]:
     urls = [f"{each.host}:{each.port}" for each in addresses]
     return {"num_instances": len(addresses), "router": {"type": _ROUTER_TYPES[policy]}, "urls": urls}
@@ -123,6 +132,7 @@ class TrtllmLauncher(Launcher):
         if nodes_of(placement) > 1:
             srun = f"srun --nodes {nodes_of(placement)} --ntasks {layout.gpus} --mpi pmix"
             command = f"{srun} trtllm-llmapi-launch {command}"
+        command = with_variables({"TRTLLM_FORCE_COMM_METHOD": _exchange(deployment)}, command)
         return Launch(command, {file: _yaml(_config(deployment, context_len))})
 
     def notes(self, deployment: Deployment) -> list[str]:

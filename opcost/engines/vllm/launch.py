@@ -19,10 +19,12 @@ from opcost.engines.launching import (
     flag_words,
     nodes_of,
     policy_flags,
+    with_variables,
 )
 from opcost.engines.memory import GB
 from opcost.engines.placement import Placement
 from opcost.engines.working_memory import GIB
+from opcost.hardware.platforms import ROCM
 
 _TRANSFER_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _ROOMY_BUDGET = 8192
@@ -31,10 +33,23 @@ _DRAFTERS = {
     "mtp": {"method": "mtp"},
     "ngram": {"method": "ngram"},
 }
+_EXCHANGES = {
+    "allgather": "allgather_reducescatter",
+    "deepep": "deepep_low_latency",
+    "nvlink": "flashinfer_nvlink_one_sided",
+}
 
 
 def _json(config: Mapping[str, object]) -> str:
     return json.dumps(config, separators=(",", ":"))
+
+
+def _exchange(deployment: Deployment) -> str | None:
+    """It is always named, since the default differs between releases."""
+    if not deployment.placement.layout.is_wide:
+        return None
+    is_for_prompts = deployment.exchange == "deepep" and deployment.role == "prefill"
+    return "deepep_high_throughput" if is_for_prompts else _EXCHANGES[deployment.exchange]
 
 
 def _offload_bytes(deployment: Deployment) -> int:
@@ -70,6 +85,8 @@ class VllmLauncher(Launcher):
             "--pipeline-parallel-size": layout.pp > 1 and layout.pp,
             "--data-parallel-size": layout.attention_dp > 1 and layout.attention_dp,
             "--enable-expert-parallel": layout.ep > 1,
+            "--all2all-backend": _exchange(deployment),
+            "--enable-dbo": placement.spec.batch_overlap,
             "--max-num-seqs": deployment.rules.max_seqs,
             "--max-num-batched-tokens": deployment.rules.token_budget,
             "--no-enable-chunked-prefill": deployment.given.chunked_prefill is False,
@@ -90,13 +107,14 @@ class VllmLauncher(Launcher):
             flags["--speculative-config"] = _json(drafter)
         if redundant := placement.spec.redundant_experts:
             flags |= {"--enable-eplb": True, "--eplb-config": _json({"num_redundant_experts": redundant})}
-        environment = ""
+        variables: dict[str, object] = {"VLLM_ROCM_USE_AITER": int(placement.gpu.platform is ROCM)}
         if deployment.role == "replica":
             flags["--kv-offloading-size"] = round(_offload_bytes(deployment) / GIB, 2)
         else:
             flags["--kv-transfer-config"] = _json(_connectors(deployment))
-            environment = f"VLLM_NIXL_SIDE_CHANNEL_HOST={address.host} VLLM_NIXL_SIDE_CHANNEL_PORT={address.side_port} "
-        command = f"{environment}vllm serve {checkpoint(placement)} {flag_words(flags)}"
+            variables["VLLM_NIXL_SIDE_CHANNEL_HOST"] = address.host
+            variables["VLLM_NIXL_SIDE_CHANNEL_PORT"] = address.side_port
+        command = with_variables(variables, f"vllm serve {checkpoint(placement)} {flag_words(flags)}")
         if nodes_of(placement) > 1:
             command += f" --nnodes {nodes_of(placement)} --master-addr {address.host} --node-rank $NODE_RANK"
             command += " $([ $NODE_RANK = 0 ] || echo --headless)"

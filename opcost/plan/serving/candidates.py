@@ -9,6 +9,7 @@ import numpy as np
 
 from opcost.context import Context
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.money import mean_price
 from opcost.plan.serving.choice import Choice, in_role
 from opcost.plan.serving.doubt import is_unvouched, kernel_doubt, layout_doubt
 from opcost.plan.serving.request import ServingRequest
@@ -45,7 +46,7 @@ class Pairing:
 
 @dataclass(frozen=True, kw_only=True)
 class Candidates:
-    """All on one kind of GPU. Arrays are by candidate, and `metrics` holds the result columns."""
+    """All decode on one kind of GPU. Arrays are by candidate, and `metrics` holds the result columns."""
 
     choices: Sequence[Choice]
     choice: Ints
@@ -55,6 +56,16 @@ class Candidates:
     basis: Floats
     metrics: dict[str, Floats]
     pairing: Pairing | None = None
+
+    @property
+    def mean_gpu_price(self) -> Floats | float:
+        """Without prices, each GPU counts as one."""
+        price = self.choices[0].gpu_price
+        if not (price and self.pairing):
+            return price or 1.0
+        prefill = self.pairing.prefill
+        share = self.pairing.prefill_workers * prefill.gpus / self.replica_gpus
+        return np.asarray(mean_price(price, prefill.gpu_price, share))
 
 
 def _batch(context: Context, choices: Sequence[Choice], loads: Sequence[Floats]) -> ServingBatch:
@@ -123,15 +134,15 @@ def _pairings(request: ServingRequest, prefill: Workers, decode: Workers, rows: 
 def disaggregated(
     context: Context, request: ServingRequest, choices: Sequence[Choice], prefillers: Sequence[Choice]
 ) -> Iterator[Candidates]:
-    """One part for each kind of prefill worker. Both pools use one kind of GPU and one engine."""
+    """One part for each kind of prefill worker. Each pool has one kind of GPU, and both one engine."""
     choices = in_role(choices, "decode")
     if not choices or not prefillers:
         return
     prefills = _batch(context, prefillers, [_prefill_loads(each) for each in prefillers])
     decodes = _batch(context, choices, [each.unqueued_loads(1.06, 64) for each in choices])
     all_prefill = prefill_workers(prefills)
-    all_decode = decode_workers(decodes)
-    is_doubtful = [is_unvouched(request, prefillers[number].placement.layout) for number in prefills.index]
+    all_decode = decode_workers(decodes, prefillers[0].placement.gpu)
+    is_doubtful = [is_unvouched(request, prefillers[number].placement.layout, "prefill_") for number in prefills.index]
     for prefill_row in _undominated(all_prefill, is_doubtful):
         prefiller = prefillers[prefills.index[prefill_row]]
         prefill = all_prefill.take(np.array([prefill_row]))

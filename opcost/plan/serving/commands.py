@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -50,14 +51,17 @@ class Start:
 
 
 def _places(pools: Sequence[Pool], *, is_alone: bool) -> list[list[_Place]]:
-    """Fill one node after another. A worker that spans nodes has them to itself."""
-    node_gpus = int(pools[0].deployment.placement.gpu.gpus_per_node)
-    is_one_node = sum(pool.count * pool.layout.gpus for pool in pools) <= node_gpus
+    """Fill one node after another. A worker that spans nodes has them to itself, and so has each kind of GPU."""
+    is_mixed = pools[0].gpu != pools[-1].gpu
+    is_one_node = not is_mixed and sum(pool.total_gpus for pool in pools) <= pools[0].gpu.gpus_per_node
     next_gpu = 0
     on_node: Counter[int] = Counter()
     places: list[list[_Place]] = []
     for pool in pools:
         gpus = pool.layout.gpus
+        node_gpus = int(pool.gpu.gpus_per_node)
+        if is_mixed:
+            next_gpu = node_gpus * math.ceil(next_gpu / pools[0].gpu.gpus_per_node)
         places.append([])
         for _ in range(pool.count):
             if next_gpu % node_gpus + gpus > node_gpus:

@@ -10,14 +10,17 @@ from itertools import product
 import numpy as np
 
 from opcost.context import Context
+from opcost.engines.exchange import MOST_LOW_LATENCY_TOKENS
 from opcost.engines.launchers import LAUNCHERS
+from opcost.engines.obstacles import obstacle
+from opcost.engines.prefill_workers import has_flags
+from opcost.money import mean_price
 from opcost.plan.serving.ceilings import Ceiling, Ceilings
 from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.doubt import layout_doubt
+from opcost.plan.serving.doubt import is_unvouched, layout_doubt
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.reuse import offloads_for, routers_for, threshold_for
-from opcost.plan.serving.rows import has_flags
 from opcost.plan.serving.space import Space
 
 _BUDGETS = (512, 1024, 2048, 8192, 16384)
@@ -31,6 +34,8 @@ _PREFILL_KINDS = 2
 _PREFILL_USE = 0.75
 _RUNG_RATIO = 0.97
 _RUNGS = 200
+# With the most prompts a second that it gets through.
+Prefiller = tuple[Choice, float]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -84,6 +89,8 @@ def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int
         return choice.startable_cap(request.base.max_seqs)
     held = ceiling.running[-1] / choice.placement.layout.attention_dp
     roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
+    if choice.deployment.low_latency_tokens:
+        roomy = min(roomy, MOST_LOW_LATENCY_TOKENS // (1 + (request.base.draft_tokens or 0)))
     return choice.startable_cap(min(choice.deployment.default_rules.max_seqs, choice.token_budget, int(roomy)))
 
 
@@ -102,10 +109,10 @@ def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
     rules = design.choice.deployment.rules
     if not request.base.token_budget and rules.chunked_prefill and rules.mixes_steps and not design.prefill:
         for budget in sorted(set(_BUDGETS) - {design.token_budget}):
-            if budget >= max(
-                request.base.max_seqs or 1, LAUNCHERS[placement.runtime.engine].least_token_budget(placement)
-            ):
-                max_seqs = design.choice.with_budget(budget).startable_cap(min(design.max_seqs, budget))
+            least = max(request.base.max_seqs or 1, LAUNCHERS[placement.runtime.engine].least_token_budget(placement))
+            choice = design.choice.with_budget(budget)
+            if budget >= least and not obstacle(choice.deployment):
+                max_seqs = choice.startable_cap(min(design.max_seqs, budget))
                 yield replace(design, token_budget=budget, max_seqs=max_seqs)
     if not request.base.max_seqs and not design.clients:
         at_limit = design.ceiling.most_running / placement.layout.attention_dp
@@ -113,8 +120,20 @@ def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
         yield from (replace(design, max_seqs=cap) for cap in sorted(caps, reverse=True) if cap < design.max_seqs)
 
 
-def _can_be_simulated(prefill: Choice, decode: Choice) -> bool:
-    return prefill.can_hand_over_to(decode) and has_flags(prefill.placement.layout, decode.placement.layout)
+def _partners(request: ServingRequest, prefillers: list[Prefiller], decode: Choice) -> list[Prefiller]:
+    """The first that can be simulated beside it, and the first few that add no doubt of their own."""
+    partners: list[Prefiller] = []
+    sure_count = 0
+    for prefill, prefill_per_s in prefillers:
+        layout = prefill.placement.layout
+        is_sure = layout == decode.placement.layout or not is_unvouched(request, layout, "prefill_")
+        is_wanted = is_sure or not partners
+        if is_wanted and prefill.can_hand_over_to(decode) and has_flags(prefill.placement, decode.placement):
+            partners.append((prefill, prefill_per_s))
+            sure_count += is_sure
+        if sure_count == _PREFILL_KINDS:
+            break
+    return partners
 
 
 def _designs_of(
@@ -151,16 +170,15 @@ def _designs_of(
             alone = design(choice, ceilings.replica(), kernel_doubt)
             designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
         if separates and (decode := choice.in_role("decode")):
-            partners = [pair for pair in prefillers if _can_be_simulated(pair[0], decode)]
             ceiling = Ceilings(context, request, demand, decode).decoder()
-            for prefill, prefill_per_s in partners[:_PREFILL_KINDS]:
+            for prefill, prefill_per_s in _partners(request, prefillers, decode):
                 designs.append(replace(design(decode, ceiling, kernel_doubt, prefill), prefill_per_s=prefill_per_s))
     return designs
 
 
 def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
     """Each at its usual settings."""
-    designs = [design for part in space.by_runtime() for design in _designs_of(context, request, demand, *part)]
+    designs = [design for offer in space.offers for design in _designs_of(context, request, demand, offer.choices, offer.prefillers)]
     routers = 1 if demand.needs_affinity else None
     return [way for design in designs for way in usual_ways(request, demand, design)[:routers]]
 
@@ -201,8 +219,11 @@ class Ladders:
     demand: Demand
 
     def rung(self, design: Design, replicas: int, prefill_workers: int, rate_per_s: float) -> Rung:
-        gpus = replicas * design.choice.gpus + prefill_workers * (design.prefill.gpus if design.prefill else 0)
+        prefill_gpus = prefill_workers * design.prefill.gpus if design.prefill else 0
+        gpus = replicas * design.choice.gpus + prefill_gpus
         price = design.choice.gpu_price
+        if price and design.prefill:
+            price = mean_price(price, design.prefill.gpu_price, prefill_gpus / gpus)
         score = gpus * (price or 1.0)
         if not self.demand.rate_per_s:
             score = (gpus * price if price else 1.0) / rate_per_s

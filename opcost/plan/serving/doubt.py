@@ -24,16 +24,16 @@ _SURE_WIDTH = 0.2
 _STEP = 1.05
 
 
-def is_unvouched(request: ServingRequest, layout: Layout) -> bool:
+def is_unvouched(request: ServingRequest, layout: Layout, prefix: str = "") -> bool:
     """Whether the search, not the user, chose a kind of layout that no body of measured runs validates."""
-    return (layout.pp > 1 and not request.pinned("pp")) or (
-        layout.attention_dp > 1 and not request.pinned("attention_dp")
-    )
+    has_pinned_ranks = request.pinned("attention_dp") or request.pinned(f"{prefix}attention_dp")
+    return (layout.pp > 1 and not request.pinned("pp")) or (layout.attention_dp > 1 and not has_pinned_ranks)
 
 
 def layout_doubt(context: Context, request: ServingRequest, placements: Sequence[Placement]) -> float:
     """The slow end of what its pipeline, DP attention and disaggregation add to a range."""
-    unvouched = [each.layout for each in placements if is_unvouched(request, each.layout)]
+    pools = zip(reversed(placements), ("", "prefill_"), strict=False)
+    unvouched = [each.layout for each, prefix in pools if is_unvouched(request, each.layout, prefix)]
     reasons = {
         "disaggregated": len(placements) > 1 and len(request.modes) > 1,
         "pipeline": any(layout.pp > 1 for layout in unvouched),

@@ -13,7 +13,7 @@ from opcost.errors import InputError
 from opcost.features.engine_names import ENGINES
 from opcost.serving.workloads.drawing import session_pool
 from opcost.spec.cases import ALL_FLAGS, ServingCase, SimulationCase
-from opcost.spec.deployment import SpeculationSpec
+from opcost.spec.deployment import EXPERT_FLAGS, SpeculationSpec
 from opcost.spec.fields import listed, option_of, plain_values
 from opcost.spec.fleet import PREFILL_FLAGS, FleetSpec
 from opcost.spec.limits import Limit
@@ -23,7 +23,7 @@ from opcost.values import amount
 _MAX_CONCURRENCIES = 64
 _MAX_RATE = 1e6
 # The search chooses these, unless they are given.
-SEARCHED = (*LAYOUT_NAMES, "engine", "token_budget", "max_seqs", "offload_gb", *FleetSpec.FLAGS)
+SEARCHED = (*LAYOUT_NAMES, *EXPERT_FLAGS, "engine", "token_budget", "max_seqs", "offload_gb", *FleetSpec.FLAGS)
 _MEAN_LATENCIES = ("ttft_ms", "tpot_ms", "request_latency_ms")
 _READ_IN_CLOSED_FORM = {*ServingCase.FLAGS, *FleetSpec.FLAGS, "request_rate", "slo"} - {
     *SpeculationSpec.FLAGS,

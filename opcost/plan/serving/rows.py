@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -10,7 +11,9 @@ from typing import Any
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.placement import LAYOUT_NAMES, Layout
-from opcost.money import TokenShare, split_costs, token_costs
+from opcost.engines.prefill_workers import has_flags, layout_flags
+from opcost.hardware.gpus import Gpu
+from opcost.money import TokenShare, mean_price, split_costs, token_costs
 from opcost.plan.result import Row
 
 
@@ -20,15 +23,19 @@ class Pool:
 
     deployment: Deployment
     count: int
+    gpu_price: float | None
 
     @property
     def layout(self) -> Layout:
         return self.deployment.placement.layout
 
+    @property
+    def gpu(self) -> Gpu:
+        return self.deployment.placement.gpu
 
-def has_flags(prefill: Layout, decode: Layout) -> bool:
-    """Flags can give prefill workers the replicas' layout, or one that splits every layer as the replicas do."""
-    return prefill in (decode, Layout(tp=prefill.tp, ep=prefill.tp if decode.ep > 1 else 1))
+    @property
+    def total_gpus(self) -> int:
+        return self.count * self.layout.gpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +50,6 @@ class PlanRow:
     simulated: bool
     # The factor by which it ranks worse than it looks.
     doubt: float
-    gpu_price: float | None = None
     # By name, with the `_low` and `_high` ends of their ranges.
     results: Mapping[str, Any] = field(default_factory=dict)
     token_shares: Mapping[str, TokenShare] = field(default_factory=dict)
@@ -60,11 +66,11 @@ class PlanRow:
 
     @property
     def total_gpus(self) -> int:
-        return sum(pool.count * pool.layout.gpus for pool in self.pools)
+        return sum(pool.total_gpus for pool in self.pools)
 
     @property
     def has_flags(self) -> bool:
-        return not self.prefill or has_flags(self.prefill.layout, self.replicas.layout)
+        return not self.prefill or has_flags(self.prefill.deployment.placement, self.replicas.deployment.placement)
 
     def _prefill_flags(self) -> dict[str, int]:
         if not self.prefill:
@@ -86,9 +92,16 @@ class PlanRow:
         """The fleet as `simulate` takes it, if it `has_flags`."""
         deployment = self.replicas.deployment
         flags = vars(deployment.placement.spec) | vars(deployment.given) | {"replicas": self.replicas.count}
-        if self.prefill and self.prefill.layout != self.replicas.layout:
-            flags["prefill_tp"] = self.prefill.layout.tp
+        if self.prefill:
+            flags |= layout_flags(self.prefill.layout, self.replicas.layout)
+        if self.prefill and self.prefill.gpu != self.replicas.gpu:
+            flags["prefill_gpu"] = self.prefill.deployment.placement.spec.gpu
         return flags | self._reuse_flags | self._prefill_flags()
+
+    @property
+    def price_flags(self) -> dict[str, float | None]:
+        own = {"prefill_gpu_price": self.pools[0].gpu_price} if "prefill_gpu" in self.flags else {}
+        return {"gpu_price": self.replicas.gpu_price, **own}
 
     @cached_property
     def flat(self) -> Row:
@@ -97,15 +110,16 @@ class PlanRow:
         row |= self.replicas.deployment.inputs | {"replicas": self.replicas.count, "total_gpus": self.total_gpus}
         row |= self._reuse_flags
         if self.prefill:
-            row |= {"decode_workers": self.replicas.count, **self._prefill_flags()}
+            row |= {"decode_workers": self.replicas.count, "prefill_gpu": self.prefill.gpu.name, **self._prefill_flags()}
             row |= {f"prefill_{name}": size for name, size in asdict(self.prefill.layout).items()}
         if self.has_clients:
             row["concurrency"] = max(round(self.in_flight / self.replicas.count), 1)
         row |= self.results
-        if self.gpu_price:
+        if self.replicas.gpu_price:
+            price = mean_price(self.replicas.gpu_price, self.pools[0].gpu_price, self.pools[0].total_gpus / self.total_gpus)
             rates = (name for name in row if name.startswith("output_tokens_per_s"))
             row |= token_costs(
-                self.gpu_price, self.total_gpus, {name: min(row[name], self.asked_tokens_per_s) for name in rates}
+                price, self.total_gpus, {name: min(row[name], self.asked_tokens_per_s) for name in rates}
             )
             row |= split_costs(row["cost_per_hour"], self.token_shares, row)
         return row | {"simulated": self.simulated, "meets_limits": self.meets_limits, "margin": self.doubt - 1}
@@ -120,9 +134,33 @@ def describe_ways(row: Row, prefix: str = "") -> str:
     return ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "tp 1"
 
 
+def _worker_gpus(row: Row, prefix: str = "") -> int:
+    return int(row[f"{prefix}tp"] * row[f"{prefix}pp"] * row[f"{prefix}attention_dp"])
+
+
+def gpus_by_kind(row: Row) -> dict[str, int]:
+    """The prefill workers' come first."""
+    counts: Counter[str] = Counter()
+    if row["mode"] == "disaggregated":
+        counts[row["prefill_gpu"]] = row["prefill_workers"] * _worker_gpus(row, "prefill_")
+    counts[row["gpu"]] += row["replicas"] * _worker_gpus(row)
+    return counts
+
+
+def _describe_experts(row: Row) -> list[str]:
+    exchange = row.get("expert_exchange")
+    parts = {
+        f"{exchange} exchange": exchange in ("deepep", "nvlink"),
+        f"{row['redundant_experts']} redundant experts": row["redundant_experts"],
+        "batch overlap": row["batch_overlap"],
+    }
+    return [text for text, applies in parts.items() if applies]
+
+
 def _describe_pool(row: Row, count: int, noun: str, prefix: str = "") -> str:
-    gpus = row[f"{prefix}tp"] * row[f"{prefix}pp"] * row[f"{prefix}attention_dp"]
-    ways = f" ({describe_ways(row, prefix)})" if gpus > 1 else ""
+    gpus = _worker_gpus(row, prefix)
+    settings = [describe_ways(row, prefix), *([] if prefix else _describe_experts(row))]
+    ways = f" ({', '.join(settings)})" if gpus > 1 else ""
     return f"{counted(count, noun)} of {counted(gpus, 'GPU')}{ways}"
 
 
@@ -142,4 +180,5 @@ def describe_reuse(row: Row) -> str:
 
 
 def describe_fleet(row: Row) -> str:
-    return f"{row['engine']} with {describe_workers(row)} on {row['total_gpus']:,} x {row['gpu']}"
+    gpus = " and ".join(f"{count:,} x {gpu}" for gpu, count in gpus_by_kind(row).items())
+    return f"{row['engine']} with {describe_workers(row)} on {gpus}"

@@ -34,7 +34,7 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
         load["requests"] = min(
             results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
         )
-    case = request.case(**winner.flags, **load, gpu_price=winner.gpu_price)
+    case = request.case(**winner.flags, **load, **winner.price_flags)
     lengths = () if case.trace or case.lengths else ("input_len", "output_len")
     return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)))
 

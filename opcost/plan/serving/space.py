@@ -2,85 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from opcost.architectures.layers import Architecture
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
+from opcost.engines.interface import Role
 from opcost.engines.launchers import LAUNCHERS
-from opcost.engines.obstacles import cuts_a_group, obstacle
-from opcost.engines.placement import LAYOUT_NAMES, Layout, check_layout
+from opcost.engines.obstacles import cuts_a_group, handover_obstacle, obstacle
+from opcost.engines.placement import Layout, check_layout
+from opcost.engines.prefill_workers import expert_flags, prefill_layout
 from opcost.engines.refusals import holds_logged_cache
 from opcost.engines.whole_prompts import DECODING_ROOM, roomy_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
-from opcost.plan.serving.choice import Choice, in_role
+from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
+from opcost.plan.serving.layouts import other_expert_flags, valid_layouts
 from opcost.plan.serving.request import ServingRequest
-from opcost.progress import progress
 from opcost.serving.steady.admission import explain_failure
 from opcost.spec.cases import ServingCase
-from opcost.spec.deployment import EngineSpec, SpeculationSpec
+from opcost.spec.deployment import EXPERT_FLAGS, EngineSpec, SpeculationSpec
+from opcost.spec.fleet import PREFILL_LAYOUT_FLAGS
 
 # Lengths do not count the chat template.
 TEMPLATE_TOKENS = 256
 _PROMPT_ROOM = 1.25
 _BUDGET_STEP = 1024
-_MAX_WORKER_GPUS = 64
-_MAX_PIPELINE = 8
-_TENSOR_WAYS = (*range(1, 9), 16)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one engine can run on one kind of GPU, and the workers that might prefill for it."""
+
+    choices: list[Choice]
+    prefillers: list[Choice]
 
 
 @dataclass(frozen=True)
 class Space:
-    choices: list[Choice]
-    # The choices that might be prefill workers. `--prefill-tp` and `--tp` pin them apart.
-    prefillers: list[Choice]
+    offers: list[Offer]
     notes: list[str]
-
-    def by_runtime(self) -> Iterator[tuple[list[Choice], list[Choice]]]:
-        """The choices and the prefillers of one GPU and engine after another, so that few curves are held at once."""
-        runtimes = dict.fromkeys(each.placement.runtime for each in self.choices)
-        for runtime in progress(runtimes, len(runtimes), "Pricing GPUs and engines"):
-            choices = [each for each in self.choices if each.placement.runtime == runtime]
-            yield choices, [each for each in self.prefillers if each.placement.runtime == runtime]
-
-
-def _powers_of_two(limit: int) -> list[int]:
-    return [2**power for power in range(limit.bit_length())]
-
-
-def _layouts(request: ServingRequest, *, has_experts: bool) -> Iterator[Layout]:
-    pins = {name: [size] for name in LAYOUT_NAMES if (size := request.pinned(name))}
-    limit = min(request.options.max_gpus, _MAX_WORKER_GPUS)
-    most_gpus = request.options.max_gpus if pins.keys() - {"ep"} else limit
-    # For a dense model, DP attention is the same as more replicas.
-    dps = pins.get("attention_dp", _powers_of_two(limit if has_experts else 1))
-    for tp, pp, dp in product(pins.get("tp", _TENSOR_WAYS), pins.get("pp", _powers_of_two(_MAX_PIPELINE)), dps):
-        # Engines do not combine pipelines with DP attention.
-        is_mixed = pp > 1 and dp > 1 and not pins.keys() >= {"pp", "attention_dp"}
-        if not is_mixed and tp * pp * dp <= most_gpus:
-            yield from (Layout(tp, pp, ep, dp) for ep in pins.get("ep", _powers_of_two(tp * dp if has_experts else 1)))
-
-
-def _valid_layouts(context: Context, request: ServingRequest) -> list[Layout]:
-    architecture = context.architecture(request.base.model)
-    pinned = ", ".join(f"{name} {request.pinned(name)}" for name in LAYOUT_NAMES if request.pinned(name))
-    reason = InputError(f"no layout with {pinned} can be launched on {request.options.max_gpus} GPUs.")
-    valid = []
-    for layout in _layouts(request, has_experts=architecture.experts is not None):
-        try:
-            check_layout(architecture, layout)
-        except InputError as error:
-            reason = error
-        else:
-            valid.append(layout)
-    if not valid:
-        raise reason
-    return valid
 
 
 def _token_budget(deployment: Deployment, request: ServingRequest, demand: Demand) -> int | None:
@@ -107,26 +73,30 @@ def _obstacle(deployment: Deployment, request: ServingRequest) -> str | None:
 class _Survey:
     """Tries deployments one by one, and keeps the reasons against those that it turns down."""
 
-    def __init__(self, context: Context, request: ServingRequest, demand: Demand) -> None:
+    def __init__(self, context: Context, request: ServingRequest, demand: Demand, role: Role = "replica") -> None:
         self._context = context
+        self._role = role
         self._request = request
         self._demand = demand
         self.obstacles: dict[tuple[str, str], str] = {}
         self.too_small: list[Choice] = []
 
-    def _choice(self, kind: Mapping[str, Any], engine: str, layout: Layout) -> Choice | None:
-        request = self._request
+    def _deployment(self, kind: Mapping[str, Any], **flags: Any) -> Choice:
         lengths = {
             "input_len": max(round(self._demand.input_len), 1),
             "output_len": max(int(self._demand.output_len), 1),
         }
-        case = ServingCase.of(request.base, gpu=kind["gpu"], engine=engine, requests=None, **asdict(layout), **lengths)
-        deployment = Deployment(self._context.placement(case), EngineSpec.of(case))
-        if cause := _obstacle(deployment, request):
-            self.obstacles[deployment.placement.gpu.name, engine] = cause
+        case = ServingCase.of(self._request.base, gpu=kind["gpu"], requests=None, **flags, **lengths)
+        deployment = Deployment(self._context.placement(case), EngineSpec.of(case), self._role)
+        return Choice(deployment=deployment, case=case, gpu_price=kind["gpu_price"])
+
+    def _started(self, choice: Choice, *, is_usual: bool = True) -> Choice | None:
+        deployment, case = choice.deployment, choice.case
+        if cause := _obstacle(deployment, self._request):
+            if is_usual:
+                self.obstacles[deployment.placement.gpu.name, case.engine] = cause
             return None
-        choice = Choice(deployment=deployment, case=case, gpu_price=kind["gpu_price"])
-        if token_budget := _token_budget(deployment, request, self._demand):
+        if token_budget := _token_budget(deployment, self._request, self._demand):
             choice = choice.with_budget(token_budget)
         too_long = case.input_len + case.output_len > choice.placement.architecture.max_positions
         if too_long or not choice.holds_a_request or not holds_logged_cache(deployment):
@@ -134,10 +104,27 @@ class _Survey:
             return None
         return choice
 
-    def choices(self, layouts: list[Layout]) -> list[Choice]:
-        kinds = {self._context.gpu(kind["gpu"]): kind for kind in self._request.kinds}
-        tried = product(kinds.values(), self._request.engines, layouts)
-        return [choice for each in tried if (choice := self._choice(*each))]
+    def choices(self, kind: Mapping[str, Any], engine: str, layouts: Iterable[Layout]) -> list[Choice]:
+        choices = []
+        for layout in layouts:
+            usual = self._deployment(kind, engine=engine, **asdict(layout))
+            choices.append(self._started(usual))
+            for flags in other_expert_flags(self._request, usual.placement):
+                other = self._deployment(kind, engine=engine, **asdict(layout), **flags)
+                choices.append(self._started(other, is_usual=False))
+        return list(filter(None, choices))
+
+    def prefillers(self, kind: Mapping[str, Any], decoders: list[Choice], layouts: list[Layout]) -> list[Choice]:
+        """Each layout with the flags for its experts that it would take from some decode worker."""
+        architecture = decoders[0].placement.architecture
+        specs = {tuple(getattr(each.placement.spec, name) for name in EXPERT_FLAGS): each for each in decoders}
+        ways = dict.fromkeys(
+            (layout, tuple(expert_flags(architecture, each.placement.spec, layout).items()))
+            for layout, each in product(layouts, specs.values())
+        )
+        engine = decoders[0].case.engine
+        tried = (self._deployment(kind, engine=engine, **asdict(layout), **dict(flags)) for layout, flags in ways)
+        return list(filter(None, map(self._started, tried)))
 
     def failure(self) -> Exception:
         if not self.too_small:
@@ -153,50 +140,90 @@ class _Survey:
         return failure
 
 
-def _ready_to_start(choices: list[Choice]) -> tuple[list[Choice], list[str]]:
+def _ready_to_start(offers: list[list[Choice]]) -> tuple[list[list[Choice]], list[str]]:
     """Where some engines can make the weights' format from the user's checkpoint, only they are offered."""
-    unready = [each for each in choices if LAUNCHERS[each.case.engine].needs_other_checkpoint(each.placement)]
-    if len(unready) in (0, len(choices)):
-        return choices, []
+    firsts = [choices[0] for choices in offers]
+    unready = [each for each in firsts if LAUNCHERS[each.case.engine].needs_other_checkpoint(each.placement)]
+    if len(unready) in (0, len(offers)):
+        return offers, []
     engines = dict.fromkeys(each.case.engine for each in unready)
     note = (
         f"{' and '.join(engines)} is left out: it cannot turn this checkpoint into"
         f" {unready[0].placement.formats.weights}. Plan with a quantized checkpoint's id to include it."
     )
-    return [each for each in choices if each.case.engine not in engines], [note]
+    return [choices for choices in offers if choices[0].case.engine not in engines], [note]
 
 
-def _pinned_prefillers(context: Context, request: ServingRequest, demand: Demand) -> list[Choice]:
-    architecture = context.architecture(request.base.model)
+def _prefill_survey(context: Context, request: ServingRequest, demand: Demand) -> _Survey:
     pins = {**request.pins, "kv_cache_tokens": None}
-    layouts = _valid_layouts(context, request)
-    if tp := request.pinned("prefill_tp"):
-        check_layout(architecture, Layout(tp=tp))
-        spreads = architecture.experts is not None and architecture.experts.count % tp == 0
-        layouts = [Layout(tp=tp, ep=ep) for ep in sorted({1, tp if spreads else 1})]
-        if request.base.attention_dp > 1:  # limits that were given for each of several ranks are not those of one
-            pins |= {"token_budget": None, "max_seqs": None}
+    has_own_layout = request.pinned("prefill_tp") or request.pinned("prefill_attention_dp")
+    if has_own_layout and (request.pinned("prefill_attention_dp") or 1) != request.base.attention_dp:
+        pins |= {"token_budget": None, "max_seqs": None}  # they were given for each of another number of ranks
     pins["token_budget"] = request.pinned("prefill_token_budget") or pins.get("token_budget")
-    return _Survey(context, replace(request, pins=pins), demand).choices(layouts)
+    return _Survey(context, replace(request, pins=pins), demand, "prefill")
+
+
+def _prefill_layouts(architecture: Architecture, request: ServingRequest, layouts: list[Layout]) -> list[Layout]:
+    """The replicas' layouts, as the pins of the prefill workers change them."""
+    if not any(map(request.pinned, PREFILL_LAYOUT_FLAGS)):
+        return layouts
+    valid, reasons = [], []
+    for layout in dict.fromkeys(prefill_layout(each, request.pins) for each in layouts):
+        try:
+            check_layout(architecture, layout)
+        except InputError as error:
+            reasons.append(error)
+        else:
+            valid.append(layout)
+    if not valid:
+        raise InputError(f"on the prefill workers, {reasons[0]}")
+    return valid
+
+
+def _prefill_kind(context: Context, request: ServingRequest, decode: Choice) -> Mapping[str, Any]:
+    gpu = request.pinned("prefill_gpu") or decode.case.gpu
+    listed = (kind["gpu_price"] for kind in request.kinds if context.gpu(kind["gpu"]) == context.gpu(gpu))
+    price = request.pinned("prefill_gpu_price") or next(listed, None)
+    if bool(price) != request.has_prices:
+        raise InputError("give both gpu_price and prefill_gpu_price, or neither.")
+    return {"gpu": gpu, "gpu_price": price}
+
+
+def _with_prefillers(
+    context: Context, request: ServingRequest, demand: Demand, offers: list[list[Choice]], layouts: list[Layout]
+) -> list[Offer]:
+    if "disaggregated" not in request.modes:
+        return [Offer(choices, []) for choices in offers]
+    survey = _prefill_survey(context, request, demand)
+    layouts = _prefill_layouts(offers[0][0].placement.architecture, request, layouts)
+    paired = [Offer(each, survey.prefillers(_prefill_kind(context, request, each[0]), each, layouts)) for each in offers]
+    if request.pins_prefill:
+        pairs = [pair for offer in paired for pair in product(offer.prefillers, offer.choices)]
+        if not pairs:
+            failure = survey.failure()
+            raise type(failure)(f"on the prefill workers, {failure}")
+        if not any(prefill.can_hand_over_to(decode) for prefill, decode in pairs):
+            raise InputError(f"{handover_obstacle(*(each.placement for each in pairs[0]))}.")
+    return paired
 
 
 def survey_space(context: Context, request: ServingRequest, demand: Demand) -> Space:
     """Every deployment that its engine can start and that holds a request. Raises the reason if there is none."""
     survey = _Survey(context, request, demand)
-    choices = survey.choices(_valid_layouts(context, request))
-    if not choices:
+    layouts = valid_layouts(context.architecture(request.base.model), request)
+    kinds = {context.gpu(kind["gpu"]): kind for kind in request.kinds}
+    offers = [survey.choices(kind, engine, layouts) for kind, engine in product(kinds.values(), request.engines)]
+    offers = list(filter(None, offers))
+    if not offers:
         raise survey.failure()
-    offered = {(each.placement.gpu.name, each.case.engine) for each in choices}
-    crowded = {(each.placement.gpu.name, each.case.engine) for each in survey.too_small}
+    seen = {(each.placement.gpu.name, each.case.engine) for each in (*(each[0] for each in offers), *survey.too_small)}
     notes = [
         f"{engine} is left out on {gpu}: it {cause}."
         for (gpu, engine), cause in survey.obstacles.items()
-        if (gpu, engine) not in offered | crowded
+        if (gpu, engine) not in seen
     ]
-    choices, unready_notes = _ready_to_start(choices)
-    has_own_settings = any(map(request.pinned, ("prefill_tp", "prefill_token_budget", "kv_cache_tokens")))
-    prefillers = _pinned_prefillers(context, request, demand) if has_own_settings else choices
-    return Space(choices, in_role(prefillers, "prefill"), notes + unready_notes)
+    offers, unready_notes = _ready_to_start(offers)
+    return Space(_with_prefillers(context, request, demand, offers, layouts), notes + unready_notes)
 
 
 def too_few_gpus(request: ServingRequest) -> DoesNotFitError:

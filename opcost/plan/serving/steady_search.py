@@ -47,10 +47,6 @@ class _Judged:
     candidates: Candidates
 
     @property
-    def _price(self) -> float | None:
-        return self.candidates.choices[0].gpu_price
-
-    @property
     def _rate_per_replica(self) -> Floats:
         return self.candidates.metrics["requests_per_s_low" if self.request.options.pessimistic else "requests_per_s"]
 
@@ -91,12 +87,12 @@ class _Judged:
 
     @cached_property
     def _token_score(self) -> Floats:
-        return (self._price or 1) / self.candidates.metrics["tokens_per_s_per_gpu"]
+        return self.candidates.mean_gpu_price / self.candidates.metrics["tokens_per_s_per_gpu"]
 
     @cached_property
     def _score(self) -> Floats:
         if self.request.base.request_rate:
-            return np.asarray((self._price or 1.0) * self.replicas * self.candidates.replica_gpus)
+            return np.asarray(self.candidates.mean_gpu_price * self.replicas * self.candidates.replica_gpus)
         return self._token_score
 
     def _pool(self, choice: Choice, sequences: float, count: int) -> Pool:
@@ -107,7 +103,8 @@ class _Judged:
             cap = max(2 * cap, _LEAST_PREFILL_CAP)
             pinned = self.request.pinned("prefill_max_seqs") or pinned
         max_seqs = choice.startable_cap(pinned or cap)
-        return Pool(choice.deployment.started_with(token_budget=choice.token_budget, max_seqs=max_seqs), count)
+        deployment = choice.deployment.started_with(token_budget=choice.token_budget, max_seqs=max_seqs)
+        return Pool(deployment, count, choice.gpu_price)
 
     def row(self, position: int) -> PlanRow:
         candidates = self.candidates
@@ -132,7 +129,6 @@ class _Judged:
             prefill=prefill,
             simulated=False,
             doubt=float(candidates.doubt[position]),
-            gpu_price=self._price,
             results=results | {"basis": Basis(int(candidates.basis[position])).label},
             meets_limits=bool(self.worst[position] <= 1),
             in_flight=copies * clients,
@@ -208,9 +204,10 @@ class _Misses:
 
 
 def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[Candidates]:
-    for all_choices, prefillers in space.by_runtime():
+    for offer in space.offers:
+        prefillers = offer.prefillers
         choices = [
-            each for each in all_choices if each.gpus * (request.pinned("replicas") or 1) <= request.options.max_gpus
+            each for each in offer.choices if each.gpus * (request.pinned("replicas") or 1) <= request.options.max_gpus
         ]
         if choices and "aggregated" in request.modes:
             yield aggregated(context, request, choices, request.concurrencies)
@@ -221,9 +218,9 @@ def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[
 def _load_curve(context: Context, request: ServingRequest, space: Space, winner: Option) -> list[Row]:
     """The winner's workers with fewer and more clients, as if no cap held them back."""
     row = winner.row.flat
-    decode = next(each for each in space.choices if each.placement is winner.row.replicas.deployment.placement)
+    decode = next(each for offer in space.offers for each in offer.choices if each.placement is winner.row.replicas.deployment.placement)
     if pool := winner.row.prefill:
-        prefill = next(each for each in space.prefillers if each.placement is pool.deployment.placement)
+        prefill = next(each for offer in space.offers for each in offer.prefillers if each.placement is pool.deployment.placement)
         _, group_gpus = winner.tie_break
         parts = [_Judged(request, each) for each in disaggregated(context, request, [decode], [prefill])]
         rows = [

@@ -36,7 +36,7 @@ class Reporter:
         def pool(choice: Choice, token_budget: int, max_seqs: int | None, count: int) -> Pool:
             offload_gb = design.offload_gb if choice is (design.prefill or design.choice) else 0.0
             limits = {"token_budget": token_budget, "max_seqs": max_seqs, "offload_gb": offload_gb}
-            return Pool(choice.deployment.started_with(**limits, **speculation), count)
+            return Pool(choice.deployment.started_with(**limits, **speculation), count, choice.gpu_price)
 
         prefill = design.prefill
         return PlanRow(
@@ -72,7 +72,6 @@ class Reporter:
         meets_limits = row.pop("serves_all") and self._meets_limits(row)
         return replace(
             self.unrun_row(design, rung),
-            gpu_price=design.choice.gpu_price,
             token_shares=row.pop("token_shares"),
             results=row,
             meets_limits=meets_limits,

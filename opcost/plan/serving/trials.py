@@ -9,6 +9,7 @@ from typing import Any
 
 from opcost.context import Context
 from opcost.doubt import log_range
+from opcost.engines.prefill_workers import layout_flags
 from opcost.engines.refusals import NONE_SERVED
 from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
@@ -154,8 +155,8 @@ class Trials:
             choices["request_rate"] = max(rate_per_s * share, 1e-4)
         if design.prefill:
             choices["prefill_workers"] = replicas * rung.prefill_workers // rung.replicas
-            is_alike = design.prefill.placement is design.choice.placement
-            choices["prefill_tp"] = None if is_alike else design.prefill.case.tp
+            choices |= layout_flags(design.prefill.placement.layout, design.choice.placement.layout)
+            choices["prefill_gpu"] = request.pinned("prefill_gpu")
             choices["prefill_token_budget"] = design.prefill.token_budget
             choices["prefill_max_seqs"] = design.prefill_max_seqs
         return request.case(
