@@ -6,7 +6,8 @@ from opcost.cli import options as o
 from opcost.cli.flags import GivenFlags, require_model_and_gpu, with_flags
 from opcost.cli.output import Destination
 from opcost.context import Context, open_context
-from opcost.engines.placement import LAYOUT_NAMES
+from opcost.engines.prefill_workers import prefill_case
+from opcost.interruption import ending_early_on_interrupt
 from opcost.plan.result import ServingPlan
 from opcost.plan.serving import request as serving_search
 from opcost.plan.training import request as training_search
@@ -34,9 +35,9 @@ def _time_tables(context: Context, plan: ServingPlan) -> list[Table]:
     case = ServingCase.of(plan.config, replicas=1, concurrency=winner["concurrency"])
     if winner["mode"] == "aggregated":
         return [time_table("Engine time during one request", estimate_serving(context, case).breakdown)]
-    layout = {name: winner[f"prefill_{name}"] for name in LAYOUT_NAMES}
+    prefill = prefill_case(context.architecture(case.model), SimulationCase.of(plan.config))
     steps = {
-        "prefill": StepCase.of(case, **layout, batch=winner["prefill_batch"]),
+        "prefill": StepCase.of(prefill, batch=winner["prefill_batch"]),
         "decode": StepCase.of(case, batch=winner["decode_batch"], input_len=case.input_len + case.output_len // 2),
     }
     return [
@@ -72,8 +73,9 @@ def serving(
     require_model_and_gpu(flags)
     to = Destination(as_json, out, report, extra_file=save)
     context = open_context(predictor)
-    plan = Predictor(context).plan_serving(**flags)
-    to.show_plan(plan_page(plan, _time_tables(context, plan) if report else ()), plan, predictor)
+    with ending_early_on_interrupt():
+        plan = Predictor(context).plan_serving(**flags)
+        to.show_plan(plan_page(plan, _time_tables(context, plan) if report else ()), plan, predictor)
 
 
 @with_flags(TrainingSearch, TrainingCase, lists=("gpu", "gpu_price"), searched=training_search.SEARCHED)
@@ -91,6 +93,7 @@ def training(
     require_model_and_gpu(flags)
     to = Destination(as_json, out, report, extra_file=save)
     context = open_context(predictor)
-    plan = Predictor(context).plan_training(**flags)
-    details = breakdown_tables(Predictor(context).training(**plan.config)) if report else ()
-    to.show_plan(training_plan_page(plan, details), plan, predictor)
+    with ending_early_on_interrupt():
+        plan = Predictor(context).plan_training(**flags)
+        details = breakdown_tables(Predictor(context).training(**plan.config)) if report else ()
+        to.show_plan(training_plan_page(plan, details), plan, predictor)

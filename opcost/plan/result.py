@@ -69,6 +69,8 @@ class ServingPlan(Plan):
     best_per_gpu: tuple[Row, ...]
     # Better than the winner on paper, but by less than their uncertainty.
     worth_a_trial: tuple[Row, ...]
+    # For each `gpu` and `mode`, the most `tokens_per_s_per_gpu` at each `tokens_per_s_per_user`, fastest first.
+    throughput_curves: tuple[Row, ...]
     # The winner at other loads. Each row has its load under `load`.
     load_curve: tuple[Row, ...]
     # Where prompts repeat: the GPUs that the winner's layout needs, and the requests a second that it serves, with

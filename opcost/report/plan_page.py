@@ -13,6 +13,7 @@ from opcost.report.load_curve import hit_rate_charts, load_charts, load_table, s
 from opcost.report.page import Block, Command, Guide, Page, Script, Table, figure, number, span
 from opcost.report.plan_answer import plan_answer, plan_limits
 from opcost.report.reuse_tables import reuse_tables, worth_table
+from opcost.report.throughput_curves import plan_curve_blocks
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
 
 _LISTED_ADDRESSES = 4
@@ -168,7 +169,7 @@ def plan_page(plan: ServingPlan, winner_details: Sequence[Table] = ()) -> Page:
     if plan.reuse_options:
         has_load = plan.ranked_by in ("cost_per_hour", "total_gpus")
         blocks.append(worth_table(plan.reuse_options, has_load=has_load))
-    blocks += [*_scripts(plan), *_load_curve(plan), *_frontier(plan), _winner_table(plan)]
+    blocks += [*_scripts(plan), *_load_curve(plan), *plan_curve_blocks(plan), *_frontier(plan), _winner_table(plan)]
     blocks += [*reuse_tables(plan.best[0]), *winner_details, _memory_table(plan.workers)]
     hidden = ("gpus", "input_len", "output_len") if plan.inputs["trace"] or plan.inputs["lengths"] else ("gpus",)
     settings = {name.replace("prices", "price"): value for name, value in plan.inputs.items() if name not in hidden}

@@ -32,6 +32,7 @@ from opcost.report.page import (
     number,
 )
 from opcost.report.reuse_tables import reuse_tables
+from opcost.report.throughput_curves import load_curve_charts
 from opcost.results import flat_result, range_ends
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of, parse_slo
@@ -169,7 +170,7 @@ def load_curve_page(results: Sequence[Simulation], load: str) -> Page:
             guides = [Guide("x", capacity, f"capacity: {number(capacity)}", is_limit=False)]
     if drawn := [row for row in rows if row["load"] < math.inf]:
         blocks += [*load_charts(drawn, label, limits, guides), throughput_chart(drawn, label, limits, guides)]
-    blocks += hit_rate_charts(rows)
+    blocks += [*load_curve_charts(rows, label), *hit_rate_charts(rows)]
     varying = (load, "requests") if len({each.inputs["requests"] for each in results}) > 1 else (load,)
     settings = settings_text({name: value for name, value in results[0].inputs.items() if name not in varying})
     notes = merged_notes([(f"{each.inputs[load]} {label}", each.notes) for each in results])

@@ -8,7 +8,8 @@ import pytest
 
 from opcost.architectures.loading import load_architecture
 from opcost.plan.serving.demand import summarise_demand
-from opcost.plan.serving.designs import Ladders, all_designs, other_settings
+from opcost.plan.serving.designer import Designer
+from opcost.plan.serving.designs import Ladders, other_settings
 from opcost.plan.serving.request import serving_request
 from opcost.plan.serving.sizing import FRESH_SEEDS
 from opcost.plan.serving.space import survey_space
@@ -80,7 +81,7 @@ def test_pruning_keeps_the_winner_of_simulating_everything(shipped):
     trials = Trials(context, request, demand)
     ladders = Ladders(request, demand)
     costs = {}
-    for usual in all_designs(context, request, demand, survey_space(context, request, demand)):
+    for usual in Designer(context, request, demand, survey_space(context, request, demand)).designs():
         for design in (usual, *other_settings(request, usual)):
             for replicas in range(1, 2 // design.choice.gpus + 1):
                 rung = ladders.rung(design, replicas, 0, 14)
@@ -165,7 +166,7 @@ def test_the_closed_form_never_understates_what_a_design_serves(shipped, model, 
     context = shipped._context
     request = serving_request({"model": model, "gpu": "h100", "mode": "aggregated", "output_len": 40, **flags})
     demand = summarise_demand(request, load_architecture(request.base.model))
-    design = all_designs(context, request, demand, survey_space(context, request, demand))[0]
+    design = Designer(context, request, demand, survey_space(context, request, demand)).designs()[0]
     rung = Ladders(request, demand).rung(design, 1, 0, design.ceiling.most_per_s)
     use = Trials(context, request, demand).outcome(design, rung, 1.0, SINGLE).strains[KEEPS_UP]
     assert 1 < use < 1.6

@@ -30,7 +30,7 @@ _USUAL_BATCH = 32.0
 _CHUNKS = (512, 2048, 8192)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Ceiling:
     """Of one worker. Arrays are by the sequences that it runs, over all its DP attention ranks."""
 

@@ -20,7 +20,7 @@ _EVERY_LOAD_UP_TO = 256
 _MAX_LOAD = 2**15
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Choice:
     """It starts, and holds a request. `case` has the mean lengths."""
 
@@ -51,6 +51,11 @@ class Choice:
     @property
     def holds_a_request(self) -> bool:
         return bool(self._alone.work.admitted[0] >= 1)
+
+    @property
+    def cost(self) -> float:
+        """Of one worker for an hour. Without prices, its GPUs."""
+        return self.gpus * (self.gpu_price or 1.0)
 
     def at_loads(self, concurrencies: Floats) -> Admission:
         return admit(self.deployment, self._loads.at(concurrencies))

@@ -9,36 +9,26 @@ from itertools import product
 
 import numpy as np
 
-from opcost.context import Context
-from opcost.engines.exchange import MOST_LOW_LATENCY_TOKENS
 from opcost.engines.launchers import LAUNCHERS
 from opcost.engines.obstacles import obstacle
-from opcost.engines.prefill_workers import has_flags
 from opcost.money import mean_price
-from opcost.plan.serving.ceilings import Ceiling, Ceilings
+from opcost.plan.serving.ceilings import Ceiling
 from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.doubt import is_unvouched, layout_doubt
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.reuse import offloads_for, routers_for, threshold_for
-from opcost.plan.serving.space import Space
 
 _BUDGETS = (512, 1024, 2048, 8192, 16384)
-# Below this cap vLLM would capture fewer graphs.
-_LEAST_USUAL_CAP = 256
 # Caps to try, as shares of the sequences at which the closed form reaches a limit.
 _CAP_SHARES = (1.0, 0.8)
 _CAP_ROOM = 1.15
-_PREFILL_KINDS = 2
 # Prompts queue long before their workers are fully used; decoding sequences only slow down.
-_PREFILL_USE = 0.75
+PREFILL_USE = 0.75
 _RUNG_RATIO = 0.97
 _RUNGS = 200
-# With the most prompts a second that it gets through.
-Prefiller = tuple[Choice, float]
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Design:
     """All of a configuration but its size. With `prefill`, the replicas only decode."""
 
@@ -65,6 +55,12 @@ class Design:
         """Designs that share it differ only in their settings, router and prefill workers."""
         return id(self.choice.placement), self.prefill is None
 
+    @property
+    def family(self) -> tuple[object, ...]:
+        """Designs whose ceilings are too hopeful in the same ways."""
+        layout = self.choice.placement.layout
+        return self.gpu, self.prefill is None, layout.pp > 1, layout.attention_dp > 1
+
     def has_room_for(self, rate_per_s: float) -> bool:
         """Whether the cap lets a replica run the sequences that this rate needs at the least, and some more."""
         needed = self.ceiling.running_at(rate_per_s) / self.choice.placement.layout.attention_dp
@@ -83,26 +79,6 @@ class Rung:
     score: float
 
 
-def _usual_cap(request: ServingRequest, choice: Choice, ceiling: Ceiling) -> int:
-    """The engine's default, unless the cache holds far fewer: every slot costs graphs and start-up time."""
-    if request.base.max_seqs:
-        return choice.startable_cap(request.base.max_seqs)
-    held = ceiling.running[-1] / choice.placement.layout.attention_dp
-    roomy = max(_LEAST_USUAL_CAP, 2 ** math.ceil(math.log2(2 * held)))
-    if choice.deployment.low_latency_tokens:
-        roomy = min(roomy, MOST_LOW_LATENCY_TOKENS // (1 + (request.base.draft_tokens or 0)))
-    return choice.startable_cap(min(choice.deployment.default_rules.max_seqs, choice.token_budget, int(roomy)))
-
-
-def _prefill_cap(request: ServingRequest, prefill: Choice, decode: Choice) -> int:
-    """A given cap is that of the decode workers' DP attention ranks."""
-    if pinned := request.pinned("prefill_max_seqs"):
-        return prefill.startable_cap(pinned)
-    if request.base.max_seqs and prefill.case.attention_dp == decode.case.attention_dp:
-        return prefill.startable_cap(request.base.max_seqs)
-    return prefill.startable_cap(min(_LEAST_USUAL_CAP, prefill.token_budget))
-
-
 def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
     """Budgets and caps beside the usual ones. A budget only matters where prompts are chunked into mixed steps."""
     placement = design.choice.placement
@@ -118,69 +94,6 @@ def other_settings(request: ServingRequest, design: Design) -> Iterator[Design]:
         at_limit = design.ceiling.most_running / placement.layout.attention_dp
         caps = {8 * round(share * at_limit / 8) or max(round(share * at_limit), 1) for share in _CAP_SHARES}
         yield from (replace(design, max_seqs=cap) for cap in sorted(caps, reverse=True) if cap < design.max_seqs)
-
-
-def _partners(request: ServingRequest, prefillers: list[Prefiller], decode: Choice) -> list[Prefiller]:
-    """The first that can be simulated beside it, and the first few that add no doubt of their own."""
-    partners: list[Prefiller] = []
-    sure_count = 0
-    for prefill, prefill_per_s in prefillers:
-        layout = prefill.placement.layout
-        is_sure = layout == decode.placement.layout or not is_unvouched(request, layout, "prefill_")
-        is_wanted = is_sure or not partners
-        if is_wanted and prefill.can_hand_over_to(decode) and has_flags(prefill.placement, decode.placement):
-            partners.append((prefill, prefill_per_s))
-            sure_count += is_sure
-        if sure_count == _PREFILL_KINDS:
-            break
-    return partners
-
-
-def _designs_of(
-    context: Context, request: ServingRequest, demand: Demand, choices: list[Choice], able_to_prefill: list[Choice]
-) -> list[Design]:
-    """On one GPU and engine. A decode worker is paired with the prefill workers that do most for a GPU."""
-    separates = "disaggregated" in request.modes
-    longest = min(demand.longest_prompt, choices[0].placement.architecture.max_positions)
-    roomy = [each for each in able_to_prefill if each.flooded().cache_tokens[0] > longest]
-    prefillers = [
-        (each, Ceilings(context, request, demand, each).prefiller_per_s())
-        for each in roomy or able_to_prefill
-        if separates
-    ]
-    prefillers.sort(key=lambda pair: (-pair[1] / pair[0].gpus, pair[0].gpus))
-
-    def design(choice: Choice, ceiling: Ceiling, kernel_doubt: float, prefill: Choice | None = None) -> Design:
-        placements = [each.placement for each in (prefill, choice) if each]
-        return Design(
-            choice=choice,
-            ceiling=ceiling,
-            doubt=kernel_doubt * layout_doubt(context, request, placements),
-            token_budget=choice.token_budget,
-            max_seqs=_usual_cap(request, choice, ceiling),
-            prefill=prefill,
-            prefill_max_seqs=_prefill_cap(request, prefill, choice) if prefill else None,
-        )
-
-    designs = []
-    for choice in choices:
-        ceilings = Ceilings(context, request, demand, choice)
-        kernel_doubt = ceilings.kernel_doubt()
-        if "aggregated" in request.modes:
-            alone = design(choice, ceilings.replica(), kernel_doubt)
-            designs += [replace(alone, clients=clients) for clients in request.concurrencies] or [alone]
-        if separates and (decode := choice.in_role("decode")):
-            ceiling = Ceilings(context, request, demand, decode).decoder()
-            for prefill, prefill_per_s in _partners(request, prefillers, decode):
-                designs.append(replace(design(decode, ceiling, kernel_doubt, prefill), prefill_per_s=prefill_per_s))
-    return designs
-
-
-def all_designs(context: Context, request: ServingRequest, demand: Demand, space: Space) -> list[Design]:
-    """Each at its usual settings."""
-    designs = [design for offer in space.offers for design in _designs_of(context, request, demand, offer.choices, offer.prefillers)]
-    routers = 1 if demand.needs_affinity else None
-    return [way for design in designs for way in usual_ways(request, demand, design)[:routers]]
 
 
 def usual_ways(request: ServingRequest, demand: Demand, design: Design) -> list[Design]:
@@ -247,7 +160,7 @@ class Ladders:
                 sizes.append((replicas, 0))
 
         def balanced_per_s(size: tuple[int, int]) -> tuple[float, int]:
-            prefill_per_s = size[1] * design.prefill_per_s * _PREFILL_USE if design.prefill else math.inf
+            prefill_per_s = size[1] * design.prefill_per_s * PREFILL_USE if design.prefill else math.inf
             return min(size[0] * design.ceiling.most_per_s, prefill_per_s), size[0]
 
         return max(sizes, key=balanced_per_s, default=None)
@@ -268,7 +181,7 @@ class Ladders:
         else:
             uses = _RUNG_RATIO ** np.arange(_RUNGS)
             decoders = np.ceil(needed_per_s / (uses * design.ceiling.most_per_s)).astype(int).tolist()
-            prefillers = np.ceil(needed_per_s / (uses * _PREFILL_USE * design.prefill_per_s)).astype(int).tolist()
+            prefillers = np.ceil(needed_per_s / (uses * PREFILL_USE * design.prefill_per_s)).astype(int).tolist()
             pairs = zip(decoders, prefillers, strict=True)
             sizes = [
                 (request.pinned("replicas") or decode, request.pinned("prefill_workers") or prefill)

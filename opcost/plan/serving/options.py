@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -36,12 +37,14 @@ class Findings:
     # Those that meet the limits, best first, one for each deployment and mode.
     ranked: Sequence[Option]
     frontier: Sequence[Row]
+    throughput_curves: Sequence[Row]
     load_curve: Sequence[Row]
     reuse_options: Sequence[Row] = ()
     headroom: float
     ranked_by: str
     searched: int
     qualified: int
+    is_complete: bool
     # What the winner was sized for.
     demand: Demand
     notes: Sequence[str] = ()
@@ -60,3 +63,15 @@ def frontier_of(rows: Sequence[Row]) -> list[Row]:
     speed = np.array([row["tokens_per_s_per_user"] for row in rows])
     economy = np.array([-row.get("cost_per_million_tokens", -row["tokens_per_s_per_gpu"]) for row in rows])
     return [rows[position] for position in pareto_rows(speed, economy)]
+
+
+def curves_of(rows: Iterable[Row]) -> list[Row]:
+    """For each GPU kind and mode, the rows that no other beats in both speed per user and throughput per GPU."""
+    lines: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        lines[row["gpu"], row["mode"]].append(row)
+    curves = []
+    for line in lines.values():
+        speed, throughput = (np.array([row[f"tokens_per_s_per_{name}"] for row in line]) for name in ("user", "gpu"))
+        curves += [line[position] for position in pareto_rows(speed, throughput)]
+    return curves

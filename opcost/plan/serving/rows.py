@@ -110,13 +110,19 @@ class PlanRow:
         row |= self.replicas.deployment.inputs | {"replicas": self.replicas.count, "total_gpus": self.total_gpus}
         row |= self._reuse_flags
         if self.prefill:
-            row |= {"decode_workers": self.replicas.count, "prefill_gpu": self.prefill.gpu.name, **self._prefill_flags()}
+            row |= {
+                "decode_workers": self.replicas.count,
+                "prefill_gpu": self.prefill.gpu.name,
+                **self._prefill_flags(),
+            }
             row |= {f"prefill_{name}": size for name, size in asdict(self.prefill.layout).items()}
         if self.has_clients:
             row["concurrency"] = max(round(self.in_flight / self.replicas.count), 1)
         row |= self.results
-        if self.replicas.gpu_price:
-            price = mean_price(self.replicas.gpu_price, self.pools[0].gpu_price, self.pools[0].total_gpus / self.total_gpus)
+        if self.replicas.gpu_price and self.results:
+            price = mean_price(
+                self.replicas.gpu_price, self.pools[0].gpu_price, self.pools[0].total_gpus / self.total_gpus
+            )
             rates = (name for name in row if name.startswith("output_tokens_per_s"))
             row |= token_costs(
                 price, self.total_gpus, {name: min(row[name], self.asked_tokens_per_s) for name in rates}
@@ -150,9 +156,9 @@ def gpus_by_kind(row: Row) -> dict[str, int]:
 def _describe_experts(row: Row) -> list[str]:
     exchange = row.get("expert_exchange")
     parts = {
-        f"{exchange} exchange": exchange in ("deepep", "nvlink"),
-        f"{row['redundant_experts']} redundant experts": row["redundant_experts"],
-        "batch overlap": row["batch_overlap"],
+        str(exchange): exchange in ("deepep", "nvlink"),
+        f"{row['redundant_experts']} redundant": row["redundant_experts"],
+        "overlap": row["batch_overlap"],
     }
     return [text for text, applies in parts.items() if applies]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from opcost.context import Context
 from opcost.engines.placement import LAYOUT_NAMES
+from opcost.interruption import INTERRUPTED_NOTE, is_interrupted
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.checks import plan_check
 from opcost.plan.serving.commands import start_of
@@ -58,11 +59,12 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     start = start_of(winner.row, findings.demand)
     gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
     check = plan_check(context, request, findings.demand, winner.row, start)
-    notes = [*findings.notes, *winner.notes]
+    notes = [*[INTERRUPTED_NOTE] * is_interrupted(), *findings.notes, *winner.notes]
     for pool in winner.row.pools:
         notes += deployment_notes(context.bank, pool.deployment.placement)
     notes += [*start.notes, *space.notes]
-    notes += [f"nothing on {gpu} qualifies." for gpu in gpu_names if gpu not in best_per_gpu]
+    verdict = "qualifies" if findings.is_complete else "that was tried qualifies"
+    notes += [f"nothing on {gpu} {verdict}." for gpu in gpu_names if gpu not in best_per_gpu]
     return ServingPlan(
         inputs=request.inputs | {"model": architecture.name, "gpus": gpu_names},
         best=tuple(option.row.flat for option in findings.ranked[: request.options.top]),
@@ -76,6 +78,7 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         headroom=findings.headroom,
         best_per_gpu=tuple(best_per_gpu.values()),
         worth_a_trial=() if on_paper is winner else (on_paper.row.flat,),
+        throughput_curves=tuple(findings.throughput_curves),
         load_curve=tuple(findings.load_curve),
         reuse_options=tuple(findings.reuse_options),
         release=start.release,

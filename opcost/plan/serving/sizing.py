@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import count
 
+from opcost.interruption import is_interrupted
+from opcost.parallel import in_parallel
 from opcost.plan.serving.designs import Design, Ladders, Rung, other_settings
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, SKETCH, Outcome, Trials
-from opcost.progress import progress
+from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, SKETCH, Lessons, Outcome, Trials
+from opcost.progress import reporting
 from opcost.spec.limits import latency_of
 
 FRESH_SEEDS = (1, 2)
@@ -26,6 +31,7 @@ _NEAR = 1.15
 _NEAR_TTFT = 1.6
 _VERY_NEAR = 1.05
 _ROUNDING = 1e-9
+Miss = tuple[Outcome, Design, Rung]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +102,7 @@ class Sizing:
         self.found: list[Sized] = []
         self.unexamined = 0
         # Each design that failed, at the last rung tried.
-        self.misses: list[tuple[Outcome, Design, Rung]] = []
+        self.misses: list[Miss] = []
 
     def _best_on(self, gpu: str) -> float:
         return next((each.standing for each in self.found if each.design.gpu == gpu), math.inf)
@@ -118,20 +124,20 @@ class Sizing:
             score = self._ladders.rung(design, rung.replicas, 0, outcome.results["requests_per_s"]).score
         return Sized(design=design, rung=rung, standing=score * design.doubt, strain=outcome.strain)
 
-    def _cutoff(self, design: Design) -> float:
-        """The worst score at which a design would still be shown."""
+    def cutoff(self, gpu: str, doubt: float) -> float:
+        """The worst score at which such a design would still be shown."""
         if not self.found:
             return math.inf
         leader = self.found[0]
         to_lead = leader.standing * (1 + _ROUNDING)
-        to_lead_its_gpu = self._best_on(design.gpu)
+        to_lead_its_gpu = self._best_on(gpu)
         to_be_listed = 0.0
-        if self._trials.simulated_requests < _LISTING_REQUESTS:
+        if self._trials.lessons.simulated_requests < _LISTING_REQUESTS:
             top = self._request.options.top
             to_be_listed = self.found[top - 1].standing if len(self.found) >= top else math.inf
         standing = max(to_lead, (1 - _ROUNDING) * max(to_lead_its_gpu, to_be_listed))
         to_merit_a_trial = min(each.rung.score for each in self.found) * (1 - _ROUNDING)
-        return max(standing / design.doubt, to_merit_a_trial)
+        return max(standing / doubt, to_merit_a_trial)
 
     def _first_holding(self, design: Design, rungs: Sequence[Rung]) -> int | None:
         """Stride down the ladder until a rung holds, then bisect back up."""
@@ -177,7 +183,7 @@ class Sizing:
                     better = better[:position]
         return best and self._trimmed(best)
 
-    def _trimmed(self, sized: Sized) -> Sized:
+    def _trimmed(self, sized: Sized, rejected: Collection[Rung] = ()) -> Sized:
         """A disaggregated design's ladder grows both pools at once, which can leave one of them too large."""
         design = sized.design
         request = self._request
@@ -194,7 +200,7 @@ class Sizing:
                 if min(replicas, prefill_workers) < 1:
                     break
                 smaller = self._ladders.rung(design, replicas, prefill_workers, rung.rate_per_s)
-                if not self._outcome(design, smaller).holds:
+                if smaller in rejected or not self._outcome(design, smaller).holds:
                     break
                 sized = self._sized(design, smaller)
         return sized
@@ -212,12 +218,15 @@ class Sizing:
     def _confirmed(self, sized: Sized, ladder: Sequence[Rung]) -> Sized | None:
         """One seed may have been kind. A new leader steps down its ladder until it holds on fresh ones too."""
         design = sized.design
+        rejected: set[Rung] = set()
         for rung in (sized.rung, *(each for each in ladder if each.score > sized.rung.score)):
             if not self._outcome(design, rung).holds:
                 continue
-            sized = self._sized(design, rung)
-            if not self._leads(sized) or self._is_confirmed(design, rung):
-                return sized
+            while rung not in rejected:
+                sized = self._trimmed(self._sized(design, rung), rejected)
+                if not self._leads(sized) or self._is_confirmed(design, sized.rung):
+                    return sized
+                rejected.add(sized.rung)
         return None
 
     def _held_to_its_doubt(self, sized: Sized, ladder: Sequence[Rung]) -> Sized:
@@ -253,33 +262,70 @@ class Sizing:
         position = self._first_holding(design, rungs)
         return None if position is None else rungs[position]
 
-    def _consider(self, design: Design, ladder: Sequence[Rung]) -> None:
-        cutoff = self._cutoff(design)
-        ladder = [rung for rung in ladder if rung.score > self._failed_scores.get(design.choice_key, 0.0)]
+    def _ladder(self, design: Design) -> list[Rung]:
+        failed_score = self._failed_scores.get(design.choice_key, 0.0)
+        return [rung for rung in self._ladders.of(design, self.load_factor) if rung.score > failed_score]
+
+    def _examine(self, design: Design) -> tuple[Sized | None, list[Miss], Lessons]:
+        """It changes nothing, so that several designs can be examined at once."""
+        cutoff = self.cutoff(design.gpu, design.doubt)
+        ladder = self._ladder(design)
         rungs = [rung for rung in ladder if rung.score <= cutoff]
-        if not rungs:
-            return
-        if self._trials.simulated_requests > _MOST_REQUESTS:
-            self.unexamined += 1
-            return
-        sized = self._size(design, rungs, is_bounded=cutoff < math.inf or bool(self.misses))
-        if not sized:
-            self.misses.append((self._outcome(design, rungs[-1]), design, rungs[-1]))
-        sized = sized and self._confirmed(sized, ladder)
-        if not sized:
-            return
-        sized = self._held_to_its_doubt(self._without_needless_offload(sized), ladder)
-        everyone = sorted([*self.found, sized], key=lambda each: each.order)
+        with self._trials.apart() as lessons:
+            sized = self._size(design, rungs, is_bounded=cutoff < math.inf or bool(self.misses))
+            misses = [] if sized else [(self._outcome(design, rungs[-1]), design, rungs[-1])]
+            sized = sized and self._confirmed(sized, ladder)
+            sized = sized and self._held_to_its_doubt(self._without_needless_offload(sized), ladder)
+        return sized, misses, lessons
+
+    def _record(self, sized: Sized | None, misses: list[Miss], lessons: Lessons) -> None:
+        self._trials.lessons.add(lessons)
+        self.misses += misses
         kinds: dict[tuple[int, bool], Sized] = {}
-        for each in everyone:
+        for each in sorted([*self.found, *filter(None, [sized])], key=lambda each: each.order):
             kinds.setdefault(each.design.choice_key, each)
         self.found = list(kinds.values())
 
-    def search(self, designs: Sequence[Design]) -> None:
-        """Branch and bound. The surest designs go first, by their ceilings, so that the bar rises early."""
-        hopes = [
-            (design, ladder[0].score) for design in designs if (ladder := self._ladders.of(design, self.load_factor))
-        ]
+    @property
+    def _is_over(self) -> bool:
+        return self._trials.lessons.simulated_requests > _MOST_REQUESTS or is_interrupted()
+
+    def _bar(self) -> tuple[object, ...]:
+        """All that the examination of one design takes from those before it."""
+        is_listing = self._trials.lessons.simulated_requests < _LISTING_REQUESTS
+        return self.found, is_listing, bool(self.misses), self._is_over
+
+    def _in_order(self, designs: Sequence[Design]) -> list[tuple[Design, float]]:
+        """With their best scores. Sure layouts go first. Others take turns by family, since a whole one may fail."""
+        hopes = [(design, ladder[0].score) for design in designs if (ladder := self._ladder(design))]
         hopes.sort(key=lambda pair: (pair[0].doubt, pair[1], -pair[0].ceiling.most_per_s / pair[0].choice.gpus))
-        for design, _ in progress(hopes, len(hopes), "Simulating designs"):
-            self._consider(design, self._ladders.of(design, self.load_factor))
+        least_doubt = hopes[0][0].doubt if hopes and not self.found else 1
+        turns: defaultdict[object, Iterator[int]] = defaultdict(lambda: count(1))
+        doubtful = sorted(
+            (pair for pair in hopes if pair[0].doubt > least_doubt), key=lambda pair: pair[1] * pair[0].doubt
+        )
+        sure = [pair for pair in hopes if pair[0].doubt <= least_doubt]
+        return sure + sorted(doubtful, key=lambda pair: next(turns[pair[0].family]))
+
+    def search(self, designs: Sequence[Design], describe: Callable[[Sized], str]) -> None:
+        """Branch and bound. Other cores examine the next designs, and their work stands while the bar does."""
+        pending = self._in_order(designs)
+        shared = [part for each in designs for part in (each.choice, each.prefill, each.ceiling) if part]
+        spent_before = self._trials.lessons.simulated_requests
+        done = 0
+        with reporting("Simulating designs", lambda: describe(self.found[0]) if self.found else "") as report:
+            while pending := [pair for pair in pending if pair[1] <= self.cutoff(pair[0].gpu, pair[0].doubt)]:
+                if self._is_over:
+                    self.unexamined += len(pending)
+                    return
+                bar = self._bar()
+                with closing(in_parallel(self._examine, [design for design, _ in pending], shared)) as answers:
+                    for answer in answers:
+                        self._record(*answer)
+                        del pending[0]
+                        done += 1
+                        spent = max(self._trials.lessons.simulated_requests - spent_before, 1)
+                        affordable = math.ceil(done * (_MOST_REQUESTS - spent_before) / spent)
+                        report(done, min(done + len(pending), affordable))
+                        if self._bar() != bar:
+                            break

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
@@ -37,7 +37,7 @@ _BUDGET_STEP = 1024
 
 @dataclass(frozen=True)
 class Offer:
-    """What one engine can run on one kind of GPU, and the workers that might prefill for it."""
+    """What one engine can run on one kind of GPU, and the workers that might prefill for it if they hold a request."""
 
     choices: list[Choice]
     prefillers: list[Choice]
@@ -47,6 +47,13 @@ class Offer:
 class Space:
     offers: list[Offer]
     notes: list[str]
+
+    @property
+    def members(self) -> Iterator[object]:
+        """What a result from another process must refer to, since they are told apart by identity."""
+        for offer in self.offers:
+            for choice in (*offer.choices, *offer.prefillers):
+                yield from (choice, choice.placement)
 
 
 def _token_budget(deployment: Deployment, request: ServingRequest, demand: Demand) -> int | None:
@@ -98,6 +105,8 @@ class _Survey:
             return None
         if token_budget := _token_budget(deployment, self._request, self._demand):
             choice = choice.with_budget(token_budget)
+        if self._role == "prefill" and not self._request.pins_prefill:  # most are never needed, and this is slow
+            return choice
         too_long = case.input_len + case.output_len > choice.placement.architecture.max_positions
         if too_long or not choice.holds_a_request or not holds_logged_cache(deployment):
             self.too_small.append(choice)
@@ -196,7 +205,9 @@ def _with_prefillers(
         return [Offer(choices, []) for choices in offers]
     survey = _prefill_survey(context, request, demand)
     layouts = _prefill_layouts(offers[0][0].placement.architecture, request, layouts)
-    paired = [Offer(each, survey.prefillers(_prefill_kind(context, request, each[0]), each, layouts)) for each in offers]
+    paired = [
+        Offer(each, survey.prefillers(_prefill_kind(context, request, each[0]), each, layouts)) for each in offers
+    ]
     if request.pins_prefill:
         pairs = [pair for offer in paired for pair in product(offer.prefillers, offer.choices)]
         if not pairs:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,19 @@ from numpy.typing import NDArray
 from opcost.context import Context
 from opcost.errors import DoesNotFitError
 from opcost.features.ops.declaration import Floats, Ints
+from opcost.interruption import is_interrupted
 from opcost.models.ranges import Basis
+from opcost.parallel import in_parallel
 from opcost.plan.frontier import evenly_thinned, pareto_rows
 from opcost.plan.result import Row
 from opcost.plan.serving.candidates import Candidates, aggregated, disaggregated
 from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.options import Findings, Option, frontier_of, ranked
+from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of, ranked
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
-from opcost.plan.serving.space import Space, too_few_gpus
+from opcost.plan.serving.space import Offer, Space, too_few_gpus
+from opcost.progress import progress
 
 _WHOLE_DEPLOYMENT = ("output_tokens_per_s", "requests_per_s")
 _CURVE_SHARES = (0.1, 0.25, 0.5, 0.75, 1, 1.15, 1.3, 1.5)
@@ -175,16 +179,22 @@ class _Misses:
     nearest: Row = field(default_factory=dict)
     nearest_breaks: list[str] = field(default_factory=list)
 
-    def add(self, part: _Judged) -> None:
+    def merge(self, other: _Misses) -> None:
+        for flag, found in other.closest.items():
+            self.closest[flag] = min(self.closest.get(flag, found), found)
+        if other.nearest_ratio < self.nearest_ratio:
+            self.nearest_ratio, self.nearest = other.nearest_ratio, other.nearest
+            self.nearest_breaks = other.nearest_breaks
+
+    @staticmethod
+    def of(part: _Judged) -> _Misses:
+        closest = {}
         for flag, shortfall in part.shortfalls.items():
             best = shortfall.ratio.argmin()
-            found = (float(shortfall.ratio[best]), float(shortfall.value[best]))
-            self.closest[flag] = min(self.closest.get(flag, found), found)
+            closest[flag] = (float(shortfall.ratio[best]), float(shortfall.value[best]))
         position = int(part.worst.argmin())
-        if part.worst[position] < self.nearest_ratio:
-            self.nearest_ratio = part.worst[position]
-            self.nearest = part.row(position).flat
-            self.nearest_breaks = [flag for flag, each in part.shortfalls.items() if each.ratio[position] > 1]
+        breaks = [flag for flag, each in part.shortfalls.items() if each.ratio[position] > 1]
+        return _Misses(closest, part.worst[position], part.row(position).flat, breaks)
 
     def error(self, searched: int) -> DoesNotFitError:
         alone = [
@@ -203,24 +213,64 @@ class _Misses:
         )
 
 
-def _parts(context: Context, request: ServingRequest, space: Space) -> Iterator[Candidates]:
-    for offer in space.offers:
-        prefillers = offer.prefillers
-        choices = [
-            each for each in offer.choices if each.gpus * (request.pinned("replicas") or 1) <= request.options.max_gpus
-        ]
-        if choices and "aggregated" in request.modes:
-            yield aggregated(context, request, choices, request.concurrencies)
-        if "disaggregated" in request.modes:
-            yield from disaggregated(context, request, choices, prefillers)
+@dataclass
+class _Kept:
+    """Of all the candidates so far, the few that could be shown."""
+
+    options: list[Option] = field(default_factory=list)
+    frontier: list[Row] = field(default_factory=list)
+    curves: list[Row] = field(default_factory=list)
+    misses: _Misses = field(default_factory=_Misses)
+    searched: int = 0
+    qualified: int = 0
+
+    @staticmethod
+    def of(part: _Judged) -> _Kept:
+        options, frontier = part.leaders(), part.frontier()
+        misses = _Misses() if options else _Misses.of(part)
+        return _Kept(options, frontier, frontier, misses, len(part.worst), int(np.sum(part.worst <= 1)))
+
+    def merge(self, other: _Kept) -> None:
+        self.options += other.options
+        self.frontier = frontier_of(self.frontier + other.frontier) if other.frontier else self.frontier
+        self.curves = curves_of(self.curves + other.curves)
+        self.misses.merge(other.misses)
+        self.searched += other.searched
+        self.qualified += other.qualified
+
+    def best(self) -> str:
+        return describe_fleet(min(self.options, key=lambda each: each.order).row.flat) if self.options else ""
+
+
+def _parts(context: Context, request: ServingRequest, offer: Offer) -> Iterator[Candidates]:
+    most_gpus = request.options.max_gpus / (request.pinned("replicas") or 1)
+    choices = [each for each in offer.choices if each.gpus <= most_gpus]
+    if choices and "aggregated" in request.modes:
+        yield aggregated(context, request, choices, request.concurrencies)
+    if "disaggregated" in request.modes:
+        yield from disaggregated(context, request, choices, [each for each in offer.prefillers if each.holds_a_request])
+
+
+def _search_offer(context: Context, request: ServingRequest, offer: Offer) -> _Kept:
+    kept = _Kept()
+    for candidates in _parts(context, request, offer):
+        kept.merge(_Kept.of(_Judged(request, candidates)))
+    return kept
 
 
 def _load_curve(context: Context, request: ServingRequest, space: Space, winner: Option) -> list[Row]:
     """The winner's workers with fewer and more clients, as if no cap held them back."""
     row = winner.row.flat
-    decode = next(each for offer in space.offers for each in offer.choices if each.placement is winner.row.replicas.deployment.placement)
+    decode = next(
+        each
+        for offer in space.offers
+        for each in offer.choices
+        if each.placement is winner.row.replicas.deployment.placement
+    )
     if pool := winner.row.prefill:
-        prefill = next(each for offer in space.offers for each in offer.prefillers if each.placement is pool.deployment.placement)
+        prefill = next(
+            each for offer in space.offers for each in offer.prefillers if each.placement is pool.deployment.placement
+        )
         _, group_gpus = winner.tie_break
         parts = [_Judged(request, each) for each in disaggregated(context, request, [decode], [prefill])]
         rows = [
@@ -242,36 +292,33 @@ def _load_curve(context: Context, request: ServingRequest, space: Space, winner:
 
 
 def steady_search(context: Context, request: ServingRequest, demand: Demand, space: Space) -> Findings:
-    """Answer every deployment at every load. Of each part only the few rows that could be shown are kept."""
-    options: list[Option] = []
-    frontier: list[Row] = []
-    misses = _Misses()
-    searched = 0
-    qualified = 0
-    for candidates in _parts(context, request, space):
-        part = _Judged(request, candidates)
-        searched += len(part.worst)
-        qualified += int(np.sum(part.worst <= 1))
-        options += part.leaders()
-        if rows := frontier + part.frontier():
-            frontier = frontier_of(rows)
-        if not options:
-            misses.add(part)
-    if not searched:
+    """Answer every deployment at every load."""
+    kept = _Kept()
+    answers = in_parallel(partial(_search_offer, context, request), space.offers, space.members)
+    with closing(answers):
+        for answer in progress(answers, len(space.offers), "Pricing GPUs and engines", kept.best):
+            kept.merge(answer)
+            if is_interrupted():
+                break
+    if is_interrupted() and not kept.options:
+        raise KeyboardInterrupt
+    if not kept.searched:
         raise too_few_gpus(request)
-    if not options:
-        raise misses.error(searched)
-    best = ranked(options)
+    if not kept.options:
+        raise kept.misses.error(kept.searched)
+    best = ranked(kept.options)
     rate = request.base.request_rate
     priced_by = "cost_per_hour" if rate else "cost_per_million_tokens"
     unpriced_by = "total_gpus" if rate else "tokens_per_s_per_gpu"
     return Findings(
         ranked=best,
-        frontier=frontier,
+        frontier=kept.frontier,
+        throughput_curves=kept.curves,
         load_curve=_load_curve(context, request, space, best[0]),
         headroom=best[0].row.results["requests_per_s"] / rate - 1 if rate else 0.0,
         ranked_by=priced_by if request.has_prices else unpriced_by,
-        searched=searched,
-        qualified=qualified,
+        searched=kept.searched,
+        qualified=kept.qualified,
+        is_complete=not is_interrupted(),
         demand=demand,
     )

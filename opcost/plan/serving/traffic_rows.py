@@ -13,14 +13,19 @@ from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Ladders, Rung, ways_to_reuse
 from opcost.plan.serving.options import Option
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.rows import PlanRow, Pool
+from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
 from opcost.plan.serving.sizing import Sized, Sizing
 from opcost.plan.serving.trials import SKETCH, Trials, strain_of, worse_end
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.deployment import SpeculationSpec
+from opcost.spec.limits import latency_of
 
 # The frontier also shows the winner with its load a replica changed by these factors.
 _FRONTIER_LOADS = (0.7, 1.3)
+
+
+def user_speed(results: Row) -> Row:
+    return inverse_of("tokens_per_s_per_user", 1000, "tpot_ms" if results["tpot_ms"] else "ttft_ms", results)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Reporter:
             row |= {"request_rate": self.demand.trace.rate_per_s, "peak_request_rate": rung.rate_per_s}
         elif self.trials.is_paced(design):
             row["request_rate"] = rung.rate_per_s
-        row |= inverse_of("tokens_per_s_per_user", 1000, "tpot_ms" if row["tpot_ms"] else "ttft_ms", row)
+        row |= user_speed(row)
         in_flight = row["requests_per_s"] * row["request_latency_ms"] / 1000
         meets_limits = row.pop("serves_all") and self._meets_limits(row)
         return replace(
@@ -79,6 +84,9 @@ class Reporter:
             has_clients=bool(design.clients),
         ), simulation
 
+    def listed_row(self, design: Design, rung: Rung) -> PlanRow:
+        return self.row(design, rung)[0]
+
     def option(self, sized: Sized, row: PlanRow, notes: Sequence[str] = ()) -> Option:
         design = sized.design
         rung = sized.rung
@@ -89,7 +97,18 @@ class Reporter:
             standing = score * design.doubt
         return Option(row=row, score=score, standing=standing, tie_break=sized.tie_break, notes=notes)
 
-    def neighbours(self, winner: Sized) -> list[Row]:
+    def describe(self, sized: Sized) -> str:
+        return describe_fleet(self.unrun_row(sized.design, sized.rung).flat)
+
+    def glance(self, design: Design, rung: Rung, factor: float) -> Row | None:
+        if not (results := self.trials.glance(design, rung, factor)):
+            return None
+        is_met = all(limit.is_met(results[limit.metric]) for limit in self.request.limits if latency_of(limit.metric))
+        return replace(
+            self.unrun_row(design, rung), results={**results, **user_speed(results)}, meets_limits=is_met
+        ).flat
+
+    def neighbours(self, winner: Sized) -> list[Rung]:
         """What a smaller or larger fleet would do, or without a given load, a higher or lower one."""
         design = winner.design
         rung = winner.rung
@@ -106,7 +125,7 @@ class Reporter:
                 rate_per_s = float(f"{rung.rate_per_s * factor:.3g}")
                 rungs.add(self.ladders.rung(design, rung.replicas, rung.prefill_workers, rate_per_s))
         others = [each for each in rungs - {rung} if each.total_gpus <= self.request.options.max_gpus]
-        return [self.row(design, each)[0].flat for each in sorted(others, key=lambda each: each.score)]
+        return sorted(others, key=lambda each: each.score)
 
     def reuse_options(self, sizing: Sizing, winner: Sized) -> list[Row]:
         """The winner's layout with each router and host tier, at the best size or load where it then holds."""

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from opcost.context import Context
 from opcost.errors import DoesNotFitError
+from opcost.interruption import is_interrupted
+from opcost.parallel import in_parallel
 from opcost.plan.result import Row
+from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand, in_stretch
-from opcost.plan.serving.designs import Design, Ladders, all_designs, usual_ways
-from opcost.plan.serving.options import Findings, Option, frontier_of
+from opcost.plan.serving.designer import Designer
+from opcost.plan.serving.designs import Design, Ladders, usual_ways
+from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import describe_fleet
 from opcost.plan.serving.sizing import Sized, Sizing
 from opcost.plan.serving.space import Space, too_few_gpus
 from opcost.plan.serving.stretches import slowest_stretch
-from opcost.plan.serving.traffic_rows import Reporter
+from opcost.plan.serving.traffic_curves import curve_points
+from opcost.plan.serving.traffic_rows import Reporter, user_speed
 from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, Outcome, Trials, worse_end
+from opcost.progress import progress
 from opcost.serving.simulate.result import Simulation
 
 # A plan must hold at this many times its load, so that one run's luck does not decide.
@@ -71,7 +79,10 @@ def _load_curve(reporter: Reporter, winner: Sized, winner_row: Row, holds_at: fl
             saturated = max(outcome.strains.get(name, 0) for name in (KEEPS_UP, BACKLOG)) > 1
             grows = saturated and not (request.is_replay or request.base.requests or design.clients)
             verdict = {"saturated": saturated, "queue_grows": grows, "meets_limits": outcome.holds}
-            rows[factor] = {"load": load * factor, **shown, **verdict}
+            # A paced run's rates were scaled to the rung's load.
+            per_gpu = outcome.results["tokens_per_s_per_gpu"] * (factor if is_paced else 1)
+            speeds = {} if saturated else {**user_speed(outcome.results), "tokens_per_s_per_gpu": per_gpu}
+            rows[factor] = {"load": load * factor, **shown, **speeds, **verdict}
     return list(rows.values())
 
 
@@ -149,19 +160,38 @@ def _fails_in_full(request: ServingRequest, row: Row) -> DoesNotFitError:
     return DoesNotFitError(f"no design qualifies: {cause}. Nearest miss: {describe_fleet(row)}.")
 
 
-def _size(reporter: Reporter, designs: Sequence[Design], failed: Sequence[Sized]) -> Sizing:
+def _search(reporter: Reporter, designer: Designer, sizing: Sizing) -> list[Design]:
+    """Sure layouts first. With a load, the bar that they set spares pricing the workers that alone cost more."""
+
+    def budget(choice: Choice, doubt: float) -> float:
+        if doubt == 1:
+            return 0.0
+        return sizing.cutoff(choice.placement.gpu.name, doubt) if reporter.demand.rate_per_s else math.inf
+
+    sure = designer.designs(lambda _, doubt: math.inf if doubt == 1 else 0.0)
+    sizing.search(sure, reporter.describe)
+    doubtful = designer.designs(budget)
+    sizing.search(doubtful, reporter.describe)
+    designs = sure + doubtful
+    if reporter.demand.needs_affinity:  # where even the host overflows, another router spreads the load better
+        leaders = [each.design for each in sizing.found[:_RETRIED_LEADERS]] or designs
+        ways = (way for design in leaders for way in usual_ways(reporter.request, reporter.demand, design)[1:])
+        sizing.search(list(ways), reporter.describe)
+    return designs
+
+
+def _size(reporter: Reporter, designer: Designer, failed: Sequence[Sized]) -> tuple[Sizing, int]:
+    """With the number of designs that it weighed."""
     request = reporter.request
     # The worse end of a range is margin enough, and a closed loop has no more load to come.
     is_exact = request.options.pessimistic or (request.concurrencies and not request.has_load)
     for load_factor in (1.0,) if is_exact else (LOAD_FACTOR, 1.0):
         sizing = Sizing(request, reporter.ladders, reporter.trials, load_factor, failed)
-        sizing.search(designs)
-        if reporter.demand.needs_affinity:  # where even the host overflows, another router spreads the load better
-            leaders = [each.design for each in sizing.found[:_RETRIED_LEADERS]] or designs
-            ways = (way for design in leaders for way in usual_ways(request, reporter.demand, design)[1:])
-            sizing.search(list(ways))
+        designs = _search(reporter, designer, sizing)
         if sizing.found:
-            return sizing
+            return sizing, len(designs)
+        if is_interrupted():
+            raise KeyboardInterrupt
     raise _nothing_qualifies(reporter, designs, sizing)
 
 
@@ -192,7 +222,7 @@ def _notes(reporter: Reporter, sizing: Sizing, winner: Row) -> Iterator[str]:
         yield f"{demand.outgrown}. The model cannot serve their longer turns, and the plan is for all the others."
     if sizing.load_factor == 1 and not request.options.pessimistic and "request_rate" in winner:
         yield f"nothing holds at {LOAD_FACTOR - 1:.0%} more load, so this plan has next to no room for error."
-    if sizing.unexamined:
+    if sizing.unexamined and not is_interrupted():
         yield _untried(sizing.unexamined)
     if winner["simulated_replicas"] < winner["replicas"]:
         yield (
@@ -201,25 +231,50 @@ def _notes(reporter: Reporter, sizing: Sizing, winner: Row) -> Iterator[str]:
         )
 
 
-def _findings(reporter: Reporter, sizing: Sizing, leader: Option, searched: int) -> Findings:
-    shown = _shown(reporter, sizing.found)
-    others = [(reporter.option(each, reporter.row(each.design, each.rung)[0]), each) for each in shown[1:]]
+def _all_of(reporter: Reporter, designer: Designer, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    def run(task: Callable[[], Any]) -> Any:
+        with reporter.trials.apart():
+            return task()
+
+    return list(progress(in_parallel(run, tasks, designer.space.members), len(tasks), "Simulating what is shown"))
+
+
+def _loads_of(reporter: Reporter, winner: Sized, row: Row, load_factor: float) -> tuple[float, list[Row]]:
+    holds_at, breaks_at = _breaking_point(reporter.trials, winner, load_factor)
+    return holds_at - 1, _load_curve(reporter, winner, row, holds_at, breaks_at)
+
+
+def _findings(reporter: Reporter, designer: Designer, sizing: Sizing, leader: Option, searched: int) -> Findings:
+    shown = _shown(reporter, sizing.found)[1:]
+    rows = _all_of(reporter, designer, [partial(reporter.listed_row, each.design, each.rung) for each in shown])
+    others = [(reporter.option(each, row), each) for each, row in zip(shown, rows, strict=True)]
     options = sorted([(leader, sizing.found[0]), *others], key=lambda pair: pair[0].order)
     qualified = [(option, sized) for option, sized in options if option.row.meets_limits]
     if not qualified:
-        raise _fails_in_full(reporter.request, options[0][0].row.flat)
+        raise KeyboardInterrupt if is_interrupted() else _fails_in_full(reporter.request, options[0][0].row.flat)
     first, winner = qualified[0]
-    neighbours = reporter.neighbours(winner) if _affordable_rows(reporter.demand) > len(options) else []
-    holds_at, breaks_at = _breaking_point(reporter.trials, winner, sizing.load_factor)
+    has_time = not is_interrupted()
+    rungs = reporter.neighbours(winner) if has_time and _affordable_rows(reporter.demand) > len(options) else []
+    points = curve_points(designer, reporter.ladders, sizing.found) if has_time else []
+    tasks: list[Callable[[], Any]] = [
+        partial(reporter.reuse_options, sizing, winner) if has_time else list,
+        *(partial(reporter.glance, *point) for point in points),
+        partial(_loads_of, reporter, winner, first.row.flat, sizing.load_factor),
+        *(partial(reporter.listed_row, winner.design, rung) for rung in rungs),
+    ]
+    reuse_options, *rest = _all_of(reporter, designer, tasks)
+    glances, ((headroom, load_curve), *neighbours) = rest[: len(points)], rest[len(points) :]
     return Findings(
         ranked=[option for option, _ in qualified],
-        frontier=frontier_of([option.row.flat for option, _ in options] + neighbours),
-        load_curve=_load_curve(reporter, winner, first.row.flat, holds_at, breaks_at),
-        reuse_options=reporter.reuse_options(sizing, winner),
-        headroom=holds_at - 1,
+        frontier=frontier_of([option.row.flat for option, _ in options] + [row.flat for row in neighbours]),
+        throughput_curves=curves_of([*(option.row.flat for option, _ in qualified), *filter(None, glances)]),
+        load_curve=load_curve,
+        reuse_options=reuse_options,
+        headroom=headroom,
         ranked_by=_ranked_by(reporter.request),
         searched=searched,
         qualified=len(sizing.found),
+        is_complete=has_time and not sizing.unexamined,
         demand=reporter.demand,
         notes=list(_notes(reporter, sizing, first.row.flat)),
     )
@@ -230,16 +285,16 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
 
     The search runs on short stretches of traffic. Its leader must then hold in full, or the search is repeated.
     """
-    designs = all_designs(context, request, demand, space)
+    designer = Designer(context, request, demand, space)
     reporter = Reporter(request, demand, Trials(context, request, demand), Ladders(request, demand))
     failed: list[Sized] = []
     while True:
-        sizing = _size(reporter, designs, failed)
+        sizing, searched = _size(reporter, designer, failed)
         leader = sizing.found[0]
         row, simulation = reporter.row(leader.design, leader.rung, in_full=True)
         assert simulation is not None
-        if not _is_mendable(reporter, row.flat):
-            return _findings(reporter, sizing, reporter.option(leader, row, simulation.notes), len(designs))
+        if is_interrupted() or not _is_mendable(reporter, row.flat):
+            return _findings(reporter, designer, sizing, reporter.option(leader, row, simulation.notes), searched)
         if demand.is_part_of_trace:
             harder = in_stretch(demand, _where_it_fails(demand, request, simulation))
             return traffic_search(context, request, harder, space)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from opcost.context import Context
 from opcost.doubt import log_range
@@ -25,6 +30,7 @@ from opcost.serving.simulate.ranges import result_ranges, step_doubt, step_sensi
 from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.run import run_case, summarise
 from opcost.serving.simulate.saturation import (
+    backlog_grows,
     capacity_per_s,
     judge,
     longest_backlog,
@@ -65,6 +71,7 @@ class Scale:
 FULL = Scale(most_replicas=16, least_requests=2000, most_requests=40_000)
 LISTED = replace(FULL, least_requests=1500, rounds=6)
 SKETCH = Scale(most_replicas=2, least_requests=700, rounds=7)
+GLANCE = Scale(most_replicas=1, least_requests=300, rounds=6)
 SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
 
 
@@ -96,6 +103,22 @@ def worse_end(limit: Limit, row: Mapping[str, Any]) -> float:
     return float(row.get(f"{limit.metric}_{'low' if limit.is_floor else 'high'}", row[limit.metric]))
 
 
+@dataclass
+class Lessons:
+    """What trials have shown, and what that took."""
+
+    outcomes: MutableMapping[tuple[SimulationCase, Rung, float], Outcome] = field(default_factory=dict)
+    refusals: MutableMapping[Design, str] = field(default_factory=dict)
+    capacities: MutableMapping[tuple[object, ...], float] = field(default_factory=dict)
+    simulated_requests: int = 0
+
+    def add(self, other: Lessons) -> None:
+        self.outcomes.update(other.outcomes)
+        self.refusals.update(other.refusals)
+        self.capacities.update(other.capacities)
+        self.simulated_requests += other.simulated_requests
+
+
 class Trials:
     """`factor` multiplies a rung's load, and `seed` counts on from the user's."""
 
@@ -109,10 +132,22 @@ class Trials:
             for limit in request.limits
             if not limit.is_floor or (request.has_load and limit.metric in _FLOORS_OF_SIZE)
         ]
-        self._outcomes: dict[tuple[SimulationCase, Rung, float], Outcome] = {}
-        self._refusals: dict[Design, str] = {}
-        self._capacities: dict[tuple[object, ...], float] = {}
-        self.simulated_requests = 0
+        self.lessons = Lessons()
+
+    @contextmanager
+    def apart(self) -> Iterator[Lessons]:
+        """Keep what is learned meanwhile aside, so that it is the same in whichever process, and can be dropped."""
+        known, new = self.lessons, Lessons()
+        self.lessons = Lessons(
+            ChainMap(new.outcomes, known.outcomes),
+            ChainMap(new.refusals, known.refusals),
+            ChainMap(new.capacities, known.capacities),
+        )
+        try:
+            yield new
+        finally:
+            new.simulated_requests = self.lessons.simulated_requests
+            self.lessons = known
 
     def is_paced(self, design: Design) -> bool:
         return self._request.has_load or not design.clients
@@ -202,7 +237,7 @@ class Trials:
         return scaled
 
     def _run(self, design: Design, rung: Rung, scenario: Scenario) -> Outcome:
-        self.simulated_requests += len(scenario.traffic)
+        self.lessons.simulated_requests += len(scenario.traffic)
         log = scenario.run()
         results = self._sustained(scenario.measure(log) | scenario.count(log), design, rung, scenario.case)
         strains = {limit.metric: strain_of(limit, results[limit.metric]) for limit in self.limits}
@@ -212,39 +247,45 @@ class Trials:
         outcome = Outcome(strains, results)
         if not (self.limits and outcome.holds and self._request.options.pessimistic):
             return outcome
-        self.simulated_requests += len(scenario.traffic)
+        self.lessons.simulated_requests += len(scenario.traffic)
         run = Run(case=scenario.case, scenario=scenario, log=log, verdict=judge(scenario, log))
         results = self._sustained(flat_result(summarise(self._context, run)), design, rung, scenario.case)
         strains |= {limit.metric: strain_of(limit, worse_end(limit, results)) for limit in self.limits}
         return Outcome(strains, results)
 
     def _use(self, design: Design, rung: Rung, scenario: Scenario, is_sketch: bool) -> float:
-        """The load as a share of the most that the workers get through. That depends on the lengths drawn."""
+        """The load as a share of the most that the workers get through."""
         case = scenario.case
         slowing = 1.0
         if self._request.options.pessimistic:
             traits = traits_of(self._context.bank, scenario.engine.placement)
             slowing = math.exp(log_range(scenario.profile.widths["step"], traits)[1])
         if scenario.traffic.turns:
-            self.simulated_requests += _SESSION_RUNS * len(scenario.traffic)
+            self.lessons.simulated_requests += _SESSION_RUNS * len(scenario.traffic)
             return session_strain(scenario if slowing == 1 else self._scenario(rung, case, slowing))
+        return scenario.traffic.rate_per_s * slowing / self._capacity_per_s(design, is_sketch, scenario)
+
+    def _capacity_per_s(self, design: Design, is_sketch: bool, scenario: Scenario) -> float:
+        """It depends on the lengths drawn, where they differ."""
+        traffic = scenario.traffic
         part = smallest_like(scenario).cluster
-        copies = case.replicas / part.replicas
-        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale, case.seed, is_sketch)
-        if key not in self._capacities:
-            self._capacities[key] = capacity_per_s(scenario) / copies
-            self.simulated_requests += round(len(scenario.traffic) / copies)
-        return scenario.traffic.rate_per_s * slowing / (copies * self._capacities[key])
+        copies = scenario.case.replicas / part.replicas
+        draw = (scenario.case.seed, is_sketch) if traffic.prefixes or np.ptp(traffic.input_len) or np.ptp(traffic.output_len) else None
+        key = (design, part.replicas, part.prefill_workers, part.worker.time_scale, draw)
+        if key not in self.lessons.capacities:
+            self.lessons.capacities[key] = capacity_per_s(scenario) / copies
+            self.lessons.simulated_requests += round(len(traffic) / copies)
+        return copies * self.lessons.capacities[key]
 
     def _refusal(self, design: Design, case: SimulationCase) -> str:
         """Why a design turns some of the requests away, if it does."""
-        if design not in self._refusals:
+        if design not in self.lessons.refusals:
             try:
                 causes = prepare(self._context, case, traffic=self._demand.extremes).refusals
-                self._refusals[design] = next((f"some requests are {cause}" for cause in causes), "")
+                self.lessons.refusals[design] = next((f"some requests are {cause}" for cause in causes), "")
             except DoesNotFitError as error:
-                self._refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
-        return self._refusals[design]
+                self.lessons.refusals[design] = str(error).replace(NONE_SERVED, "some requests are").rstrip(".")
+        return self.lessons.refusals[design]
 
     def _is_hopeless(self, scenario: Scenario) -> bool:
         results = scenario.measure(scenario.run())
@@ -293,16 +334,27 @@ class Trials:
         """As little is simulated as settles whether it holds. `slowdown` multiplies every step's time."""
         case = self.case(design, rung, factor, scale, seed)
         key = (case, rung, slowdown)
-        if key not in self._outcomes:
+        if key not in self.lessons.outcomes:
             is_sketch = case != self.case(design, rung, factor, FULL, seed)
-            self._outcomes[key] = self._try(design, rung, case, is_sketch=is_sketch, slowdown=slowdown)
-        return self._outcomes[key]
+            self.lessons.outcomes[key] = self._try(design, rung, case, is_sketch=is_sketch, slowdown=slowdown)
+        return self.lessons.outcomes[key]
 
     def thorough_outcome(self, design: Design, rung: Rung, factor: float, scale: Scale = FULL) -> Outcome:
         """With the results of a run, whether it holds or not."""
         case = self.case(design, rung, factor, scale)
-        known = self._outcomes.get((case, rung, 1.0))
+        known = self.lessons.outcomes.get((case, rung, 1.0))
         return known if known and known.results else self._try(design, rung, case, is_thorough=True)
+
+    def glance(self, design: Design, rung: Rung, factor: float) -> dict[str, Any] | None:
+        """A short run's results at `factor` times the rung's load, unless a queue builds up in it."""
+        case = self.case(design, rung, factor, GLANCE)
+        if self._refusal(design, case):
+            return None
+        scenario = self._scenario(rung, case)
+        log = scenario.run()
+        if session_strain(scenario) > 1 or (not self._request.is_replay and backlog_grows(log, deviations=3, slack=3)):
+            return None
+        return self._sustained(scenario.measure(log), design, replace(rung, rate_per_s=factor * rung.rate_per_s), case)
 
     def _results(self, design: Design, rung: Rung, run: Run, results: Mapping[str, Any]) -> dict[str, Any]:
         refused = sum(run.scenario.refusals.values())
@@ -333,7 +385,9 @@ class Trials:
     def in_brief(self, design: Design, rung: Rung) -> dict[str, Any]:
         """Ranges take several more runs, so the effect of other step times is that on a short run of one replica."""
         case = self.case(design, rung, 1.0, LISTED)
-        run = run_once(self._scenario(rung, case))
+        scenario = self._scenario(rung, case)
+        verdict = judge(scenario, scenario.run(), partial(self._capacity_per_s, design, True))
+        run = Run(case=scenario.case, scenario=scenario, log=scenario.run(), verdict=verdict)
         doubt = step_doubt(self._context, run.scenario, run.log)
         single = self._scenario(rung, self.case(design, rung, 1.0, SINGLE))
         shifts = step_sensitivity(single, single.run(), doubt)

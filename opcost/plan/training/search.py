@@ -15,6 +15,7 @@ import numpy as np
 from opcost.context import Context
 from opcost.engines.memory import GB
 from opcost.errors import DoesNotFitError, InputError
+from opcost.interruption import INTERRUPTED_NOTE, is_interrupted
 from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Plan
 from opcost.plan.training.doubt import training_margin
@@ -97,6 +98,8 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
         )
     fitting = []
     for ladder in progress(ladders, len(ladders), f"Searching {gpu.name}"):
+        if is_interrupted() and (fitting or found.fitting):
+            break
         found.searched += len(ladder)
         margin = None
         for case in ladder:
@@ -180,6 +183,8 @@ def _plan_on_stack(context: Context, request: TrainingRequest) -> Plan:
     for base in request.cases:
         name = context.gpu(base.gpu).name
         fitted_before = len(found.fitting)
+        if is_interrupted() and fitted_before:
+            break
         try:
             _search_kind(context, request, base, found)
         except InputError as error:
@@ -215,7 +220,12 @@ def _plan_on_stack(context: Context, request: TrainingRequest) -> Plan:
         qualified=len(found.fitting),
         commands=(*launch_commands(winner.placed.setup), _estimate_command(winner.case)),
         config=plain_values(winner.case.given(always=("gpus", "precision", "seq_len", *SEARCHED))),
-        notes=(*([gap] if gap else []), *estimated(winner.case).notes, *left_out),
+        notes=(
+            *([gap] if gap else []),
+            *estimated(winner.case).notes,
+            *left_out,
+            *[INTERRUPTED_NOTE] * is_interrupted(),
+        ),
     )
 
 

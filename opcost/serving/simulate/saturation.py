@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -106,12 +107,12 @@ def _in_round(probe: Traffic, row: int, round_length: int) -> Prefix:
     return tuple((key + (row // round_length << 40), tokens) for key, tokens in probe.prefixes[row])
 
 
-def _backlog_grows(log: Log) -> bool:
+def backlog_grows(log: Log, deviations: float = 1, slack: int = 0) -> bool:
     """Whether more are unfinished at the last arrival than halfway, by more than chance."""
     due_ms = log.traffic.arrival_ms
     finished_ms = np.asarray(log.finished_ms)
     halfway, last = (int(np.sum((due_ms <= ms) & (finished_ms > ms))) for ms in (due_ms[-1] / 2, due_ms[-1]))
-    return last - halfway > max(math.sqrt(halfway), 0.002 * len(due_ms))
+    return last - halfway > slack + max(deviations * math.sqrt(halfway), 0.002 * len(due_ms))
 
 
 def _waits_ms(log: Log) -> tuple[Floats, float]:
@@ -222,7 +223,7 @@ def _overloaded(log: Log, backlog: Backlog, capacity: float) -> Verdict:
     return Verdict(True, text, falls_behind, capacity)
 
 
-def judge(scenario: Scenario, log: Log) -> Verdict:
+def judge(scenario: Scenario, log: Log, capacity_of: Callable[[Scenario], float] = capacity_per_s) -> Verdict:
     """Paced traffic saturates above the capacity, a trace in any one stretch too, and other traffic when it queues."""
     traffic = scenario.traffic
     rate = log.traffic.rate_per_s if traffic.is_replay else traffic.rate_per_s
@@ -231,11 +232,11 @@ def judge(scenario: Scenario, log: Log) -> Verdict:
         return _judge_unpaced(scenario, waiting_share)
     if traffic.is_replay and (backlog := longest_backlog(scenario, log)).wait_ms > backlog.patience_ms:
         # The probe deals requests out evenly, and so misses the cache hits that the replay had by chance.
-        probed = 0.0 if traffic.turns else capacity_per_s(scenario)
+        probed = 0.0 if traffic.turns else capacity_of(scenario)
         return _overloaded(log, backlog, max(probed, len(log.traffic) / duration_s(log)))
     if traffic.turns:
         served = min(len(log.traffic) / duration_s(log), rate)
         return session_verdict(rate, served if session_strain(scenario) > 1 else None)
     is_busy = log.mean_running > _BUSY_SHARE * _most_running(scenario)
-    is_near = is_busy or waiting_share >= _WAITING_SHARE or _backlog_grows(log)
-    return rate_verdict(rate, capacity_per_s(scenario) if is_near else None, traffic.clients)
+    is_near = is_busy or waiting_share >= _WAITING_SHARE or backlog_grows(log)
+    return rate_verdict(rate, capacity_of(scenario) if is_near else None, traffic.clients)

@@ -150,12 +150,13 @@ class RetractingScheduler(Scheduler):
     def _retract(self) -> None:
         """Those with the least output go to the back of the queue, and the guess starts again from the survivors."""
         batch = self.batch
-        victims = sorted(batch.requests.values(), key=lambda request: (-batch.generated(request), request.prompt_len))
+        victims = sorted(batch.requests.values(), key=lambda request: (request.prompt_len - request.offset, request.prompt_len))
         while not self.cache.fits(batch.clock):
             self._preempt(victims[-1])
             self.waiting.append(victims.pop())
-        decoded = sum(batch.generated(request) + self.STEPS_AFTER_RETRACTION for request in victims)
-        self._share = min(1.0, decoded / sum(request.output_len for request in victims))
+        output_tokens = sum(request.output_len for request in victims)
+        decoded = output_tokens - batch.tokens_to_come() + self.STEPS_AFTER_RETRACTION * len(victims)
+        self._share = min(1.0, decoded / output_tokens)
 
 
 class ReservingScheduler(Scheduler):
