@@ -15,11 +15,12 @@ from opcost.architectures.layers import Architecture, Experts, Mixer
 from opcost.architectures.matrices import Linear, share
 from opcost.architectures.recurrent import Recurrent
 from opcost.engines.placement import Formats, Placement
+from opcost.features.ops.expert_exchange import HIGH_THROUGHPUT
 from opcost.hardware.gpus import Gpu
 from opcost.models.bank import OpBank
 from opcost.models.catalog import Runtime
 from opcost.models.ranges import Basis, Latency
-from opcost.serving.forward.calls import Call, gemm_call, mixer_calls, nccl_call
+from opcost.serving.forward.calls import Call, exchange_call, gemm_call, mixer_calls, nccl_call
 from opcost.serving.forward.network import NETWORK_EFFICIENCY, members_per_node
 from opcost.serving.forward.pricing import price, price_collective, total
 from opcost.spec.deployment import PlacementSpec
@@ -225,15 +226,16 @@ class TrainingPricer:
     def kernels(self, setup: Setup) -> Kernels:
         return self._kernels(_pass_of(setup, self.runtime(setup.gpu)))
 
-    def _exchange_ms_once(self, gpu: Gpu, exchange: traffic.Exchange) -> float:
+    def _exchange_ms_once(self, gpu: Gpu, exchange: traffic.Exchange | traffic.Dispatch) -> float:
+        if isinstance(exchange, traffic.Dispatch):
+            call = exchange_call(gpu, HIGH_THROUGHPUT, "bf16", exchange.width, exchange.topk, exchange.members)
+            return float(self._price(gpu, call, exchange.tokens).ms[0])
         if not exchange.sent_bytes:
             return 0.0
         per_node = members_per_node(gpu, exchange.members, exchange.stride)
         if exchange.collective == "alltoall" and per_node < exchange.members:
             # No ring shares the cards here: each GPU sends through its own.
-            nodes = exchange.members / per_node
-            nodes_reached = (nodes - 1) * (1 - (1 - 1 / nodes) ** exchange.merged_copies)
-            leaving_bytes = exchange.count * exchange.buffer_bytes * nodes_reached / exchange.merged_copies
+            leaving_bytes = exchange.count * exchange.buffer_bytes * (1 - per_node / exchange.members)
             return leaving_bytes / (gpu.link_bytes_per_ms(np.inf) * NETWORK_EFFICIENCY)
         elements = exchange.buffer_bytes / 2
         bucket = min(elements, _BUCKET_ELEMENTS)

@@ -22,13 +22,21 @@ class Exchange:
     stride: int
     buffer_bytes: float
     count: float = 1
-    # The buffer has this many copies of each token, of which only one travels to each other node.
-    merged_copies: int = 1
 
     @property
     def sent_bytes(self) -> float:
         """By each member."""
         return float(self.count * self.buffer_bytes * sent_share(self.collective, self.members))
+
+
+@dataclass(frozen=True, slots=True)
+class Dispatch:
+    """One GPU's tokens, out and back through DeepEP, which is Megatron's flex dispatcher."""
+
+    members: int
+    tokens: float
+    width: int
+    topk: int
 
 
 def _stream_bytes(setup: Setup) -> float:
@@ -59,12 +67,14 @@ def context_exchange(setup: Setup, layer: Layer) -> Exchange:
     return Exchange("all_gather", layout.cp, layout.tp, 2 * setup.pass_tokens * layout.cp * elements)
 
 
-def expert_exchange(setup: Setup, layer: Layer) -> Exchange:
+def expert_exchange(setup: Setup, layer: Layer) -> Exchange | Dispatch:
     """In one layer's forward, each token goes to its experts and comes back. Backward does the same."""
-    rows = layer_widths(setup, layer).routed_rows
     experts = layer.feed_forward
-    copies = experts.topk if isinstance(experts, Experts) and setup.stack.transformer_engine else 1
-    return Exchange("alltoall", setup.layout.ep, 1, 2 * setup.pass_tokens * rows, count=2, merged_copies=copies)
+    if isinstance(experts, Experts) and setup.stack.transformer_engine and setup.layout.ep > 1:
+        width = experts.routed_width(setup.architecture.hidden)
+        return Dispatch(setup.layout.ep, setup.pass_tokens / setup.layout.tp, width, experts.topk)
+    rows = layer_widths(setup, layer).routed_rows
+    return Exchange("alltoall", setup.layout.ep, 1, 2 * setup.pass_tokens * rows, count=2)
 
 
 def pipeline_bytes(setup: Setup) -> float:

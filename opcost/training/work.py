@@ -87,7 +87,7 @@ def step_work(pricer: TrainingPricer, setup: Setup) -> StageWork[float]:
     sizes = stage_layers(architecture.layer_count, case.pp)
     loss_bytes = _PLAIN_LOSS_BYTES if case.loss == "plain" and not case.compile else _FUSED_LOSS_BYTES
 
-    def layer_exchange_ms(exchange: Callable[[Setup, Layer], traffic.Exchange]) -> float:
+    def layer_exchange_ms(exchange: Callable[[Setup, Layer], traffic.Exchange | traffic.Dispatch]) -> float:
         return sum(weight * pricer.exchange_ms(gpu, exchange(setup, layer)) for layer, weight in mix)
 
     return StageWork(
