@@ -90,7 +90,7 @@ def row_distances(lane: Lane, octaves_away: Floats) -> Floats:
 
 
 def home_share(octaves_away: Floats, octaves_outside: Floats, gpu_distance: float) -> Floats:
-    """The weight of a sparse table of the GPU's own vendor. It fades slowly between its shapes, and fast beyond them."""
+    """The weight of a sparse table of the GPU's own vendor. It fades slowly between its shapes, fast beyond them."""
     return np.exp(-octaves_away / 2 - 2 * octaves_outside - gpu_distance)
 
 

@@ -42,6 +42,7 @@ def _serve(
             position, taken.value = taken.value, taken.value + 1
         if position >= len(items):
             return
+        answer: tuple[int, Any, Exception | None]
         try:
             answer = (position, work(items[position]), None)
         except Exception as error:
@@ -78,7 +79,7 @@ def _forked(
                 except EOFError:
                     open_pipes.remove(pipe)
                     continue
-                unpickler.persistent_load = kept.__getitem__  # type: ignore[method-assign, assignment]
+                unpickler.persistent_load = kept.__getitem__  # type: ignore[method-assign]
                 position, result, error = unpickler.load()
                 answers[position] = result, error
             # A worker that was killed leaves its item undone.

@@ -50,6 +50,7 @@ def _headlines(metrics: Metrics) -> Rows:
         ("Serving: time to first token", unseen["kinds"]["all"], "ttft"),
         ("Disaggregated serving: time per output token", serving["disaggregated"], "tpot"),
         ("Disaggregated serving: time to first token", serving["disaggregated"], "ttft"),
+        ("Serving on AMD: time per output token", serving["rocm"]["family_left_out"]["amd"], "tpot"),
         ("Training: tokens per second", metrics["training"]["source_left_out"]["all"], "tokens_per_s"),
     ):
         error = _cells(errors, f"{name}_mean_pct", f"{name}_median_pct")
@@ -114,6 +115,15 @@ def _ranges(metrics: Metrics) -> Rows:
     return rows
 
 
+def _amd(metrics: Metrics) -> Rows:
+    rows: Rows = [["Source", "Runs", "TPOT, mean / median", "Its range", "TTFT, median", "Its range"]]
+    for source, errors in metrics["serving"]["rocm"]["by_source"].items():
+        tpot = " / ".join(_cells(errors, "tpot_mean_pct", "tpot_median_pct"))
+        ttft = (*_cells(errors, "ttft_median_pct"), _range(errors, "ttft"))
+        rows.append([source, str(errors["runs"]), tpot, _range(errors, "tpot"), *ttft])
+    return rows
+
+
 def _training(metrics: Metrics) -> Rows:
     splits = [metrics["training"][split] for split in ("model_left_out", "source_left_out", "in_sample")]
     columns = [f"{name}_{figure}_pct" for name in ("tokens_per_s", "peak_memory_gb") for figure in ("mean", "in_range")]
@@ -149,6 +159,7 @@ _TABLES: dict[str, Callable[[Metrics], Rows]] = {
     "sources": _sources,
     "reuse": _reuse,
     "ranges": _ranges,
+    "amd": _amd,
     "training": _training,
     "op_models": _op_models,
     "left_out_gpus": _left_out_gpus,

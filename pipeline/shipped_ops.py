@@ -1,4 +1,4 @@
-"""`python -m opcost.pipeline.shipped_ops FOLDER`: in place of `train`, keep the shipped op models and fit only new tables."""
+"""`python -m opcost.pipeline.shipped_ops FOLDER`: keep the shipped op models, and fit only the new tables."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class Moe(Op):
     geometry = ("hidden_size", "inter_size", "topk", "num_experts", "moe_tp_size", "moe_ep_size", "matrices")
     tuned_per_geometry = True
     repeats_work_across_sizes = True
-    fallback_kernels = ("min_latency", "deepgemm", "situ_as_silu")
+    fallback_kernels: ClassVar[tuple[str, ...]] = ("min_latency", "deepgemm", "situ_as_silu")
 
     def derive(self, rows: pd.DataFrame) -> dict[str, Any]:
         ungated = rows.kernel.str.contains("nongated")

@@ -87,7 +87,9 @@ def estimate_ops(bank: OpBank, parsed: ParsedTable) -> pd.DataFrame:
         {"predicted_ms": latency_ms, "low_ms": latency_ms / spread, "high_ms": latency_ms * spread, "basis": basis}
     )
     if parsed.unknown_ops:
-        answers["error"] = pd.Series("this op is not modelled", index=answers.index).where(np.isnan(latency_ms))
+        answers["error"] = pd.Series([f"{name} is not modelled" for name in parsed.op_names]).where(
+            np.isnan(latency_ms)
+        )
     return answers
 
 

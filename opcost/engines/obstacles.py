@@ -72,8 +72,8 @@ def _refused_exchange(deployment: Deployment) -> str | None:
         return "is priced with batch overlap only beside --expert-exchange deepep"
     if deployment.low_latency_tokens > MOST_LOW_LATENCY_TOKENS:
         return (
-            f"would send {deployment.low_latency_tokens:,} tokens from a GPU through DeepEP's low-latency kernels, which"
-            f" take {MOST_LOW_LATENCY_TOKENS:,}: lower --max-seqs or --token-budget"
+            f"would send {deployment.low_latency_tokens:,} tokens from a GPU through DeepEP's low-latency kernels,"
+            f" which take {MOST_LOW_LATENCY_TOKENS:,}: lower --max-seqs or --token-budget"
         )
     return None
 
@@ -105,7 +105,7 @@ def handover_obstacle(prefill: Placement, decode: Placement) -> str | None:
     if more % fewer:
         return f"prefill_tp is {prefill.layout.tp} and tp {decode.layout.tp}; one must divide the other"
     if prefill.gpu.platform != decode.gpu.platform:
-        return f"{prefill.gpu.name} and {decode.gpu.name} are of two vendors, whose kernels lay the KV cache out differently"
+        return f"{prefill.gpu.name} and {decode.gpu.name} are of two vendors, whose KV caches differ in layout"
     if prefill.formats.kv_cache != decode.formats.kv_cache:
         return f"the engine keeps the KV cache in another format on {prefill.gpu.name}; give kv_cache"
     return None

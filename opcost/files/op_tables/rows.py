@@ -58,7 +58,10 @@ class OpRows:
 
 @dataclass
 class ParsedTable:
+    # As the user gave it.
     sheet: Sheet
+    # By row.
+    op_names: pd.Series
     # The column of measurements, if there is one.
     latency_header: str | None = None
     parts: list[OpRows] = field(default_factory=list)
@@ -74,6 +77,7 @@ def read_op_table(path: Path, defaults: TableDefaults) -> ParsedTable:
 def parse_op_table(sheet: Sheet, defaults: TableDefaults) -> ParsedTable:
     if defaults.op is not None and header_key(defaults.op) not in OPS_BY_ALIAS:
         raise unknown_name("op", defaults.op, OPS)
+    given = sheet
     if aiter.is_aiter_table(sheet):
         sheet = aiter.in_our_columns(sheet, defaults.gpu)
     op_names = sheet.labels(sheet.headers(RUNTIME_COLUMNS).get("op_name"), header_key, header_key(defaults.op or ""))
@@ -83,7 +87,7 @@ def parse_op_table(sheet: Sheet, defaults: TableDefaults) -> ParsedTable:
     from_nccl = sheet.labels(sheet.headers({"nccl_dtype": "nccl_dtype"}).get("nccl_dtype"), str) != ""
     op_names = op_names.mask(from_nccl.to_numpy() & (op_names == "all_reduce").to_numpy(), "nccl")
     measured = find_measured_column(sheet, defaults.column, defaults.unit)
-    parsed = ParsedTable(sheet, measured.header if measured else None)
+    parsed = ParsedTable(given, op_names, measured.header if measured else None)
     defaults = _with_title_dtype(sheet, defaults)
     for op_name in op_names.unique():
         chosen = (op_names == op_name).to_numpy()

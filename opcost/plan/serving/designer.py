@@ -149,9 +149,9 @@ class Designer:
         if is_interrupted():
             return []
         designs = [
-            replace(self._design(each), clients=clients)
+            replace(self._design(each), clients=clients or None)
             for each in replicas
-            for clients in request.concurrencies or [None]
+            for clients in [*request.concurrencies] or [0]
         ]
         for decoders, prefillers in pairs:
             prefillers.sort(key=lambda each: (-self._priced[each].prefill_per_s / each.gpus, each.gpus))

@@ -28,7 +28,7 @@ def _powers_of_two(limit: int) -> list[int]:
 
 
 def _expert_ways(experts: int, tp: int, pp: int, dp: int) -> list[int]:
-    """Within a node, any. A larger worker keeps its experts whole, or without DP attention splits them like the rest."""
+    """Within a node, any. A larger worker keeps its experts whole, or without DP attention splits each one."""
     if not experts:
         return [1]
     if dp in _WIDE_WAYS:

@@ -270,7 +270,11 @@ class Trials:
         traffic = scenario.traffic
         part = smallest_like(scenario).cluster
         copies = scenario.case.replicas / part.replicas
-        draw = (scenario.case.seed, is_sketch) if traffic.prefixes or np.ptp(traffic.input_len) or np.ptp(traffic.output_len) else None
+        draw = (
+            (scenario.case.seed, is_sketch)
+            if traffic.prefixes or np.ptp(traffic.input_len) or np.ptp(traffic.output_len)
+            else None
+        )
         key = (design, part.replicas, part.prefill_workers, part.worker.time_scale, draw)
         if key not in self.lessons.capacities:
             self.lessons.capacities[key] = capacity_per_s(scenario) / copies

@@ -96,7 +96,7 @@ def _search_kind(context: Context, request: TrainingRequest, base: TrainingCase,
         raise InputError(
             f"global_batch {request.options.global_batch} cannot be split over {base.gpus} GPUs with these choices."
         )
-    fitting = []
+    fitting: list[_Candidate] = []
     for ladder in progress(ladders, len(ladders), f"Searching {gpu.name}"):
         if is_interrupted() and (fitting or found.fitting):
             break

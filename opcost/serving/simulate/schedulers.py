@@ -150,7 +150,9 @@ class RetractingScheduler(Scheduler):
     def _retract(self) -> None:
         """Those with the least output go to the back of the queue, and the guess starts again from the survivors."""
         batch = self.batch
-        victims = sorted(batch.requests.values(), key=lambda request: (request.prompt_len - request.offset, request.prompt_len))
+        victims = sorted(
+            batch.requests.values(), key=lambda request: (request.prompt_len - request.offset, request.prompt_len)
+        )
         while not self.cache.fits(batch.clock):
             self._preempt(victims[-1])
             self.waiting.append(victims.pop())

@@ -69,5 +69,9 @@ ROCM_WIDTHS: dict[str, Widths] = DEFAULT_WIDTHS | {
         "kernels": (0.1, 0.1),
         "experts": (0.05, 0.1),
         "sglang": (0.05, 0.05),
+        # Such a group has few links, and some builds then send their all-reduces in 4 bits.
+        "part_of_mesh": (0.15, 0.2),
+        # The MI300X has a twentieth of the MI355X's tuned times.
+        "cdna3": (0.2, 0.25),
     }
 }
