@@ -28,6 +28,10 @@ TRAFFIC_SEARCH = (
     " --max-gpus 64 --request-rate 40 --input-len 2500 --input-len-std 1000 --output-len 300 --output-len-std 200"
     " --prefix-len 1500 --slo ttft_p99_ms=1500 --slo tpot_p95_ms=40"
 )
+WIDE_SEARCH = (
+    "plan serving deepseek-ai/DeepSeek-R1 --gpu h200,b200 --max-gpus 64 --request-rate 20",
+    f"default --model-path deepseek-ai/DeepSeek-V3 --system {GPU} --total-gpus 32",
+)
 ESTIMATE = (
     f"estimate serving {MODEL} --gpu {GPU} --engine {ENGINE} --engine-version {VERSION}"
     " --tp 2 --concurrency 32 --input-len 4000 --output-len 500",
@@ -107,6 +111,8 @@ def main() -> None:
     compare("8-GPU search", plain, peer_search)
     print(next(line for line in plain.stdout.splitlines() if "configurations" in line))
     compare("simulated search of 3 GPU kinds, against the same peer search", simulated, peer_search)
+    wide_searches = [ours + WIDE_SEARCH[0].split(), peer + WIDE_SEARCH[1].split()]
+    compare("simulated search for DeepSeek", *in_turns(wide_searches, arguments.repeats))
     if arguments.searches_only:
         return
     compare("cold estimate", *in_turns([ours + ESTIMATE[0].split(), peer + ESTIMATE[1].split()], arguments.repeats))

@@ -11,11 +11,14 @@ import pytest
 
 import opcost
 from opcost.architectures.loading import load_architecture
+from opcost.context import open_context
 from opcost.engines.deployment import Deployment
+from opcost.engines.memory import cache_layout
 from opcost.engines.placing import place_model
 from opcost.engines.sglang.rules import fraction_scale
 from opcost.files.gpu_specs import find_gpu
 from opcost.progress import progress
+from opcost.spec.cases import ServingCase
 from opcost.spec.deployment import EngineSpec, PlacementSpec
 
 PLANS_PER_RELEASE = 32
@@ -32,6 +35,14 @@ WITH_EXPERTS = (*WITH_MTP, "Qwen3-30B-A3B", "Qwen3-235B-A22B-FP8", "gpt-oss-120b
 WITH_WINDOWS_OR_STATES = ("gemma-2-9b", "gpt-oss-120b", "Qwen3-Next-80B-A3B")
 GPUS = ("a100", "b200", "h100", "h200", "l40s", "mi300x", "mi355x")
 LAYOUT = ("tp", "pp", "ep", "attention_dp")
+_WIDE = {"model": "DeepSeek-V3", "max_gpus": 96, "tp": 1, "kv_cache": None, "chunked_prefill": None}
+# The draws would seldom reach these.
+WIDE_REQUESTS = [
+    _WIDE | {"gpu": "h100", "attention_dp": 48, "ep": 48, "expert_exchange": "deepep", "mode": "aggregated"},
+    _WIDE
+    | {"gpu": "h200", "attention_dp": 72, "ep": 72, "expert_exchange": "deepep", "batch_overlap": True}
+    | {"prefill_attention_dp": 16, "search": "closed-form"},
+]
 # The shell does the quoting and the expansions, and these stand where the programs would start.
 REPORT_WORDS = """
 report() { "$PYTHON" -c 'import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))' "$@"; }
@@ -67,6 +78,8 @@ def draw_request(rng):
         request |= {"replicas": rng.choice([1, 2]), "offload_gb": None if model in WITH_WINDOWS_OR_STATES else 1280}
     if "ep" in request and (request["input_len"] >= 2000 or request["ep"] == 8):
         request["redundant_experts"] = request["ep"]
+    if "attention_dp" in request and request["gpu"] in ("b200", "h100", "h200"):
+        request |= {"expert_exchange": "deepep", "batch_overlap": request["input_len"] >= 2000}
     return request
 
 
@@ -103,7 +116,9 @@ def sample(predictor, release):
             except (opcost.InputError, opcost.DoesNotFitError):
                 continue
 
-    drawn = [planned() for _ in progress(range(PLANS_PER_RELEASE), PLANS_PER_RELEASE, f"Planning for {release}")]
+    wide = [request | RELEASES[release] for request in WIDE_REQUESTS]
+    drawn = [Planned(request, predictor.plan_serving(**request)) for request in wide]
+    drawn += [planned() for _ in progress(range(PLANS_PER_RELEASE), PLANS_PER_RELEASE, f"Planning for {release}")]
     return sorted(drawn, key=lambda each: each.request["gpu"])
 
 
@@ -146,6 +161,17 @@ def cache_dtype(answer):
     return "fp8" if "fp8" in answer["cache_dtype"] else "bf16" if "16" in answer["cache_dtype"] else "fp32"
 
 
+def expert_settings(row, prefix):
+    """A prefill worker has them only as far as its layout can use them."""
+    tp, ranks, ep = (row[prefix + name] for name in ("tp", "attention_dp", "ep"))
+    is_wide = ranks > 1 and ep == tp * ranks
+    settings = {
+        "redundant_experts": row["redundant_experts"] * (ep > 1),
+        "batch_overlap": row["batch_overlap"] and is_wide,
+    }
+    return settings | ({"expert_exchange": row["expert_exchange"]} if is_wide and row["attention_dp"] > 1 else {})
+
+
 def test_the_sample_covers_each_kind_of_plan(sample):
     kinds = Counter(
         kind
@@ -179,7 +205,6 @@ def test_the_engine_resolves_the_settings_that_were_priced(workers):
             continue
         prefix = "prefill_" if worker.role == "prefill" else ""
         priced = {name: planned.row[prefix + name] for name in (*LAYOUT, "token_budget", "max_seqs")} | {
-            "redundant_experts": planned.row["redundant_experts"],
             "role": worker.role,
             "offload_gb": 0 if worker.role == "decode" else planned.row["offload_gb"],
             "port": int(worker.addresses[0].rpartition(":")[2]),
@@ -188,12 +213,14 @@ def test_the_engine_resolves_the_settings_that_were_priced(workers):
             "draft_tokens": planned.request.get("draft_tokens"),
             "kv_cache": planned.row["kv_cache"],
         }
+        priced |= expert_settings(planned.row, prefix)
         if wrong := differences(priced, answer | {"kv_cache": cache_dtype(answer)}):
             faults.append(f"{planned.row['gpu']}: {worker.command}\n(priced, resolved): {wrong}")
     assert_none(faults)
 
 
-def test_the_resolved_memory_fraction_gives_the_cache_that_was_priced(predictor, workers):
+def test_the_resolved_memory_fraction_gives_the_cache_that_was_priced(workers):
+    context = open_context()
     faults = []
     for planned, worker, answer in workers:
         if "refused" in answer:
@@ -203,7 +230,9 @@ def test_the_resolved_memory_fraction_gives_the_cache_that_was_priced(predictor,
         fraction = answer["memory_fraction"]
         if any("for AITER" in note for note in planned.plan.notes):  # opcost takes the fraction from before that
             fraction /= 0.85
-        pool_gb = predictor.serving(**flags, memory_fraction=fraction, input_len=1, output_len=1).cache_pool_gb
+        flags |= {name: planned.request.get(name) for name in ("draft_method", "draft_tokens", "accepted_length")}
+        case = ServingCase(**flags, expert_exchange=answer["expert_exchange"], memory_fraction=fraction)
+        pool_gb = cache_layout(context.resolve(case, worker.role)).footprint.cache_pool[0] / 1e9
         if pool_gb != pytest.approx(worker.memory_gb["cache_pool"], abs=0.05):
             faults.append(f"{planned.row['gpu']}: {worker.command}\n{worker.memory_gb}; at {fraction}: {pool_gb}")
     assert_none(faults)

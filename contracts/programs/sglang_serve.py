@@ -28,6 +28,8 @@ def worker(words):
         "attention_dp": groups,
         "ep": resolved.ep_size,
         "redundant_experts": resolved.ep_num_redundant_experts,
+        "expert_exchange": {"none": "allgather", "deepep": "deepep"}.get(resolved.moe_a2a_backend, "nvlink"),
+        "batch_overlap": resolved.enable_two_batch_overlap,
         "token_budget": min(token_budget, resolved.chunked_prefill_size) if chunked_prefill else token_budget,
         "max_seqs": resolved.max_running_requests and resolved.max_running_requests // groups,
         "chunked_prefill": chunked_prefill,

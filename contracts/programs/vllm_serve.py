@@ -14,6 +14,7 @@ KERNELS = {
     "cutlass_group_gemm_supported": 90,
     "cutlass_scaled_mm_supports_fp4": 100,
 }
+EXCHANGES = ("allgather", "deepep", "nvlink")
 ROLES = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "replica"}
 
 
@@ -77,6 +78,8 @@ def worker(words):
         "attention_dp": layout.data_parallel_size,
         "ep": stage_gpus if layout.enable_expert_parallel else 1,
         "redundant_experts": layout.eplb_config.num_redundant_experts or 0,
+        "expert_exchange": next((name for name in EXCHANGES if name in layout.all2all_backend), None),
+        "batch_overlap": layout.enable_dbo,
         "token_budget": scheduler.max_num_batched_tokens,
         "max_seqs": scheduler.max_num_seqs,
         "chunked_prefill": scheduler.enable_chunked_prefill,

@@ -9,7 +9,7 @@ from typing import Any
 from opcost.architectures.layers import Architecture
 from opcost.engines.placement import LAYOUT_NAMES, Layout, Placement
 from opcost.spec.cases import SimulationCase
-from opcost.spec.deployment import EXPERT_FLAGS, PlacementSpec
+from opcost.spec.deployment import PlacementSpec
 from opcost.spec.fleet import PREFILL_LAYOUT_FLAGS
 
 
@@ -38,12 +38,15 @@ def expert_flags(architecture: Architecture, decode: PlacementSpec, layout: Layo
     }
 
 
+def shares_expert_flags(prefill: Placement, decode: Placement) -> bool:
+    return prefill.spec.expert_flags == expert_flags(decode.architecture, decode.spec, prefill.layout)
+
+
 def has_flags(prefill: Placement, decode: Placement) -> bool:
     """Whether a fleet's flags can describe this pair."""
     layout = prefill.layout
-    own = {name: getattr(prefill.spec, name) for name in EXPERT_FLAGS}
     has_layout = prefill_layout(decode.layout, layout_flags(layout, decode.layout)) == layout
-    return has_layout and own == expert_flags(decode.architecture, decode.spec, layout)
+    return has_layout and shares_expert_flags(prefill, decode)
 
 
 def prefill_case(architecture: Architecture, case: SimulationCase) -> SimulationCase:

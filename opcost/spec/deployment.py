@@ -54,6 +54,10 @@ class PlacementSpec(ModelSpec):
         also="enable_two_batch_overlap enable_dbo",
     )
 
+    @property
+    def expert_flags(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in EXPERT_FLAGS}
+
 
 @spec
 class SchedulerSpec(Spec):

@@ -18,9 +18,17 @@ def value(command, flag):
 @pytest.mark.parametrize(
     ("engine", "version", "expected"),
     [
-        ("vllm", "", "--tensor-parallel-size 1 --data-parallel-size 2 --enable-expert-parallel --max-num-seqs 8"),
-        ("sglang", "1.0.1", "--tp-size 2 --ep-size 2 --attn-dp-size 2 --max-running-requests 16"),
-        ("sglang", "", "--tp-size 2 --ep-size 2 --dp-size 2 --enable-dp-attention --max-running-requests 16"),
+        (
+            "vllm",
+            "",
+            "--tensor-parallel-size 1 --data-parallel-size 2 --enable-expert-parallel --all2all-backend allgather_reducescatter",
+        ),
+        ("sglang", "1.0.1", "--tp-size 2 --ep-size 2 --attn-dp-size 2 --enable-dp-lm-head --max-running-requests 16"),
+        (
+            "sglang",
+            "",
+            "--tp-size 2 --ep-size 2 --dp-size 2 --enable-dp-attention --enable-dp-lm-head --max-running-requests 16",
+        ),
         ("trtllm", "", "--tp_size 2 --ep_size 2 --enable_attention_dp --max_batch_size 8"),
         ("trtllm", "1.0.0", "--tp_size 2 --ep_size 2 --max_batch_size 8"),
     ],

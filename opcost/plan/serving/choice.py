@@ -93,3 +93,10 @@ class Choice:
 
 def in_role(choices: Sequence[Choice], role: Role) -> list[Choice]:
     return [worker for each in choices if (worker := each.in_role(role))]
+
+
+def by_expert_flags(choices: Sequence[Choice]) -> list[list[Choice]]:
+    groups: dict[tuple[object, ...], list[Choice]] = {}
+    for each in choices:
+        groups.setdefault(tuple(each.placement.spec.expert_flags.values()), []).append(each)
+    return list(groups.values())

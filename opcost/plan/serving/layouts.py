@@ -75,10 +75,9 @@ def other_expert_flags(request: ServingRequest, usual: Placement) -> list[dict[s
         return []
     redundant = round(_REDUNDANT_SHARE * experts.count)
     redundant += -(experts.count + redundant) % layout.ep
-    given = {name: getattr(usual.spec, name) for name in EXPERT_FLAGS}
     pins = {name: request.pins[name] for name in EXPERT_FLAGS if name in request.pins}
     default = engine_of(usual).default_exchange(usual)
-    found = [given]
+    found = [usual.spec.expert_flags]
     for exchange, overlaps in (("deepep", False), ("deepep", True), ("nvlink", False)):
         flags = dict(zip(EXPERT_FLAGS, (redundant, "auto" if exchange == default else exchange, overlaps), strict=True))
         if flags | pins not in found:

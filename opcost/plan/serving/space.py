@@ -20,13 +20,13 @@ from opcost.engines.prefill_workers import expert_flags, prefill_layout
 from opcost.engines.refusals import holds_logged_cache
 from opcost.engines.whole_prompts import DECODING_ROOM, roomy_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
-from opcost.plan.serving.choice import Choice
+from opcost.plan.serving.choice import Choice, by_expert_flags
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.layouts import other_expert_flags, valid_layouts
 from opcost.plan.serving.request import ServingRequest
 from opcost.serving.steady.admission import explain_failure
 from opcost.spec.cases import ServingCase
-from opcost.spec.deployment import EXPERT_FLAGS, EngineSpec, SpeculationSpec
+from opcost.spec.deployment import EngineSpec, SpeculationSpec
 from opcost.spec.fleet import PREFILL_LAYOUT_FLAGS
 
 # Lengths do not count the chat template.
@@ -126,10 +126,9 @@ class _Survey:
     def prefillers(self, kind: Mapping[str, Any], decoders: list[Choice], layouts: list[Layout]) -> list[Choice]:
         """Each layout with the flags for its experts that it would take from some decode worker."""
         architecture = decoders[0].placement.architecture
-        specs = {tuple(getattr(each.placement.spec, name) for name in EXPERT_FLAGS): each for each in decoders}
         ways = dict.fromkeys(
-            (layout, tuple(expert_flags(architecture, each.placement.spec, layout).items()))
-            for layout, each in product(layouts, specs.values())
+            (layout, tuple(expert_flags(architecture, group[0].placement.spec, layout).items()))
+            for layout, group in product(layouts, by_expert_flags(decoders))
         )
         engine = decoders[0].case.engine
         tried = (self._deployment(kind, engine=engine, **asdict(layout), **dict(flags)) for layout, flags in ways)

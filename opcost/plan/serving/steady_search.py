@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opcost.context import Context
+from opcost.engines.prefill_workers import shares_expert_flags
 from opcost.errors import DoesNotFitError
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.interruption import is_interrupted
@@ -21,7 +22,7 @@ from opcost.parallel import in_parallel
 from opcost.plan.frontier import evenly_thinned, pareto_rows
 from opcost.plan.result import Row
 from opcost.plan.serving.candidates import Candidates, aggregated, disaggregated
-from opcost.plan.serving.choice import Choice
+from opcost.plan.serving.choice import Choice, by_expert_flags
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of, ranked
 from opcost.plan.serving.request import ServingRequest
@@ -247,8 +248,10 @@ def _parts(context: Context, request: ServingRequest, offer: Offer) -> Iterator[
     choices = [each for each in offer.choices if each.gpus <= most_gpus]
     if choices and "aggregated" in request.modes:
         yield aggregated(context, request, choices, request.concurrencies)
-    if "disaggregated" in request.modes:
-        yield from disaggregated(context, request, choices, [each for each in offer.prefillers if each.holds_a_request])
+    prefillers = [each for each in offer.prefillers if each.holds_a_request]
+    for group in by_expert_flags(choices) if prefillers else ():
+        partners = [each for each in prefillers if shares_expert_flags(each.placement, group[0].placement)]
+        yield from disaggregated(context, request, group, partners)
 
 
 def _search_offer(context: Context, request: ServingRequest, offer: Offer) -> _Kept:
