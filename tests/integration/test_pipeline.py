@@ -327,6 +327,8 @@ def local_index(tmp_path, monkeypatch, sample):
         for name in ("gemm", "oneccl"):
             archive.writestr(f"{tables}/{name}/vllm/0.24.0/{name}_perf.parquet", gemm)
         archive.writestr(f"{tables}/gemm/sglang/dev-1/gemm_perf.parquet", "not read, since data.skip names it")
+        tuned = "".join(f"256,{2**power},4096,4096,{20 + 2**power / 20}\n" for power in range(12))
+        archive.writestr("aiter/configs/bf16_tuned_gemm.csv", "cu_num,M,N,K,us\n" + tuned)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     return wheel
@@ -337,13 +339,16 @@ def test_fetch_checks_the_hash_caches_and_feeds_the_serving_fit(cli, local_index
     cli(flags, "data.wheel.requirement=absent").assert_refused("downloading absent failed", "data=sample")
     cli(flags, "data.wheel.requirement=tables").assert_refused("not the pinned")
     pinned = f"data.wheel.sha256={hashlib.sha256(local_index.read_bytes()).hexdigest()}"
+    pinned += f" data.amd_wheel.requirement=tables {pinned.replace('.wheel', '.amd_wheel')}"
     stages = [f"--stage {name}" for name in ("fetch", "clean_runs", "fit_engines", "export")]
     first = cli(flags, "data.wheel.requirement=tables", pinned, *OP_STAGES, *stages)
     assert (first.code, "Skipped 1 tables of ops that are not modelled: oneccl" in first.err) == (0, True), first.err
     metrics = json.loads((tmp_path / "out/metrics/serving.json").read_text())
     unfitted, fitted = (metrics[name]["serving"] for name in ("not_fitted", "fitted_family_left_out"))
     assert (fitted["runs"], fitted["tpot_mean_pct"] != unfitted["tpot_mean_pct"]) == (8, True)
-    assert set(read_export(tmp_path / "out/export").sections["engines"]) == {"vllm"}
+    export = read_export(tmp_path / "out/export")
+    assert "vllm" in export.sections["engines"]
+    assert ("gemm", "mi355x") in {(entry.op, entry.gpu) for entry in export.entries}
     local_index.unlink()
     assert cli(flags, "data.wheel.requirement=tables --stage fetch", pinned).code == 0
 

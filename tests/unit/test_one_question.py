@@ -196,7 +196,7 @@ def test_a_flag_that_is_declared_once_reaches_every_command(cli, shipped):
         assert spare - plain == pytest.approx(added_gb)
     rows = shipped.runs("serving", pd.DataFrame({"ep_num_redundant_experts": [8, 6]}), **experts)
     assert rows.weights_gb[0] == pytest.approx(spare)
-    assert "divides the 6 redundant experts" in rows.error[1]
+    assert "and the 6 redundant ones together" in rows.error[1]
     plan = cli("plan serving Qwen3-30B-A3B --gpu h100 --engine sglang --redundant-experts 8 --save w.yaml --json").json
     assert "--enable-eplb --ep-num-redundant-experts 8" in plan["commands"][0]
     assert "--redundant-experts 8" in plan["checks"][1]

@@ -24,6 +24,13 @@ EXAMPLES = {
     "mla_generation": ({"batch_size": 1, "step": 4, "num_heads": 2, "kv_cache_dtype": "fp8"}, 21760, 2880 + 4352),
     "mla_bmm": ({"num_tokens": 3, "num_heads": 2, "bmm_dtype": "bfloat16"}, 12 * 65536, 4 * 65536 + 7680),
     "moe": ({"num_tokens": 2, **MOE, "moe_ep_size": 2, "distribution": "balanced"}, 48000, 2 * 24000 + 800),
+    "dispatched_moe": ({"num_tokens": 2, **MOE, "moe_ep_size": 2, "distribution": "balanced"}, 48000, 2 * 24000 + 800),
+    # Of a token's 8 copies, 4 cross the network and 3.5 NVLink, at one byte out and two back.
+    "expert_exchange": (
+        {"num_tokens": 2, "hidden_size": 100, "topk": 8, "num_gpus": 16, "nodes": 2, "exchange": "deepep_low_latency"},
+        1600,
+        7.5 * 2 * 100 * 3,
+    ),
     "gdn": ({**GDN, "seq_len": 3, "phase": "context", "kernel_source": "causal_conv1d_fn"}, 8 * 6 * 1024, 4 * 6 * 1024),
     "kda": (
         {"batch_size": 2, "seq_len": 3, "num_v_heads": 4, "phase": "context", "part": "convolution"},
