@@ -55,6 +55,9 @@ def prepare(gpu):
     pretend.without(
         "triton", "sgl_kernel", "flashinfer", "aiter", "xgrammar", "IPython", "tvm_ffi", "torchvision", "dill"
     )
+    import aiter
+
+    aiter.QuantType = MagicMock()
     torch.cuda.is_available = lambda: True
     from sglang.srt.utils import get_device_memory_capacity
 

@@ -21,7 +21,7 @@ def value(command, flag):
         (
             "vllm",
             "",
-            "--data-parallel-size 2 --enable-expert-parallel --all2all-backend allgather_reducescatter",
+            "--tensor-parallel-size 1 --data-parallel-size 2 --enable-expert-parallel --all2all-backend allgather",
         ),
         ("sglang", "1.0.1", "--tp-size 2 --ep-size 2 --attn-dp-size 2 --enable-dp-lm-head --max-running-requests 16"),
         (

@@ -197,7 +197,8 @@ def test_a_flag_that_is_declared_once_reaches_every_command(cli, shipped):
     rows = shipped.runs("serving", pd.DataFrame({"ep_num_redundant_experts": [8, 6]}), **experts)
     assert rows.weights_gb[0] == pytest.approx(spare)
     assert "and the 6 redundant ones together" in rows.error[1]
-    plan = cli("plan serving Qwen3-30B-A3B --gpu h100 --engine sglang --redundant-experts 8 --save w.yaml --json").json
+    search = "plan serving Qwen3-30B-A3B --gpu h100 --engine sglang --mode aggregated"
+    plan = cli(search, "--redundant-experts 8 --save w.yaml --json").json
     assert "--enable-eplb --ep-num-redundant-experts 8" in plan["commands"][0]
     assert "--redundant-experts 8" in plan["checks"][1]
     assert cli("estimate serving --config w.yaml --json").json["inputs"]["redundant_experts"] == 8
