@@ -67,6 +67,15 @@ def test_an_early_sglang_is_slower_on_the_mi300x_and_the_answer_says_what_is_bor
     assert any("no table times attention" in note for note in late.notes)
 
 
+@pytest.mark.parametrize("kind", ["serving", "simulate"])
+def test_the_older_generation_and_a_part_of_the_mesh_widen_a_range(shipped, kind):
+    def width(gpu, tp):
+        answer = getattr(shipped, kind)("Qwen3-32B", gpu=gpu, tp=tp, concurrency=8, requests=40)
+        return answer.tpot_ms_high / answer.tpot_ms_low
+
+    assert min(width("mi300x", 8), width("mi355x", 4)) > 1.15 * width("mi355x", 8)
+
+
 @pytest.mark.parametrize(
     ("engine", "variable"), [("vllm", "VLLM_ROCM_USE_AITER=1 "), ("sglang", "SGLANG_USE_AITER=1 ")]
 )

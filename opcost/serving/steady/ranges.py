@@ -10,7 +10,6 @@ import numpy as np
 from opcost.doubt import Evidence, log_range
 from opcost.features.ops.declaration import Floats, Ints
 from opcost.serving.step.costs import EngineProfile
-from opcost.serving.step.widths import DEFAULT_WIDTHS
 
 RANGED_METRICS = (
     "ttft_ms",
@@ -59,7 +58,7 @@ def _widths(profiles: Sequence[EngineProfile], index: Ints, name: str) -> dict[s
     """Each of shape (2, cases)."""
     return {
         reason: np.array([profile.widths[name].get(reason, (0, 0)) for profile in profiles])[index].T
-        for reason in DEFAULT_WIDTHS[name]
+        for reason in dict.fromkeys(reason for profile in profiles for reason in profile.widths[name])
     }
 
 

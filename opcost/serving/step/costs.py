@@ -63,7 +63,7 @@ class EngineCosts:
     # The closed form's time per request also stands for waits that the simulator plays out. This share is left there,
     # and the second says how much of that is a wait of random length, which makes the tail of TTFT at light load.
     front_end_share: Cost = 0.5
-    random_wait_share: Cost = 0.7
+    random_wait_share: Cost = 1.0
 
     # The rest describe how a closed loop's requests arrive, and only the closed form reads them.
     # Decode steps that pass before the scheduler sees a new request.
