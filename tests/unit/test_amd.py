@@ -3,6 +3,8 @@
 import pandas as pd
 import pytest
 
+from opcost.results import flat_result
+
 GEMMS = """cu_num,M,N,K,kernelId,splitK,us,kernelName
 256,16,1536,7168,8,0,20.5,first
 304,16,1536,7168,8,0,30.5,second
@@ -71,7 +73,7 @@ def test_an_early_sglang_is_slower_on_the_mi300x_and_the_answer_says_what_is_bor
 def test_the_older_generation_and_a_part_of_the_mesh_widen_a_range(shipped, kind):
     def width(gpu, tp):
         answer = getattr(shipped, kind)("Qwen3-32B", gpu=gpu, tp=tp, concurrency=8, requests=40)
-        return answer.tpot_ms_high / answer.tpot_ms_low
+        return flat_result(answer)["tpot_ms_high"] / flat_result(answer)["tpot_ms_low"]
 
     assert min(width("mi300x", 8), width("mi355x", 4)) > 1.15 * width("mi355x", 8)
 
