@@ -38,6 +38,15 @@ def test_a_plan_has_a_falling_line_for_each_gpu_kind_and_mode(shipped, flags):
     assert list(curves.tokens_per_s_per_gpu * curves.total_gpus) == pytest.approx(list(curves.output_tokens_per_s))
 
 
+def test_a_line_keeps_its_points_where_the_other_mode_is_better(shipped):
+    def speeds(plan, mode):
+        return [row["tokens_per_s_per_user"] for row in plan.throughput_curves if row["mode"] == mode]
+
+    both = shipped.plan_serving(**PLAN)
+    for mode in ("aggregated", "disaggregated"):
+        assert speeds(both, mode) == pytest.approx(speeds(shipped.plan_serving(**PLAN, mode=mode), mode))
+
+
 def test_a_point_of_a_simulated_curve_is_what_simulate_gives(shipped):
     curves = shipped.plan_serving(**PLAN | {"gpu": "h100"}, request_rate=20, mode="aggregated").throughput_curves
     for row in curves:
