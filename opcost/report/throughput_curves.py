@@ -43,14 +43,17 @@ def _throughput_at(points: Sequence[Point], speed: float) -> str:
     return number(float(np.interp(speed, speeds, throughputs, right=np.nan)))
 
 
+def _line_name(row: Row) -> str:
+    return f"{' and '.join(gpus_by_kind(row))}, {row['mode']}"
+
+
 def plan_curve_blocks(plan: ServingPlan) -> list[Block]:
     lines: defaultdict[str, list[Point]] = defaultdict(list)
-    for row in plan.throughput_curves:
+    for row in sorted(plan.throughput_curves, key=_line_name):
         point = _point(row, f"{row['engine']}, {describe_workers(row)}", is_winner=row == plan.best[0])
-        lines[f"{' and '.join(gpus_by_kind(row))}, {row['mode']}"].append(point)
+        lines[_line_name(row)].append(point)
     if not lines:
         return []
-    lines = defaultdict(list, sorted(lines.items()))
     fastest = max(row[SPEED] for row in plan.throughput_curves)
     slowest = median(min(point.x for point in points) for points in lines.values())
     speeds = [speed for speed in _USUAL_SPEEDS if slowest / 2 < speed <= fastest][:_MOST_COLUMNS]

@@ -10,10 +10,11 @@ from opcost.architectures.loading import load_architecture
 from opcost.plan.serving.demand import summarise_demand
 from opcost.plan.serving.designer import Designer
 from opcost.plan.serving.designs import Ladders, other_settings
+from opcost.plan.serving.outcomes import KEEPS_UP
 from opcost.plan.serving.request import serving_request
 from opcost.plan.serving.sizing import FRESH_SEEDS
 from opcost.plan.serving.space import survey_space
-from opcost.plan.serving.trials import FULL, KEEPS_UP, SINGLE, Trials
+from opcost.plan.serving.trials import FULL, SINGLE, Trials
 
 SLO = {"ttft_p99_ms": 700, "tpot_p95_ms": 20}
 LENGTHS = {"input_len": 2500, "input_len_std": 800, "output_len": 40, "output_len_std": 20, "prefix_len": 1000}

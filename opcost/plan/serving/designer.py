@@ -126,12 +126,12 @@ class Designer:
 
     def _pairs(self, offer: Offer, budget: Budget) -> tuple[dict[Choice, float], list[Choice]]:
         """The decode workers with what is left to spend beside each, and the prefill workers that this could buy."""
-        cheapest = min((each.cost for each in offer.prefillers), default=None)
-        spares = {each: self._spare(each, budget, 2) for each in offer.choices if cheapest}
+        if not offer.prefillers:
+            return {}, []
+        cheapest = min(each.cost for each in offer.prefillers)
+        spares = {each: self._spare(each, budget, 2) for each in offer.choices}
         decoders = {
-            decode: spare
-            for each, spare in spares.items()
-            if spare >= (cheapest or 0) and (decode := self._decoder(each))
+            decode: spare for each, spare in spares.items() if spare >= cheapest and (decode := self._decoder(each))
         }
         longest = min(self._demand.longest_prompt, offer.choices[0].placement.architecture.max_positions)
         most = max(decoders.values(), default=0)
@@ -148,11 +148,9 @@ class Designer:
         self._price_all([*replicas, *(each for pair in pairs for workers in pair for each in workers)])
         if is_interrupted():
             return []
-        designs = [
-            replace(self._design(each), clients=clients or None)
-            for each in replicas
-            for clients in [*request.concurrencies] or [0]
-        ]
+        designs = [self._design(each) for each in replicas]
+        if request.concurrencies:
+            designs = [replace(each, clients=clients) for each in designs for clients in request.concurrencies]
         for decoders, prefillers in pairs:
             prefillers.sort(key=lambda each: (-self._priced[each].prefill_per_s / each.gpus, each.gpus))
             for decode, spare in decoders.items():

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
 from opcost.architectures.layers import Architecture
 from opcost.engines.placement import LAYOUT_NAMES, Layout, Placement, check_layout
+from opcost.engines.prefill_workers import prefill_layout
 from opcost.engines.rules import engine_of
 from opcost.errors import InputError
 from opcost.plan.serving.request import ServingRequest
 from opcost.spec.deployment import EXPERT_FLAGS
+from opcost.spec.fleet import PREFILL_LAYOUT_FLAGS
 
 _MAX_WORKER_GPUS = 72
 _NODE_GPUS = 8
@@ -52,19 +54,39 @@ def _layouts(request: ServingRequest, experts: int) -> Iterator[Layout]:
         yield from (Layout(tp, pp, ep, dp) for ep in pins.get("ep", _expert_ways(experts, tp, pp, dp)))
 
 
-def valid_layouts(architecture: Architecture, request: ServingRequest) -> list[Layout]:
-    pinned = ", ".join(f"{name} {request.pinned(name)}" for name in LAYOUT_NAMES if request.pinned(name))
-    reason = InputError(f"no layout with {pinned} can be launched on {request.options.max_gpus} GPUs.")
-    valid = []
-    for layout in _layouts(request, architecture.experts.count if architecture.experts else 0):
+def _checked(
+    architecture: Architecture, layouts: Iterable[Layout], redundant_experts: int = 0
+) -> tuple[list[Layout], list[InputError]]:
+    """Those that can split the model, and why each other cannot."""
+    valid, reasons = [], []
+    for layout in layouts:
         try:
-            check_layout(architecture, layout, request.base.redundant_experts)
+            check_layout(architecture, layout, redundant_experts)
         except InputError as error:
-            reason = error
+            reasons.append(error)
         else:
             valid.append(layout)
+    return valid, reasons
+
+
+def valid_layouts(architecture: Architecture, request: ServingRequest) -> list[Layout]:
+    layouts = _layouts(request, architecture.experts.count if architecture.experts else 0)
+    valid, reasons = _checked(architecture, layouts, request.base.redundant_experts)
+    if valid:
+        return valid
+    if reasons:
+        raise reasons[-1]
+    pinned = ", ".join(f"{name} {request.pinned(name)}" for name in LAYOUT_NAMES if request.pinned(name))
+    raise InputError(f"no layout with {pinned} can be launched on {request.options.max_gpus} GPUs.")
+
+
+def prefill_layouts(architecture: Architecture, request: ServingRequest, layouts: list[Layout]) -> list[Layout]:
+    """The replicas' layouts, as the pins of the prefill workers change them."""
+    if not any(map(request.pinned, PREFILL_LAYOUT_FLAGS)):
+        return layouts
+    valid, reasons = _checked(architecture, dict.fromkeys(prefill_layout(each, request.pins) for each in layouts))
     if not valid:
-        raise reason
+        raise InputError(f"on the prefill workers, {reasons[0]}")
     return valid
 
 

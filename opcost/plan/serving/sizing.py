@@ -13,8 +13,9 @@ from itertools import count
 from opcost.interruption import is_interrupted
 from opcost.parallel import in_parallel
 from opcost.plan.serving.designs import Design, Ladders, Rung, other_settings
+from opcost.plan.serving.outcomes import BACKLOG, FITS, KEEPS_UP, Lessons, Outcome
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, SKETCH, Lessons, Outcome, Trials
+from opcost.plan.serving.trials import FULL, SKETCH, Trials
 from opcost.progress import reporting
 from opcost.spec.limits import latency_of
 

@@ -9,25 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from opcost.architectures.layers import Architecture
 from opcost.context import Context
 from opcost.engines.deployment import Deployment
 from opcost.engines.interface import Role
 from opcost.engines.launchers import LAUNCHERS
 from opcost.engines.obstacles import cuts_a_group, handover_obstacle, obstacle
-from opcost.engines.placement import Layout, check_layout
-from opcost.engines.prefill_workers import expert_flags, prefill_layout
+from opcost.engines.placement import Layout
+from opcost.engines.prefill_workers import expert_flags
 from opcost.engines.refusals import holds_logged_cache
 from opcost.engines.whole_prompts import DECODING_ROOM, roomy_budget, whole_tokens
 from opcost.errors import DoesNotFitError, InputError
 from opcost.plan.serving.choice import Choice, by_expert_flags
 from opcost.plan.serving.demand import Demand
-from opcost.plan.serving.layouts import other_expert_flags, valid_layouts
+from opcost.plan.serving.layouts import other_expert_flags, prefill_layouts, valid_layouts
 from opcost.plan.serving.request import ServingRequest
 from opcost.serving.steady.admission import explain_failure
 from opcost.spec.cases import ServingCase
 from opcost.spec.deployment import EngineSpec, SpeculationSpec
-from opcost.spec.fleet import PREFILL_LAYOUT_FLAGS
 
 # Lengths do not count the chat template.
 TEMPLATE_TOKENS = 256
@@ -171,23 +169,6 @@ def _prefill_survey(context: Context, request: ServingRequest, demand: Demand) -
     return _Survey(context, replace(request, pins=pins), demand, "prefill")
 
 
-def _prefill_layouts(architecture: Architecture, request: ServingRequest, layouts: list[Layout]) -> list[Layout]:
-    """The replicas' layouts, as the pins of the prefill workers change them."""
-    if not any(map(request.pinned, PREFILL_LAYOUT_FLAGS)):
-        return layouts
-    valid, reasons = [], []
-    for layout in dict.fromkeys(prefill_layout(each, request.pins) for each in layouts):
-        try:
-            check_layout(architecture, layout)
-        except InputError as error:
-            reasons.append(error)
-        else:
-            valid.append(layout)
-    if not valid:
-        raise InputError(f"on the prefill workers, {reasons[0]}")
-    return valid
-
-
 def _prefill_kind(context: Context, request: ServingRequest, decode: Choice) -> Mapping[str, Any]:
     gpu = request.pinned("prefill_gpu") or decode.case.gpu
     listed = (kind["gpu_price"] for kind in request.kinds if context.gpu(kind["gpu"]) == context.gpu(gpu))
@@ -203,7 +184,7 @@ def _with_prefillers(
     if "disaggregated" not in request.modes:
         return [Offer(choices, []) for choices in offers]
     survey = _prefill_survey(context, request, demand)
-    layouts = _prefill_layouts(offers[0][0].placement.architecture, request, layouts)
+    layouts = prefill_layouts(offers[0][0].placement.architecture, request, layouts)
     paired = [
         Offer(each, survey.prefillers(_prefill_kind(context, request, each[0]), each, layouts)) for each in offers
     ]

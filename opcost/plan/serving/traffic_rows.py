@@ -12,10 +12,11 @@ from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Ladders, Rung, ways_to_reuse
 from opcost.plan.serving.options import Option
+from opcost.plan.serving.outcomes import strain_of, worse_end
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
 from opcost.plan.serving.sizing import Sized, Sizing
-from opcost.plan.serving.trials import SKETCH, Trials, strain_of, worse_end
+from opcost.plan.serving.trials import SKETCH, Trials
 from opcost.serving.simulate.result import Simulation
 from opcost.spec.deployment import SpeculationSpec
 from opcost.spec.limits import latency_of

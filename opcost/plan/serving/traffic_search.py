@@ -17,6 +17,7 @@ from opcost.plan.serving.demand import Demand, in_stretch
 from opcost.plan.serving.designer import Designer
 from opcost.plan.serving.designs import Design, Ladders, usual_ways
 from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of
+from opcost.plan.serving.outcomes import BACKLOG, FITS, KEEPS_UP, Outcome, worse_end
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import describe_fleet
 from opcost.plan.serving.sizing import Sized, Sizing
@@ -24,7 +25,7 @@ from opcost.plan.serving.space import Space, too_few_gpus
 from opcost.plan.serving.stretches import slowest_stretch
 from opcost.plan.serving.traffic_curves import curve_points
 from opcost.plan.serving.traffic_rows import Reporter, user_speed
-from opcost.plan.serving.trials import BACKLOG, FITS, FULL, KEEPS_UP, Outcome, Trials, worse_end
+from opcost.plan.serving.trials import FULL, Trials
 from opcost.progress import progress
 from opcost.serving.simulate.result import Simulation
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from opcost.engines.refusals import NONE_SERVED
 from opcost.errors import DoesNotFitError
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.designs import Design, Rung
+from opcost.plan.serving.outcomes import BACKLOG, FITS, KEEPS_UP, Lessons, Outcome, strain_of, worse_end
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.trial_traffic import settled_scenario, share_of_stretch
 from opcost.results import flat_result, range_ends
@@ -40,12 +41,8 @@ from opcost.serving.simulate.saturation import (
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once
 from opcost.spec.cases import SimulationCase
-from opcost.spec.limits import RATE_METRICS, Limit, latency_of
+from opcost.spec.limits import RATE_METRICS, latency_of
 
-KEEPS_UP = "keeps_up"
-FITS = "fits"
-# The longest wait in any stretch of a trace.
-BACKLOG = "backlog"
 # A part of a fleet is made small enough to settle within this many requests, if it can be.
 _USUAL_REQUESTS = 12_000
 _REQUEST_STEP = 100
@@ -73,50 +70,6 @@ LISTED = replace(FULL, least_requests=1500, rounds=6)
 SKETCH = Scale(most_replicas=2, least_requests=700, rounds=7)
 GLANCE = Scale(most_replicas=1, least_requests=300, rounds=6)
 SINGLE = Scale(most_replicas=1, least_requests=400, rounds=3)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    # By limited metric, `KEEPS_UP`, `BACKLOG` and `FITS`: the share of what is allowed that is used. Above 1 breaks.
-    strains: Mapping[str, float]
-    results: Mapping[str, float] = field(default_factory=dict)
-    # Why requests were turned away.
-    refusal: str = ""
-
-    @property
-    def strain(self) -> float:
-        return max(self.strains.values(), default=0.0)
-
-    @property
-    def holds(self) -> bool:
-        return self.strain <= 1
-
-
-def strain_of(limit: Limit, value: float) -> float:
-    used, allowed = (limit.value, value) if limit.is_floor else (value, limit.value)
-    if allowed == 0:
-        return 2.0 if used else 0.0
-    return used / allowed
-
-
-def worse_end(limit: Limit, row: Mapping[str, Any]) -> float:
-    return float(row.get(f"{limit.metric}_{'low' if limit.is_floor else 'high'}", row[limit.metric]))
-
-
-@dataclass
-class Lessons:
-    """What trials have shown, and what that took."""
-
-    outcomes: MutableMapping[tuple[SimulationCase, Rung, float], Outcome] = field(default_factory=dict)
-    refusals: MutableMapping[Design, str] = field(default_factory=dict)
-    capacities: MutableMapping[tuple[object, ...], float] = field(default_factory=dict)
-    simulated_requests: int = 0
-
-    def add(self, other: Lessons) -> None:
-        self.outcomes.update(other.outcomes)
-        self.refusals.update(other.refusals)
-        self.capacities.update(other.capacities)
-        self.simulated_requests += other.simulated_requests
 
 
 class Trials:
