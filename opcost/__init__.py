@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from opcost.errors import DoesNotFitError as DoesNotFitError
     from opcost.errors import InputError as InputError
+    from opcost.plan.result import BatchPlan as BatchPlan
     from opcost.plan.result import Plan as Plan
     from opcost.plan.result import ServingPlan as ServingPlan
     from opcost.predictor import Predictor as Predictor
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 # Each name is imported on first use, so that a command loads only what it needs.
 _HOMES = {
+    "BatchPlan": "opcost.plan.result",
     "DoesNotFitError": "opcost.errors",
     "InputError": "opcost.errors",
     "Part": "opcost.results",

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+# A twelfth of a year, as clouds bill it.
+HOURS_PER_MONTH = 730
 _OPPOSITE_ENDS = {"": "", "_low": "_high", "_high": "_low"}
 
 
@@ -44,4 +46,16 @@ def split_costs(cost_per_hour: float, shares: Mapping[str, TokenShare], results:
     costs: dict[str, Any] = {}
     for name, requests in per_request.items():
         costs |= inverse_of(name, requests * cost_per_hour / 3600, "requests_per_s", results)
+    return costs
+
+
+def against_api(
+    api_cost_per_request: float, requests_per_s: float, cost_per_hour: float | None, most_per_s: float
+) -> dict[str, float | None]:
+    """A fleet has no break-even rate if the API is still cheaper at the most that the fleet can serve."""
+    per_unit_rate = 3600 * api_cost_per_request
+    costs: dict[str, float | None] = {"api_cost_per_hour": per_unit_rate * requests_per_s}
+    if cost_per_hour:
+        breaks_even = per_unit_rate > 0 and cost_per_hour / per_unit_rate <= most_per_s
+        costs["break_even_request_rate"] = cost_per_hour / per_unit_rate if breaks_even else None
     return costs

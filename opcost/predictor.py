@@ -21,7 +21,7 @@ from opcost.spec.op_table import OpsCase
 if TYPE_CHECKING:
     import pandas as pd
 
-    from opcost.plan.result import Plan, ServingPlan
+    from opcost.plan.result import BatchPlan, Plan, ServingPlan
     from opcost.serving.simulate.result import Simulation
     from opcost.serving.simulate.step_timer import StepTimer
     from opcost.training.result import TrainingEstimate
@@ -201,8 +201,8 @@ class Predictor:
             model: As in `serving`.
             gpu: One GPU kind, or several to compare.
             gpu_price: The price of one GPU-hour of each kind.
-            options: `max_gpus`, `search`, `mode`, `pessimistic`, `top`, and any argument of `simulate`, which pins that
-                choice. `engine` and `concurrency`, which is each replica's, take lists.
+            options: `max_gpus`, `search`, `mode`, `pessimistic`, `daily_load`, `top`, and any argument of `simulate`,
+                which pins that choice. `engine` and `concurrency`, which is each replica's, take lists.
 
         Example:
             >>> plan = opcost.load().plan_serving("Qwen/Qwen3-8B", gpu="h100", engine="vllm", max_gpus=1)
@@ -215,6 +215,36 @@ class Predictor:
         return plan_serving(
             self._context, serving_request(options | {"model": model, "gpu": gpu, "gpu_price": gpu_price})
         )
+
+    def plan_batch(
+        self,
+        model: str | Path,
+        *,
+        gpu: str | Path | Sequence[str | Path],
+        requests: float,
+        gpu_price: float | Sequence[float] = (),
+        **options: Any,
+    ) -> BatchPlan:
+        """The cheapest way through a number of requests that are all there at the start.
+
+        Args:
+            model: As in `serving`.
+            gpu: One GPU kind, or several to compare.
+            requests: How many there are.
+            gpu_price: The price of one GPU-hour of each kind.
+            options: `deadline_h`, `max_gpus`, `pessimistic`, `top`, and the arguments of `simulate` that describe the
+                requests or a replica.
+
+        Example:
+            >>> plan = opcost.load().plan_batch("Qwen/Qwen3-8B", gpu="h100", requests=1e6, deadline_h=4, tp=1, pp=1)
+            >>> plan.best[0]["hours"] <= 4
+            True
+        """
+        from opcost.plan.batch.request import batch_request
+        from opcost.plan.batch.search import plan_batch
+
+        flags = options | {"model": model, "gpu": gpu, "requests": requests, "gpu_price": gpu_price}
+        return plan_batch(self._context, *batch_request(flags))
 
     def plan_training(
         self,

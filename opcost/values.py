@@ -1,7 +1,7 @@
 """The kinds of value that a flag or a GPU's figure takes, and the refusal of any other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ class Values:
     words: str
     choices: Sequence[str] = ()
     most: float = 0
+    # How help shows a value that has several parts.
+    parts: str = ""
 
     @cached_property
     def _validator(self) -> SchemaValidator:
@@ -48,6 +50,12 @@ class Values:
 def count(most: int = MAX_COUNT, *, least: int = 1) -> Values:
     words = f"a whole number, at least {least} and at most {most:,}"
     return Values(int, core_schema.int_schema(ge=least, le=most), words)
+
+
+def large_count(most: int) -> Values:
+    """It may be written as 1e8."""
+    plain = count(most)
+    return replace(plain, schema=core_schema.chain_schema([core_schema.float_schema(), plain.schema]))
 
 
 def amount(most: float = _UNBOUNDED, *, least: float | None = None) -> Values:

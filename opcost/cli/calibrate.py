@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.cli.flags import GivenFlags, with_flags
+from opcost.cli.flags import with_flags
 from opcost.context import open_context
 from opcost.errors import InputError
 from opcost.models.export import MANIFEST, is_export
@@ -16,6 +16,7 @@ from opcost.models.export_writing import check_destination, save_export
 from opcost.report.page import Page, Table
 from opcost.report.terminal import print_json, print_page
 from opcost.spec.cases import SimulationCase, TrainingCase
+from opcost.spec.question import GivenFlags, Question
 from opcost.spec.workload import RECORDED_FLAGS
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def _of_the_tested_server(from_file: GivenFlags, typed: GivenFlags) -> GivenFlag
     return flags
 
 
-@with_flags(SimulationCase, TrainingCase, model_is_argument=False, adapt_config=_of_the_tested_server)
+@with_flags(Question([SimulationCase, TrainingCase]), model_is_argument=False, adapt_config=_of_the_tested_server)
 def calibrate(
     flags: GivenFlags,
     files: Annotated[

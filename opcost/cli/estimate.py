@@ -6,20 +6,21 @@ from typing import Annotated
 
 import typer
 
+from opcost.answers.answer import Answer, estimate_answer
 from opcost.cli import options as o
-from opcost.cli.flags import GivenFlags, pairings, require_model_and_gpu, with_flags
+from opcost.cli.flags import require_model_and_gpu, with_flags
 from opcost.cli.output import Destination
 from opcost.context import Context, open_context
 from opcost.errors import DoesNotFitError, InputError
 from opcost.predictor import Predictor
 from opcost.progress import progress
-from opcost.report.estimate_pages import estimate_page
 from opcost.report.labels import settings_text
 from opcost.report.page import merged_notes
 from opcost.results import flat_result
 from opcost.spec.cases import ServingCase, StepCase, TrainingCase
 from opcost.spec.fields import Spec
 from opcost.spec.op_table import OpTableSpec
+from opcost.spec.question import GivenFlags, Question, pairings
 
 _MAX_PAIRINGS = 100_000
 _MAX_TRAINING_PAIRINGS = 10_000
@@ -46,7 +47,8 @@ def _sweep_training(context: Context, shared: GivenFlags, points: list[GivenFlag
     if len(failures) == len(points):
         raise failures[0]
     notes = merged_notes(notes_by_point)
-    to.show(sweep_page(shared, list(points[0]), rows, notes), {"inputs": shared, "rows": rows, "notes": notes}, rows)
+    page = sweep_page(shared, list(points[0]), rows, notes)
+    to.show(Answer(page, {"inputs": shared, "rows": rows, "notes": notes}, rows))
 
 
 def _estimate(kind: str, flags: GivenFlags, predictor: str | None, to: Destination, explain: bool) -> None:
@@ -74,7 +76,7 @@ def _estimate(kind: str, flags: GivenFlags, predictor: str | None, to: Destinati
 
             show_explained(context, flags, estimate, to)
         else:
-            to.show(estimate_page(estimate), estimate.to_dict(), [{**estimate.inputs, **flat_result(estimate)}])
+            to.show(estimate_answer(estimate))
 
 
 def _command(kind: str, case: type[Spec], summary: str) -> Callable[..., None]:
@@ -91,7 +93,7 @@ def _command(kind: str, case: type[Spec], summary: str) -> Callable[..., None]:
 
     command.__doc__ = summary
     lists = [name for name, each in case.FLAGS.items() if each.values.kind is not bool and name not in _NEVER_LISTED]
-    return with_flags(case, lists=lists)(command)
+    return with_flags(Question([case], lists))(command)
 
 
 step = _command("step", StepCase, "A static batch: prefill_ms for all its prompts, and decode_ms for the next token.")
@@ -99,7 +101,7 @@ serving = _command("serving", ServingCase, "Steady load: mean TTFT and TPOT, thr
 training = _command("training", TrainingCase, "One optimizer step: its time, tokens/s, MFU, memory and cost.")
 
 
-@with_flags(OpTableSpec)
+@with_flags(Question([OpTableSpec]))
 def ops(
     flags: GivenFlags,
     file: Annotated[Path, typer.Argument(help="An op table. With a latency column, the errors are shown too.")],

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from opcost.answers.answer import Answer
 from opcost.cli import options as o
-from opcost.cli.flags import GivenFlags, with_flags
+from opcost.cli.flags import with_flags
 from opcost.cli.output import Destination
 from opcost.context import Context, open_context
 from opcost.errors import InputError
@@ -17,6 +18,7 @@ from opcost.results import Estimate
 from opcost.spec.cases import TrainingCase
 from opcost.spec.deployment import PlacementSpec
 from opcost.spec.op_table import OpTableSpec
+from opcost.spec.question import GivenFlags, Question
 from opcost.training.result import TrainingEstimate
 
 app = typer.Typer(no_args_is_help=True, help="Show where a number comes from.")
@@ -26,7 +28,7 @@ _logger = logging.getLogger(__name__)
 
 
 @app.command()
-@with_flags(OpTableSpec)
+@with_flags(Question([OpTableSpec]))
 def ops(
     flags: GivenFlags,
     file: Annotated[Path, typer.Argument(help="An op table, as for `estimate ops`.")],
@@ -83,4 +85,4 @@ def show_explained(context: Context, flags: GivenFlags, estimate: Estimate, to: 
     page = estimate_page(estimate)
     page = replace(page, blocks=[*page.blocks, *uses_blocks(explained, titles)], notes=[*page.notes, advice])
     explanation = {"steps": titles, "kernels": [asdict(use) for use in explained], "advice": advice}
-    to.show(page, estimate.to_dict() | {"explanation": explanation}, [])
+    to.show(Answer(page, estimate.to_dict() | {"explanation": explanation}, []))

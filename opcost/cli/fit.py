@@ -6,16 +6,17 @@ from typing import Annotated
 import typer
 
 from opcost.cli import options as o
-from opcost.cli.flags import GivenFlags, with_flags
+from opcost.cli.flags import with_flags
 from opcost.context import Context, open_context
 from opcost.models.export import Export
 from opcost.models.export_writing import check_destination, save_export
 from opcost.report.page import Page
 from opcost.report.terminal import print_json, print_page
 from opcost.spec.op_table import OpTableSpec
+from opcost.spec.question import GivenFlags, Question
 
 
-@with_flags(OpTableSpec)
+@with_flags(Question([OpTableSpec]))
 def fit(
     flags: GivenFlags,
     files: Annotated[list[Path], typer.Argument(help="Op tables, or folders of them.")],

@@ -33,6 +33,7 @@ _COMMANDS: dict[tuple[str, ...], tuple[str, str]] = {
     ("estimate", "serving"): ("estimate", "serving"),
     ("estimate", "training"): ("estimate", "training"),
     ("plan", "serving"): ("plan", "serving"),
+    ("plan", "batch"): ("plan", "batch"),
     ("plan", "training"): ("plan", "training"),
     ("explain",): ("explain", "app"),
     ("list",): ("catalog", "app"),

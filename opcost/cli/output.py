@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from opcost.answers.answer import Answer
 from opcost.errors import InputError
 from opcost.files.row_writing import check_not_an_input, write_output, write_rows
 from opcost.report.page import Page
 from opcost.report.terminal import print_json, print_page
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from opcost.plan.result import Plan
 
 
 @dataclass(frozen=True)
@@ -54,27 +48,24 @@ class Destination:
 
             write_output(self.report, lambda file: file.write_text(render_html(page), encoding="utf-8"))
 
-    def show(self, page: Page, result: Mapping[str, Any], rows: pd.DataFrame | Sequence[Mapping[str, Any]]) -> None:
-        """`result` is the JSON object, and `rows` go to the file of rows."""
-        self.write_report(page)
+    def show(self, answer: Answer) -> None:
+        self.write_report(answer.page)
         if self.out:
-            import pandas as pd
-
-            write_rows(pd.DataFrame(rows), self.out)
+            write_rows(answer.to_frame(), self.out)
         if self.as_json:
-            print_json(result)
+            print_json(answer.result)
         else:
-            print_page(page)
+            print_page(answer.page)
 
-    def show_plan(self, page: Page, plan: Plan, predictor: str | None) -> None:
+    def show_plan(self, answer: Answer, predictor: str | None) -> None:
         if path := self.extra_file:
             from opcost.files.config_file import PREDICTOR, config_text
 
-            if not plan.config:
+            if not answer.config:
                 raise InputError(
                     "no flags describe the winner's prefill workers, so it cannot be saved. Give --search simulate."
                 )
-            text = config_text({**plan.config, PREDICTOR: predictor}, path)
+            text = config_text({**answer.config, PREDICTOR: predictor}, path)
             self.check_not_inputs()
             write_output(path, lambda file: file.write_text(text, encoding="utf-8"))
-        self.show(page, plan.to_dict(), plan.to_frame() if self.out else [])
+        self.show(answer)

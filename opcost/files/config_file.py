@@ -16,9 +16,9 @@ from opcost.files.sheet import header_key
 from opcost.files.text import MAX_DOCUMENT_BYTES, decode, parse_yaml, read_bytes, unfenced
 from opcost.spec.cases import ALL_FLAGS, FLAG_BY_OPTION
 from opcost.spec.fields import listed
-from opcost.spec.search import ServingSearch, TrainingSearch
+from opcost.spec.search import BatchSearch, ServingSearch, TrainingSearch
 
-_FLAGS = {**ALL_FLAGS, **ServingSearch.FLAGS, **TrainingSearch.FLAGS}
+_FLAGS = {**ALL_FLAGS, **ServingSearch.FLAGS, **BatchSearch.FLAGS, **TrainingSearch.FLAGS}
 PREDICTOR = "predictor"
 _PATHS = (PREDICTOR, *(name for name, each in _FLAGS.items() if each.values.kind is Path))
 _BLANKS = ("", "~", "null")

@@ -59,16 +59,40 @@ class WorkerGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingPlan(Plan):
+class FleetPlan(Plan):
     """`commands` are those of `workers`. They read `config_files`, and `router` goes in front of them."""
 
     # The result that `best` is ordered by, after each row's `margin` for what is unsure about it.
     ranked_by: str
-    # The share of further load that the winner takes before a limit breaks.
-    headroom: float
     best_per_gpu: tuple[Row, ...]
     # Better than the winner on paper, but by less than their uncertainty.
     worth_a_trial: tuple[Row, ...]
+    # The engine's release that was priced, and that the commands are for.
+    release: str
+    workers: tuple[WorkerGroup, ...]
+    router: str | None = None
+    config_files: Mapping[str, str] = field(default_factory=dict)
+    # With an `api_price`: the same requests there, and the rate from which the winner costs less, if it can serve it.
+    api_cost_per_hour: float | None = None
+    break_even_request_rate: float | None = None
+
+    def _other_lists(self) -> dict[str, tuple[Row, ...]]:
+        return {"frontier": self.frontier, "best_per_gpu": self.best_per_gpu, "worth_a_trial": self.worth_a_trial}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchPlan(FleetPlan):
+    """Its `frontier` is the winner at other sizes."""
+
+    api_cost: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingPlan(FleetPlan):
+    """The winner's row repeats the figures on money."""
+
+    # The share of further load that the winner takes before a limit breaks.
+    headroom: float
     # For each `gpu` and `mode`, the most `tokens_per_s_per_gpu` at each `tokens_per_s_per_user`, fastest first.
     throughput_curves: tuple[Row, ...]
     # The winner at other loads. Each row has its load under `load`.
@@ -76,11 +100,11 @@ class ServingPlan(Plan):
     # Where prompts repeat: the GPUs that the winner's layout needs, and the requests a second that it serves, with
     # each `router` and `offload_gb`. A row without them holds at no size.
     reuse_options: tuple[Row, ...] = ()
-    # The engine's release that was priced, and that the commands are for.
-    release: str
-    workers: tuple[WorkerGroup, ...]
-    router: str | None = None
-    config_files: Mapping[str, str] = field(default_factory=dict)
+    # With a daily load or a trace: the winner's workers that each hour needs. The costs of a month follow them.
+    by_hour: tuple[Row, ...] = ()
+    cost_per_month: float | None = None
+    cost_per_month_without_scaling: float | None = None
+    api_cost_per_month: float | None = None
     # The load test that would check the prediction, then the calibration on its result.
     checks: tuple[str, ...] = ()
     # Whether the load test goes through the router, and not to one replica.
@@ -89,4 +113,4 @@ class ServingPlan(Plan):
     check_expects: Mapping[str, float] = field(default_factory=dict)
 
     def _other_lists(self) -> dict[str, tuple[Row, ...]]:
-        return {"frontier": self.frontier, "best_per_gpu": self.best_per_gpu, "worth_a_trial": self.worth_a_trial}
+        return super()._other_lists() | {"by_hour": self.by_hour}

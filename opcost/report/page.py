@@ -112,9 +112,11 @@ def figure(metric: str, value: float | None) -> str:
     """A cost is shown in dollars, which stand for the currency of the price that was given."""
     if value is not None and metric.endswith("hit_rate"):
         return f"{value:.0%}"
-    if value is None or not metric.startswith("cost"):
+    if value is None or not metric.startswith(("cost", "api_cost")):
         return f"{value:,}" if isinstance(value, int) else number(value)
-    return f"${value:,.2f}" if metric == "cost_per_hour" else f"${number(value)}"
+    if metric.startswith("cost_per_month") and value >= 100:  # a price times a count, and no estimate
+        return f"${value:,.0f}"
+    return f"${value:,.2f}" if metric.endswith("cost_per_hour") else f"${number(value)}"
 
 
 def figure_range(metric: str, results: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""A serving plan in one sentence: what to rent, how many, for how much, with what headroom, and how sure."""
+"""A serving plan in words: what to rent, how many, for how much, with what headroom, and how sure."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.rows import counted, describe_reuse, describe_workers, gpus_by_kind
 from opcost.report.labels import metric_name
+from opcost.report.money_blocks import api_sentence, month_sentence
 from opcost.report.page import figure, number, span
 from opcost.spec.limits import Limit, parse_slo
 
 
 def plan_limits(plan: ServingPlan) -> tuple[Limit, ...]:
-    return parse_slo(plan.inputs["slo"])
+    """Those that depend on the load. A plan that breaks a budget is refused."""
+    return tuple(limit for limit in parse_slo(plan.inputs["slo"]) if not limit.is_budget)
 
 
 def _money(winner: Row) -> str:
@@ -37,6 +39,8 @@ def _service(plan: ServingPlan, *, has_limits: bool) -> str:
     within = " within the limits" if has_limits else ""
     if winner.get("peak_request_rate", 0) > winner.get("request_rate", 0):
         rate += f" on average and {number(winner['peak_request_rate'])} in the trace's busiest stretch"
+    if plan.inputs["daily_load"]:
+        rate += " at the day's peak"
     if not given_rate:
         rate += f" from {counted(winner['concurrency'] * winner['replicas'], 'client')}"
     if not given_rate and not (winner["simulated"] and has_limits):
@@ -71,5 +75,5 @@ def plan_answer(plan: ServingPlan) -> str:
     return (
         f"Rent {gpus}{_money(winner)} and run {winner['engine']} as"
         f" {describe_workers(winner)}{describe_reuse(winner)}: {_service(plan, has_limits=bool(limits))};"
-        f" {_sureness(winner, limits)}{basis}."
+        f" {_sureness(winner, limits)}{basis}.{month_sentence(winner)}{api_sentence(winner)}"
     )

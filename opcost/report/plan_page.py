@@ -4,35 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from opcost.plan.result import Row, ServingPlan, WorkerGroup
-from opcost.plan.serving.rows import counted, describe_reuse, describe_workers, gpus_by_kind
+from opcost.plan.result import Row, ServingPlan
+from opcost.plan.serving.rows import counted, describe_workers
 from opcost.report.estimate_pages import figures_table
+from opcost.report.fleet_blocks import (
+    TRIAL_CAPTION,
+    configuration,
+    fleet_page,
+    launch_script,
+    margin_caption,
+    workers_memory_table,
+)
 from opcost.report.frontier import frontier_blocks
-from opcost.report.labels import metric_label, metric_name, part_label, settings_text
+from opcost.report.labels import metric_label, metric_name
 from opcost.report.load_curve import hit_rate_charts, load_charts, load_table, status
+from opcost.report.money_blocks import api_tables, day_blocks
 from opcost.report.page import Block, Command, Guide, Page, Script, Table, figure, number, span
 from opcost.report.plan_answer import plan_answer, plan_limits
 from opcost.report.reuse_tables import reuse_tables, worth_table
 from opcost.report.throughput_curves import plan_curve_blocks
 from opcost.spec.limits import LATENCY_METRICS, Limit, latency_of
 
-_LISTED_ADDRESSES = 4
 _LABELS = {
-    "total_gpus": "GPUs",
     "concurrency": "clients per replica",
     "requests_per_s": "requests/s in all",
     "cost_per_million_tokens": "whole bill per million output tokens",
 }
-_ROLES = {"replica": "replica", "prefill": "prefill worker", "decode": "decode worker"}
 
 
 def _label(name: str, plan: ServingPlan) -> str:
     label = _LABELS.get(name) or metric_label(name)
     return label.replace("output", "input") if plan.inputs["pooling"] else label
-
-
-def _configuration(row: Row) -> str:
-    return f"{' and '.join(gpus_by_kind(row))}, {row['engine']}, {describe_workers(row)}{describe_reuse(row)}"
 
 
 def _latencies(row: Row, limits: Sequence[Limit]) -> list[str]:
@@ -51,15 +53,10 @@ def _options_table(plan: ServingPlan, title: str, rows: Sequence[Row], caption: 
         names.append("concurrency")
     names = [name for name in dict.fromkeys([*names, *_latencies(rows[0], plan_limits(plan))]) if name in rows[0]]
     cells = [
-        [_configuration(row) + (" *" if row["margin"] else ""), *(figure(name, row[name]) for name in names)]
+        [configuration(row) + (" *" if row["margin"] else ""), *(figure(name, row[name]) for name in names)]
         for row in rows
     ]
-    if margins := [row["margin"] for row in rows if row["margin"]]:
-        shares = dict.fromkeys(f"{margin:.0%}" for margin in (min(margins), max(margins)))
-        caption += (
-            " * Unmeasured GPUs and kernels, pipelines, DP attention and disaggregation are predicted less"
-            f" surely, so they rank as if {' to '.join(shares)} worse."
-        )
+    caption += margin_caption(rows)
     return Table(title, ["configuration", *(_label(name, plan) for name in names)], cells, caption=caption.strip())
 
 
@@ -97,7 +94,7 @@ def _frontier(plan: ServingPlan) -> list[Block]:
         return Table(
             f"Frontier: speed per user against {_label(economy, plan)}",
             ["configuration", "verdict", *(_label(name, plan) for name in names)],
-            [[_configuration(row), status(row, limits), *(figure(name, row[name]) for name in names)] for row in rows],
+            [[configuration(row), status(row, limits), *(figure(name, row[name]) for name in names)] for row in rows],
             text_columns=2,
             failing=[not row["meets_limits"] for row in rows],
         )
@@ -115,26 +112,6 @@ def _winner_table(plan: ServingPlan) -> Table:
     )
 
 
-def _memory_table(workers: Sequence[WorkerGroup]) -> Table:
-    header = ["role", *(f"{part_label(name)} (GB)" for name in workers[0].memory_gb), "KV cache (tokens)"]
-    rows = [
-        [_ROLES[each.role], *(f"{size:,.1f}" for size in each.memory_gb.values()), f"{each.kv_cache_tokens:,}"]
-        for each in workers
-    ]
-    return Table("Memory per GPU", header, rows)
-
-
-def _worker_comment(worker: WorkerGroup) -> str:
-    addresses = worker.addresses
-    if len(addresses) > _LISTED_ADDRESSES:
-        addresses = (*addresses[: _LISTED_ADDRESSES - 1], f"and so on to {addresses[-1]}")
-    comment = f"{counted(worker.count, _ROLES[worker.role])} on {counted(worker.gpus, 'GPU')}"
-    if worker.count == 1:
-        return f"{comment}, at {addresses[0]}"
-    comment += f" each, at {', '.join(addresses)}"
-    return f"{comment}. This starts the first; give each its own ports and GPUs"
-
-
 def _expected(expects: Row) -> str:
     figures = []
     for name in filter(expects.__contains__, LATENCY_METRICS):
@@ -144,37 +121,27 @@ def _expected(expects: Row) -> str:
 
 
 def _scripts(plan: ServingPlan) -> list[Block]:
-    launch = [
-        Command(f"Write {name}", f"cat > {name} <<'EOF'\n{text}\nEOF") for name, text in plan.config_files.items()
-    ]
-    launch += [Command(_worker_comment(worker), worker.command) for worker in plan.workers]
-    if plan.router:
-        launch.append(Command("The router, which clients call", plan.router))
     target = "the workers through their router" if plan.check_covers_fleet else "one replica at its share of the load"
     comments = (
         f"Test {target}. {_expected(plan.check_expects)}",
         "See how far off the prediction was, then plan again with --predictor calibrated",
     )
     return [
-        Script(f"Launch with {plan.release}, the release that was priced", launch),
+        launch_script(plan),
         Script("Check the prediction", [Command(*pair) for pair in zip(comments, plan.checks, strict=False)]),
     ]
 
 
 def plan_page(plan: ServingPlan, winner_details: Sequence[Table] = ()) -> Page:
-    blocks: list[Block] = []
+    blocks = [*day_blocks(plan.by_hour, is_trace=not plan.inputs["daily_load"]), *api_tables(plan.best[0])]
     if len(plan.inputs["gpus"]) > 1:
         blocks.append(_options_table(plan, "Best on each kind of GPU", plan.best_per_gpu))
     blocks.append(_best_table(plan))
     if plan.worth_a_trial:
-        caption = "It looks better than the winner, but by less than its uncertainty: measure it before you rely on it."
-        blocks.append(_options_table(plan, "Worth a trial", plan.worth_a_trial, caption))
+        blocks.append(_options_table(plan, "Worth a trial", plan.worth_a_trial, TRIAL_CAPTION))
     if plan.reuse_options:
         has_load = plan.ranked_by in ("cost_per_hour", "total_gpus")
         blocks.append(worth_table(plan.reuse_options, has_load=has_load))
     blocks += [*_scripts(plan), *_load_curve(plan), *plan_curve_blocks(plan), *_frontier(plan), _winner_table(plan)]
-    blocks += [*reuse_tables(plan.best[0]), *winner_details, _memory_table(plan.workers)]
-    hidden = ("gpus", "input_len", "output_len") if plan.inputs["trace"] or plan.inputs["lengths"] else ("gpus",)
-    settings = {name.replace("prices", "price"): value for name, value in plan.inputs.items() if name not in hidden}
-    title = f"{plan.inputs['model']} on {', '.join(plan.inputs['gpus'])}"
-    return Page(title, blocks, settings_text(settings), plan_answer(plan), plan.notes)
+    blocks += [*reuse_tables(plan.best[0]), *winner_details, workers_memory_table(plan.workers)]
+    return fleet_page(plan, blocks, plan_answer(plan))

@@ -20,6 +20,7 @@ from opcost.report.load_curve import (
     load_table,
     throughput_chart,
 )
+from opcost.report.money_blocks import api_sentence, api_tables
 from opcost.report.page import (
     Block,
     Chart,
@@ -69,7 +70,7 @@ def _totals_table(result: Simulation, limits: Sequence[Limit]) -> Table:
     metrics += ["completed", "refused", "preemptions"]
     rows = [_row(result, metric, metric_label(metric)) for metric in metrics]
     if result.cost_per_hour:
-        rows.append(_row(result, "cost_per_hour", "cost per hour"))
+        rows += [_row(result, name, metric_label(name)) for name in ("cost_per_hour", "cost_per_month")]
         rows.append(_row(result, "cost_per_million_tokens", f"whole bill per million {counted} tokens"))
     return Table("Throughput, of the whole deployment", ["", "estimate", "90% range"], rows)
 
@@ -123,7 +124,7 @@ def _answer(result: Simulation, limits: Sequence[Limit]) -> str:
         sentences.append(f"It breaks the limit on {' and '.join(broken)}.")
     elif limits:
         sentences.append("Every limit is met." if result.meets_limits else "So it fails, whatever the latencies.")
-    return " ".join(sentences)
+    return " ".join(sentences) + api_sentence(flat_result(result))
 
 
 def simulation_page(result: Simulation, cliff: Sequence[Row] = ()) -> Page:
@@ -133,6 +134,7 @@ def simulation_page(result: Simulation, cliff: Sequence[Row] = ()) -> Page:
     blocks += [
         _latency_table(result),
         _totals_table(result, limits),
+        *api_tables(flat_result(result)),
         *reuse_tables(flat_result(result)),
         *hit_rate_charts(cliff, [Guide("x", result.live_sessions or 0, "this run", is_limit=False)]),
         *_charts(result, limits),

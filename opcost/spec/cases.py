@@ -1,10 +1,11 @@
 """The questions that can be asked, each made of specs. A dataclass lists the fields of its last base first."""
 
 from opcost.errors import InputError
+from opcost.spec.api_price import ApiSpec
 from opcost.spec.deployment import DeploymentSpec, OffloadSpec, PlacementSpec, SpeculationSpec
 from opcost.spec.fields import spec
 from opcost.spec.fleet import FleetSpec, ReplicaSpec
-from opcost.spec.limits import LimitsSpec
+from opcost.spec.limits import LimitsSpec, require_price
 from opcost.spec.model import ModelSpec, PriceSpec
 from opcost.spec.recipe import RecipeSpec, RolloutSpec
 from opcost.spec.workload import BatchSpec, ClientSpec, StepShapeSpec, WorkloadSpec
@@ -36,12 +37,15 @@ class ServingCase(PriceSpec, ClientSpec, ReplicaSpec, SpeculationSpec, Deploymen
 
 
 @spec
-class SimulationCase(PriceSpec, LimitsSpec, WorkloadSpec, OffloadSpec, FleetSpec, SpeculationSpec, DeploymentSpec):
+class SimulationCase(
+    ApiSpec, PriceSpec, LimitsSpec, WorkloadSpec, OffloadSpec, FleetSpec, SpeculationSpec, DeploymentSpec
+):
     """Any traffic, request by request."""
 
     def _check(self) -> None:
         super()._check()
         _pool_without_output(self)
+        require_price(self.limits, self.gpu_price)
 
 
 @spec

@@ -21,7 +21,10 @@ LATENCY_METRICS = tuple(
 RATE_METRICS = ("requests_per_s", "output_tokens_per_s", "tokens_per_s_per_gpu", "goodput_per_s")
 # On these a limit is the least that will do.
 _FLOORED = (*RATE_METRICS, "completed", "prefix_hit_rate")
-_CAPPED = (*LATENCY_METRICS, "preemptions")
+BUDGET_METRICS = ("cost_per_hour", "cost_per_month", "cost_per_million_tokens")
+# Three GPUs at 1.1 an hour must meet a budget of 3.3.
+BUDGET_ROUNDING = 1 + 1e-9
+LIMITED_METRICS = (*LATENCY_METRICS, *BUDGET_METRICS, *_FLOORED, "preemptions")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,10 @@ class Limit:
         return self.metric in _FLOORED
 
     @property
+    def is_budget(self) -> bool:
+        return self.metric in BUDGET_METRICS
+
+    @property
     def counts_waiting(self) -> bool:
         return latency_of(self.metric) in WAITING_LATENCIES
 
@@ -44,7 +51,9 @@ class Limit:
         return not self.is_met(results[self.metric]) or bool(will_break)
 
     def is_met(self, result: float) -> bool:
-        return result >= self.value if self.is_floor else result <= self.value
+        if self.is_floor:
+            return result >= self.value
+        return result <= self.value * (BUDGET_ROUNDING if self.is_budget else 1)
 
     def __str__(self) -> str:
         return f"{self.metric}={self.value:.12g}"
@@ -64,13 +73,18 @@ def parse_slo(texts: Iterable[str]) -> tuple[Limit, ...]:
             value = float(number)
         except ValueError:
             raise InputError(f"slo is '{text}'; write it as METRIC=VALUE, such as ttft_p99_ms=1500.") from None
-        if metric not in (*_CAPPED, *_FLOORED):
-            raise unknown_name("slo metric", metric, (*_CAPPED, *_FLOORED), "Any result serves, such as tpot_p95_ms.")
-        if not 0 <= value < math.inf or (value == 0 and metric in LATENCY_METRICS):
+        if metric not in LIMITED_METRICS:
+            raise unknown_name("slo metric", metric, LIMITED_METRICS, "Any result serves, such as tpot_p95_ms.")
+        if not 0 <= value < math.inf or (value == 0 and metric in (*LATENCY_METRICS, *BUDGET_METRICS)):
             raise InputError(f"slo is '{text}'; its value must be a finite number above 0.")
         if limits.setdefault(metric, Limit(metric, value)).value != value:
             raise InputError(f"slo gives two values for {metric}; keep one.")
     return tuple(limits.values())
+
+
+def require_price(limits: Iterable[Limit], gpu_price: float | None) -> None:
+    if not gpu_price and (budget := next((limit for limit in limits if limit.is_budget), None)):
+        raise InputError(f"gpu_price is missing, and --slo {budget} cannot be judged without it.")
 
 
 def _slo_texts(slo: object) -> tuple[str, ...]:
@@ -78,7 +92,7 @@ def _slo_texts(slo: object) -> tuple[str, ...]:
     return tuple(map(str, parse_slo(map(str, texts))))
 
 
-_SLO = Values(tuple, core_schema.no_info_plain_validator_function(_slo_texts), "METRIC=VALUE")
+_SLO = Values(tuple, core_schema.no_info_plain_validator_function(_slo_texts), "METRIC=VALUE", parts="METRIC=VALUE")
 
 
 @spec
@@ -88,7 +102,7 @@ class LimitsSpec(Spec):
     TOPIC = "Limits"
 
     slo: Mapping[str, float] | Sequence[str] = flag(
-        _SLO, "A limit on a result, such as ttft_p99_ms=1500. Give one for each.", default=()
+        _SLO, "A limit on a result, such as ttft_p99_ms=1500 or cost_per_hour=10. Give one for each.", default=()
     )
     max_ttft_ms: float | None = flag(amount(), "Short for --slo ttft_ms=VALUE.", default=None)
     max_tpot_ms: float | None = flag(amount(), "Short for --slo tpot_ms=VALUE.", default=None)

@@ -1,15 +1,17 @@
 """What a plan is asked beside its case. Any flag of the case that is given pins that choice."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from opcost.errors import unknown_name
 from opcost.spec.fields import Spec, flag, spec
 from opcost.spec.model import PriceSpec, priced_gpus
-from opcost.values import SWITCH, count, one_of
+from opcost.values import NAME_OR_FILE, SWITCH, amount, count, large_count, one_of
 
 MODES = ("aggregated", "disaggregated")
 MAX_GPU_KINDS = 16
+MAX_GPUS = 4096
 
 
 @spec
@@ -20,8 +22,13 @@ class SearchSpec(Spec):
 
 
 @spec
-class ServingSearch(SearchSpec):
-    max_gpus: int = flag(count(4096), "Most GPUs to use.", default=8)
+class FleetSearch(SearchSpec):
+    max_gpus: int = flag(count(MAX_GPUS), "Most GPUs to use.", default=8)
+    pessimistic: bool = flag(SWITCH, "Judge limits by the worse end of each range.", default=False)
+
+
+@spec
+class ServingSearch(FleetSearch):
     search: str | None = flag(
         one_of(("simulate", "closed-form"), lambda label: label.lower().replace("_", "-")),
         "How configurations are judged.",
@@ -29,7 +36,15 @@ class ServingSearch(SearchSpec):
         unset="simulate, given a limit or traffic",
     )
     mode: str | None = flag(one_of(MODES), "Whether prefill has workers of its own.", default=None, unset="both")
-    pessimistic: bool = flag(SWITCH, "Judge limits by the worse end of each range.", default=False)
+    daily_load: str | Path | None = flag(
+        NAME_OR_FILE, "A table of hour and request_rate. The plan is for its peak, and scales with it.", default=None
+    )
+
+
+@spec
+class BatchSearch(FleetSearch):
+    requests: int = flag(large_count(10**12), "The documents to get through, such as 1e8.")
+    deadline_h: float | None = flag(amount(), "The hours that they may take.", default=None)
 
 
 @spec

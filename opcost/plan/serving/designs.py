@@ -17,6 +17,7 @@ from opcost.plan.serving.choice import Choice
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.reuse import offloads_for, routers_for, threshold_for
+from opcost.spec.limits import BUDGET_ROUNDING
 
 _BUDGETS = (512, 1024, 2048, 8192, 16384)
 # Caps to try, as shares of the sequences at which the closed form reaches a limit.
@@ -144,14 +145,19 @@ class Ladders:
             replicas=replicas, prefill_workers=prefill_workers, rate_per_s=rate_per_s, total_gpus=gpus, score=score
         )
 
+    def most_gpus(self, design: Design) -> int:
+        """A budget is held against the dearer kind, where the prefill workers have their own."""
+        prices = [each.gpu_price or 1.0 for each in (design.choice, design.prefill) if each]
+        return int(self.request.most_gpus(max(prices)))
+
     def largest(self, design: Design) -> tuple[int, int] | None:
         """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
         request = self.request
-        most = request.options.max_gpus // design.choice.gpus
+        most = self.most_gpus(design) // design.choice.gpus
         counts = [request.pinned("replicas")] if request.pinned("replicas") else _counts(1, most)
         sizes = []
         for replicas in counts:
-            left = request.options.max_gpus - replicas * design.choice.gpus
+            left = self.most_gpus(design) - replicas * design.choice.gpus
             if design.prefill:
                 prefillers = request.pinned("prefill_workers") or max(left // design.prefill.gpus, 1)
                 if prefillers * design.prefill.gpus <= left:
@@ -188,7 +194,12 @@ class Ladders:
                 for decode, prefill in pairs
             ]
         rungs = [self.rung(design, *size, rate_per_s) for size in dict.fromkeys(sizes)]
-        return [rung for rung in rungs if rung.total_gpus <= request.options.max_gpus]
+        return [rung for rung in rungs if self.allows(rung)]
+
+    def allows(self, rung: Rung) -> bool:
+        """At a given load, a rung's score is its cost."""
+        budget = self.request.hourly_budget if self.demand.rate_per_s else None
+        return rung.total_gpus <= self.request.options.max_gpus and rung.score <= BUDGET_ROUNDING * (budget or math.inf)
 
     def of(self, design: Design, load_factor: float) -> list[Rung]:
         """Only rungs that the closed form allows at `load_factor` times their load."""

@@ -13,6 +13,8 @@ from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Row
 from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.rows import PlanRow
+from opcost.plan.serving.scaling import Size
+from opcost.serving.workloads.periods import Period
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,8 @@ class Findings:
     load_curve: Sequence[Row]
     reuse_options: Sequence[Row] = ()
     headroom: float
+    # Where the load changes over the day.
+    sizes_by_period: Sequence[tuple[Period, Size]]
     ranked_by: str
     searched: int
     qualified: int

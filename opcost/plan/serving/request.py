@@ -6,17 +6,23 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from opcost.engines.placement import LAYOUT_NAMES
 from opcost.errors import InputError
 from opcost.features.engine_names import ENGINES
+from opcost.money import HOURS_PER_MONTH
 from opcost.serving.workloads.drawing import session_pool
+from opcost.serving.workloads.periods import Period
+from opcost.spec.api_price import ApiSpec
 from opcost.spec.cases import ALL_FLAGS, ServingCase, SimulationCase
 from opcost.spec.deployment import EXPERT_FLAGS, SpeculationSpec
 from opcost.spec.fields import listed, option_of, plain_values
 from opcost.spec.fleet import PREFILL_FLAGS, FleetSpec
-from opcost.spec.limits import Limit
+from opcost.spec.limits import BUDGET_ROUNDING, Limit
 from opcost.spec.search import MODES, ServingSearch, gpu_kinds, pins_of
 from opcost.values import amount
 
@@ -43,6 +49,10 @@ class ServingRequest:
     engines: Sequence[str]
     # Of one replica.
     concurrencies: Sequence[int]
+    # Prices change no trial, so these are kept out of the pins.
+    budgets: Sequence[Limit] = ()
+    api: ApiSpec
+    daily_load: Sequence[Period] = ()
 
     def pinned(self, name: str) -> Any:
         """None where the search may choose."""
@@ -59,6 +69,20 @@ class ServingRequest:
     @cached_property
     def limits(self) -> tuple[Limit, ...]:
         return self.base.limits
+
+    @cached_property
+    def hourly_budget(self) -> float | None:
+        """The tightest of the budgets that a fleet's size alone decides."""
+        hours = {"cost_per_hour": 1} | (
+            {} if self.daily_load or self.is_replay else {"cost_per_month": HOURS_PER_MONTH}
+        )
+        return min((each.value / hours[each.metric] for each in self.budgets if each.metric in hours), default=None)
+
+    def most_gpus(self, gpu_price: Any) -> Any:
+        """Within --max-gpus and the budget. The price may be an array."""
+        if not self.hourly_budget:
+            return self.options.max_gpus
+        return np.minimum(self.hourly_budget * BUDGET_ROUNDING // gpu_price, self.options.max_gpus).astype(np.int64)
 
     @property
     def has_prices(self) -> bool:
@@ -105,13 +129,14 @@ class ServingRequest:
         if self.options.search:
             return self.options.search == "simulate"
         unread = self.pins.keys() - _READ_IN_CLOSED_FORM
-        return bool(self.limits or self.has_load or self.pins_prefill or self.lacks_slots or unread)
+        return bool(self.limits or self.budgets or self.has_load or self.pins_prefill or self.lacks_slots or unread)
 
     @property
     def inputs(self) -> dict[str, Any]:
         """A searched flag that was not given is None."""
         inputs = vars(self.base) | {name: self.pinned(name) for name in SEARCHED} | vars(self.options)
         del inputs["gpu"], inputs["gpu_price"]
+        inputs |= vars(self.api) | {"slo": tuple(map(str, (*self.limits, *self.budgets)))}
         inputs["search"] = "simulate" if self.is_simulated else "closed-form"
         inputs["gpu_prices"] = [kind["gpu_price"] for kind in self.kinds if self.has_prices]
         for name, values in (("engine", self.engines), ("concurrency", self.concurrencies)):
@@ -154,23 +179,45 @@ def _each_once(name: str, values: object) -> tuple[Any, ...]:
     return tuple(dict.fromkeys(map(ALL_FLAGS[name].parse, listed(values))))
 
 
+def _daily_load(options: ServingSearch, case: SimulationCase) -> list[Period]:
+    if not options.daily_load:
+        return []
+    from opcost.serving.workloads.daily_load import read_daily_load
+
+    if case.request_rate:
+        raise InputError("request_rate is the peak of daily_load. Give one of the two.")
+    if case.trace and not session_pool(case):
+        raise InputError(
+            "daily_load is not needed: a trace gives its own. For its lengths alone, give it as --lengths."
+        )
+    return read_daily_load(Path(options.daily_load))
+
+
 def serving_request(flags: Mapping[str, Any]) -> ServingRequest:
     """`flags` are those of a simulation and of the search. None means not given."""
     pins = pins_of(flags, SimulationCase, ServingSearch)
+    options = ServingSearch.of(flags)
     kinds = gpu_kinds(pins["gpu"], pins.pop("gpu_price", None))
     engine = pins.pop("engine", None)
     engines = _each_once("engine", engine.split(",") if isinstance(engine, str) and engine else engine or None)
     concurrencies = _each_once("concurrency", pins.pop("concurrency", None))
     # A plan may pin the prefill workers' settings and leave their number open.
-    checked = vars(SimulationCase(**{"prefill_workers": 1, **pins, "gpu": kinds[0]["gpu"]}))
-    if checked["engine_version"] and len(engines) > 1:
+    case = SimulationCase(**{"prefill_workers": 1, **pins, **kinds[0]})
+    if case.engine_version and len(engines) > 1:
         raise InputError("engine_version belongs to one engine, but several were given.")
+    checked = {name: value for name in pins if (value := getattr(case, name)) is not None and name not in ApiSpec.FLAGS}
+    checked["slo"] = tuple(str(limit) for limit in case.limits if not limit.is_budget)
+    if daily_load := _daily_load(options, case):
+        checked["request_rate"] = max(period.request_rate for period in daily_load)
     request = ServingRequest(
-        options=ServingSearch.of(flags),
-        pins={name: checked[name] for name in (*pins, "slo") if checked[name] is not None},
+        options=options,
+        pins=checked,
         kinds=kinds,
         engines=engines or ENGINES,
         concurrencies=concurrencies,
+        budgets=[limit for limit in case.limits if limit.is_budget],
+        api=ApiSpec.of(case),
+        daily_load=daily_load,
     )
     _check(request)
     return request

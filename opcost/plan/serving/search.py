@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from opcost.context import Context
 from opcost.engines.jobs import as_used
 from opcost.engines.placement import LAYOUT_NAMES
+from opcost.errors import DoesNotFitError
 from opcost.interruption import INTERRUPTED_NOTE, is_interrupted
 from opcost.plan.result import Row, ServingPlan
+from opcost.plan.serving.bill import by_hour, winners_bill
 from opcost.plan.serving.checks import plan_check
 from opcost.plan.serving.commands import start_of
-from opcost.plan.serving.demand import summarise_demand
+from opcost.plan.serving.demand import Demand, summarise_demand
+from opcost.plan.serving.options import Findings
+from opcost.plan.serving.outcomes import worse_end
 from opcost.plan.serving.request import ServingRequest
-from opcost.plan.serving.rows import PlanRow
-from opcost.plan.serving.space import survey_space
+from opcost.plan.serving.rows import PlanRow, describe_fleet
+from opcost.plan.serving.space import Space, survey_space
 from opcost.plan.serving.steady_search import steady_search
 from opcost.serving.description import deployment_notes
 from opcost.spec.fields import plain_values
+from opcost.spec.limits import Limit
 from opcost.spec.workload import MAX_REQUESTS
 
 
@@ -37,29 +43,62 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
         load["requests"] = min(
             results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
         )
-    case = request.case(**winner.flags, **load, **winner.price_flags)
+    case = request.case(**winner.flags, **load, **winner.price_flags, **vars(request.api))
     lengths = () if case.trace or case.lengths else ("input_len", "output_len")
     return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)))
 
 
-def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
+def surveyed(context: Context, request: ServingRequest) -> tuple[ServingRequest, Demand, Space]:
+    """The request, now that its model is known; its traffic; and what could serve it."""
     architecture = as_used(context.architecture(request.base.model), request.base.pooling)
     if architecture.pools:
         request = replace(request, pins={**request.pins, "output_len": 0})
     demand = summarise_demand(request, architecture)
-    space = survey_space(context, request, demand)
-    if request.is_simulated:
-        from opcost.plan.serving.traffic_search import traffic_search
+    return request, demand, survey_space(context, request, demand)
 
-        findings = traffic_search(context, request, demand, space)
-    else:
-        findings = steady_search(context, request, demand, space)
 
+def _over_budget(budgets: Sequence[Limit], row: Row, is_pessimistic: bool = False) -> DoesNotFitError | None:
+    costs = {
+        each: worse_end(each, row) if is_pessimistic else row[each.metric] for each in budgets if each.metric in row
+    }
+    causes = [f"--slo {each} binds (it is {cost:,.6g})" for each, cost in costs.items() if not each.is_met(cost)]
+    if not causes:
+        return None
+    return DoesNotFitError(f"nothing qualifies: {' and '.join(causes)}. Nearest miss: {describe_fleet(row)}.")
+
+
+def _search(context: Context, request: ServingRequest, demand: Demand, space: Space) -> Findings:
+    """Where nothing holds within a budget, a search without it tells whether that is the cause."""
+    if not request.is_simulated:
+        return steady_search(context, request, demand, space)
+    from opcost.plan.serving.traffic_search import traffic_search
+
+    try:
+        return traffic_search(context, request, demand, space)
+    except DoesNotFitError as error:
+        if not request.hourly_budget:
+            raise
+        findings = traffic_search(context, replace(request, budgets=()), demand, space)
+        row = {**findings.ranked[0].row.flat, **winners_bill(request, findings)}
+        raise _over_budget(request.budgets, row) or error from None
+
+
+def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
+    request, demand, space = surveyed(context, request)
+    findings = _search(context, request, demand, space)
     winner = findings.ranked[0]
+    bill = winners_bill(request, findings)
+    if error := _over_budget(request.budgets, {**winner.row.flat, **bill}, request.options.pessimistic):
+        raise error
+
+    def billed(rows: Iterable[Row]) -> tuple[Row, ...]:
+        return tuple({**row, **bill} if row == winner.row.flat else row for row in rows)
+
+    ranked = [each for each in findings.ranked if not _over_budget(request.budgets, each.row.flat)]
     best_per_gpu: dict[str, Row] = {}
-    for option in findings.ranked:
+    for option in ranked:
         best_per_gpu.setdefault(option.row.flat["gpu"], option.row.flat)
-    on_paper = min(findings.ranked, key=lambda option: option.score)
+    on_paper = min(ranked, key=lambda option: option.score)
     start = start_of(winner.row, findings.demand)
     gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
     check = plan_check(context, request, findings.demand, winner.row, start)
@@ -70,9 +109,9 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
     verdict = "qualifies" if findings.is_complete else "that was tried qualifies"
     notes += [f"nothing on {gpu} {verdict}." for gpu in gpu_names if gpu not in best_per_gpu]
     return ServingPlan(
-        inputs=request.inputs | {"model": architecture.name, "gpus": gpu_names},
-        best=tuple(option.row.flat for option in findings.ranked[: request.options.top]),
-        frontier=tuple(findings.frontier),
+        inputs=request.inputs | {"model": winner.row.flat["model"], "gpus": gpu_names},
+        best=billed(option.row.flat for option in ranked[: request.options.top]),
+        frontier=billed(findings.frontier),
         searched=findings.searched,
         qualified=findings.qualified,
         commands=tuple(worker.command for worker in start.workers),
@@ -80,9 +119,9 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         config=_config(request, winner.row),
         ranked_by=findings.ranked_by,
         headroom=findings.headroom,
-        best_per_gpu=tuple(best_per_gpu.values()),
+        best_per_gpu=billed(best_per_gpu.values()),
         worth_a_trial=() if on_paper is winner else (on_paper.row.flat,),
-        throughput_curves=() if architecture.pools else tuple(findings.throughput_curves),
+        throughput_curves=() if demand.is_pooled else billed(findings.throughput_curves),
         load_curve=tuple(findings.load_curve),
         reuse_options=tuple(findings.reuse_options),
         release=start.release,
@@ -92,4 +131,6 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         checks=check.commands,
         check_covers_fleet=check.covers_fleet,
         check_expects=check.expects,
+        by_hour=tuple(by_hour(findings)),
+        **bill,
     )

@@ -27,8 +27,10 @@ from opcost.plan.serving.demand import Demand
 from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of, ranked
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
+from opcost.plan.serving.scaling import sizes_in_closed_form
 from opcost.plan.serving.space import Offer, Space, too_few_gpus
 from opcost.progress import progress
+from opcost.spec.limits import BUDGET_ROUNDING
 
 _WHOLE_DEPLOYMENT = ("output_tokens_per_s", "requests_per_s")
 _CURVE_SHARES = (0.1, 0.25, 0.5, 0.75, 1, 1.15, 1.3, 1.5)
@@ -62,6 +64,9 @@ class _Judged:
         if self.candidates.pairing and (pinned or self.request.pinned("prefill_workers")):
             pinned = 1
         most = self.request.options.max_gpus // self.candidates.replica_gpus
+        if not (self.request.base.request_rate or pinned):
+            affordable = self.request.most_gpus(self.candidates.mean_gpu_price) // self.candidates.replica_gpus
+            most = np.minimum(most, np.maximum(affordable, 1))
         return np.minimum(most, pinned) if pinned else most
 
     @cached_property
@@ -78,6 +83,9 @@ class _Judged:
         for limit in request.limits:
             value = self.candidates.metrics[f"{limit.metric}_high" if request.options.pessimistic else limit.metric]
             shortfalls[f"--slo {limit}"] = _Shortfall(value / limit.value, value)
+        if budget := request.hourly_budget:
+            ratio = self._cost_per_hour / (BUDGET_ROUNDING * budget)
+            shortfalls[f"--slo cost_per_hour={budget:g}"] = _Shortfall(ratio, self._cost_per_hour)
         if request.base.request_rate:
             most = self._rate_per_replica * self._most_replicas
             shortfalls[f"--request-rate {request.base.request_rate:g}"] = _Shortfall(
@@ -95,10 +103,12 @@ class _Judged:
         return self.candidates.mean_gpu_price / self.candidates.metrics["tokens_per_s_per_gpu"]
 
     @cached_property
+    def _cost_per_hour(self) -> Floats:
+        return np.asarray(self.candidates.mean_gpu_price * self.replicas * self.candidates.replica_gpus)
+
+    @property
     def _score(self) -> Floats:
-        if self.request.base.request_rate:
-            return np.asarray(self.candidates.mean_gpu_price * self.replicas * self.candidates.replica_gpus)
-        return self._token_score
+        return self._cost_per_hour if self.request.base.request_rate else self._token_score
 
     def _pool(self, choice: Choice, sequences: float, count: int) -> Pool:
         cap = math.ceil(sequences / choice.case.attention_dp)
@@ -321,6 +331,7 @@ def steady_search(context: Context, request: ServingRequest, demand: Demand, spa
         throughput_curves=kept.curves,
         load_curve=_load_curve(context, request, space, best[0]),
         headroom=best[0].row.results["requests_per_s"] / rate - 1 if rate else 0.0,
+        sizes_by_period=sizes_in_closed_form(request, best[0].row),
         ranked_by=priced_by if request.has_prices else unpriced_by,
         searched=kept.searched,
         qualified=kept.qualified,

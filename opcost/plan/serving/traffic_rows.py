@@ -33,32 +33,31 @@ def user_speed(results: Row) -> Row:
     return inverse_of("tokens_per_s_per_user", 1000 * tokens, "ttft_ms", results)
 
 
+def unrun_row(request: ServingRequest, design: Design, rung: Rung) -> PlanRow:
+    speculation = vars(SpeculationSpec.of(request.base))
+
+    def pool(choice: Choice, token_budget: int, max_seqs: int | None, count: int) -> Pool:
+        offload_gb = design.offload_gb if choice is (design.prefill or design.choice) else 0.0
+        limits = {"token_budget": token_budget, "max_seqs": max_seqs, "offload_gb": offload_gb}
+        return Pool(choice.deployment.started_with(**limits, **speculation), count, choice.gpu_price)
+
+    prefill = design.prefill
+    return PlanRow(
+        replicas=pool(design.choice, design.token_budget, design.max_seqs, rung.replicas),
+        prefill=pool(prefill, prefill.token_budget, design.prefill_max_seqs, rung.prefill_workers) if prefill else None,
+        router=design.router,
+        cache_threshold=design.cache_threshold,
+        simulated=True,
+        doubt=design.doubt,
+    )
+
+
 @dataclass(frozen=True)
 class Reporter:
     request: ServingRequest
     demand: Demand
     trials: Trials
     ladders: Ladders
-
-    def unrun_row(self, design: Design, rung: Rung) -> PlanRow:
-        speculation = vars(SpeculationSpec.of(self.request.base))
-
-        def pool(choice: Choice, token_budget: int, max_seqs: int | None, count: int) -> Pool:
-            offload_gb = design.offload_gb if choice is (design.prefill or design.choice) else 0.0
-            limits = {"token_budget": token_budget, "max_seqs": max_seqs, "offload_gb": offload_gb}
-            return Pool(choice.deployment.started_with(**limits, **speculation), count, choice.gpu_price)
-
-        prefill = design.prefill
-        return PlanRow(
-            replicas=pool(design.choice, design.token_budget, design.max_seqs, rung.replicas),
-            prefill=pool(prefill, prefill.token_budget, design.prefill_max_seqs, rung.prefill_workers)
-            if prefill
-            else None,
-            router=design.router,
-            cache_threshold=design.cache_threshold,
-            simulated=True,
-            doubt=design.doubt,
-        )
 
     def _meets_limits(self, row: Row) -> bool:
         """Floors are judged on the sustained rates of the whole fleet, which the run's own verdict does not know."""
@@ -81,7 +80,7 @@ class Reporter:
         in_flight = row["requests_per_s"] * row["request_latency_ms"] / 1000
         meets_limits = row.pop("serves_all") and self._meets_limits(row)
         return replace(
-            self.unrun_row(design, rung),
+            unrun_row(self.request, design, rung),
             token_shares=row.pop("token_shares"),
             results=row,
             meets_limits=meets_limits,
@@ -103,14 +102,14 @@ class Reporter:
         return Option(row=row, score=score, standing=standing, tie_break=sized.tie_break, notes=notes)
 
     def describe(self, sized: Sized) -> str:
-        return describe_fleet(self.unrun_row(sized.design, sized.rung).flat)
+        return describe_fleet(unrun_row(self.request, sized.design, sized.rung).flat)
 
     def glance(self, design: Design, rung: Rung, factor: float) -> Row | None:
         if not (results := self.trials.glance(design, rung, factor)):
             return None
         is_met = all(limit.is_met(results[limit.metric]) for limit in self.request.limits if latency_of(limit.metric))
         return replace(
-            self.unrun_row(design, rung), results={**results, **user_speed(results)}, meets_limits=is_met
+            unrun_row(self.request, design, rung), results={**results, **user_speed(results)}, meets_limits=is_met
         ).flat
 
     def neighbours(self, winner: Sized) -> list[Rung]:
@@ -129,8 +128,7 @@ class Reporter:
             else:
                 rate_per_s = float(f"{rung.rate_per_s * factor:.3g}")
                 rungs.add(self.ladders.rung(design, rung.replicas, rung.prefill_workers, rate_per_s))
-        others = [each for each in rungs - {rung} if each.total_gpus <= self.request.options.max_gpus]
-        return sorted(others, key=lambda each: each.score)
+        return sorted(filter(self.ladders.allows, rungs - {rung}), key=lambda each: each.score)
 
     def reuse_options(self, sizing: Sizing, winner: Sized) -> list[Row]:
         """The winner's layout with each router and host tier, at the best size or load where it then holds."""

@@ -20,11 +20,12 @@ from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of
 from opcost.plan.serving.outcomes import BACKLOG, FITS, KEEPS_UP, Outcome, worse_end
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import describe_fleet
+from opcost.plan.serving.scaling import Scaling
 from opcost.plan.serving.sizing import Sized, Sizing
 from opcost.plan.serving.space import Space, too_few_gpus
 from opcost.plan.serving.stretches import slowest_stretch
 from opcost.plan.serving.traffic_curves import curve_points
-from opcost.plan.serving.traffic_rows import Reporter, user_speed
+from opcost.plan.serving.traffic_rows import Reporter, unrun_row, user_speed
 from opcost.plan.serving.trials import FULL, Trials
 from opcost.progress import progress
 from opcost.serving.simulate.result import Simulation
@@ -129,7 +130,7 @@ def _nothing_qualifies(reporter: Reporter, designs: Sequence[Design], sizing: Si
         rung = ladders.rung(design, *size, reporter.demand.rate_per_s or nearly_idle_per_s)
         misses.append((reporter.trials.thorough_outcome(design, rung, 1.0), design, rung))
     miss, design, rung = min(misses, key=lambda each: each[0].strain)
-    row = reporter.unrun_row(design, rung).flat
+    row = unrun_row(request, design, rung).flat
     untried = sizing.unexamined
     message = f"none of {len(designs) - untried:,} designs qualifies: {_cause(request, miss)}."
     message += f" Nearest miss: {describe_fleet(row)}."
@@ -245,7 +246,9 @@ def _loads_of(reporter: Reporter, winner: Sized, row: Row, load_factor: float) -
     return holds_at - 1, _load_curve(reporter, winner, row, holds_at, breaks_at)
 
 
-def _findings(reporter: Reporter, designer: Designer, sizing: Sizing, leader: Option, searched: int) -> Findings:
+def _findings(
+    context: Context, reporter: Reporter, designer: Designer, sizing: Sizing, leader: Option, searched: int
+) -> Findings:
     shown = _shown(reporter, sizing.found)[1:]
     rows = _all_of(reporter, designer, [partial(reporter.listed_row, each.design, each.rung) for each in shown])
     others = [(reporter.option(each, row), each) for each, row in zip(shown, rows, strict=True)]
@@ -265,6 +268,15 @@ def _findings(reporter: Reporter, designer: Designer, sizing: Sizing, leader: Op
     ]
     reuse_options, *rest = _all_of(reporter, designer, tasks)
     glances, ((headroom, load_curve), *neighbours) = rest[: len(points)], rest[len(points) :]
+    scaling = Scaling(
+        context=context,
+        request=reporter.request,
+        demand=reporter.demand,
+        design=winner.design,
+        winner=first.row,
+        load_factor=sizing.load_factor,
+        headroom=headroom,
+    )
     return Findings(
         ranked=[option for option, _ in qualified],
         frontier=frontier_of([option.row.flat for option, _ in options] + [row.flat for row in neighbours]),
@@ -272,6 +284,7 @@ def _findings(reporter: Reporter, designer: Designer, sizing: Sizing, leader: Op
         load_curve=load_curve,
         reuse_options=reuse_options,
         headroom=headroom,
+        sizes_by_period=scaling.sizes_by_period(),
         ranked_by=_ranked_by(reporter.request),
         searched=searched,
         qualified=len(sizing.found),
@@ -295,7 +308,9 @@ def traffic_search(context: Context, request: ServingRequest, demand: Demand, sp
         row, simulation = reporter.row(leader.design, leader.rung, in_full=True)
         assert simulation is not None
         if is_interrupted() or not _is_mendable(reporter, row.flat):
-            return _findings(reporter, designer, sizing, reporter.option(leader, row, simulation.notes), searched)
+            return _findings(
+                context, reporter, designer, sizing, reporter.option(leader, row, simulation.notes), searched
+            )
         if demand.is_part_of_trace:
             harder = in_stretch(demand, _where_it_fails(demand, request, simulation))
             return traffic_search(context, request, harder, space)

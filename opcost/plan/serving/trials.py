@@ -241,7 +241,7 @@ class Trials:
             self.lessons.simulated_requests += round(len(traffic) / copies)
         return copies * self.lessons.capacities[key]
 
-    def _refusal(self, design: Design, case: SimulationCase) -> str:
+    def refusal(self, design: Design, case: SimulationCase) -> str:
         """Why a design turns some of the requests away, if it does."""
         if design not in self.lessons.refusals:
             try:
@@ -277,7 +277,7 @@ class Trials:
         is_sketch: bool = False,
         slowdown: float = 1.0,
     ) -> Outcome:
-        if cause := self._refusal(design, case):
+        if cause := self.refusal(design, case):
             return Outcome({FITS: math.inf}, refusal=cause)
         scenario = self._scenario(rung, case, slowdown, may_give_up=not is_thorough)
         outcome = Outcome({})
@@ -312,7 +312,7 @@ class Trials:
     def glance(self, design: Design, rung: Rung, factor: float) -> dict[str, Any] | None:
         """A short run's results at `factor` times the rung's load, unless a queue builds up in it."""
         case = self.case(design, rung, factor, GLANCE)
-        if self._refusal(design, case):
+        if self.refusal(design, case):
             return None
         scenario = self._scenario(rung, case)
         log = scenario.run()

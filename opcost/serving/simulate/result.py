@@ -79,12 +79,16 @@ class Simulation(Estimate):
     # For a model that embeds or reranks. Its other rates and its costs count these tokens too.
     input_tokens_per_s: float | None = None
     cost_per_hour: float | None = None
+    cost_per_month: float | None = None
     # The whole bill over the output tokens; and the same bill shared among uncached input, cached input and output.
     cost_per_million_tokens: float | None = None
     cost_per_million_input_tokens: float | None = None
     cost_per_million_cached_tokens: float | None = None
     cost_per_million_output_tokens: float | None = None
     cost_per_session: float | None = None
+    # With an `api_price`: the same requests there, and the rate from which this fleet costs less, if it can serve it.
+    api_cost_per_hour: float | None = None
+    break_even_request_rate: float | None = None
     timeline: tuple[Sample, ...] = field(repr=False)
     request_times: RequestTimes | None = field(repr=False, compare=False)
 

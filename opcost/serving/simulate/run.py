@@ -10,7 +10,7 @@ from typing import Any
 from opcost.context import Context
 from opcost.engines.memory import GB, weight_bytes
 from opcost.engines.prefill_workers import layout_flags
-from opcost.money import mean_price, split_costs, token_costs
+from opcost.money import HOURS_PER_MONTH, against_api, mean_price, split_costs, token_costs
 from opcost.progress import progress
 from opcost.results import Part, range_ends, ranges_in, without_ends, without_output
 from opcost.serving.simulate.bill import token_shares
@@ -23,6 +23,7 @@ from opcost.serving.simulate.result import Simulation
 from opcost.serving.simulate.saturation import capacity_per_s
 from opcost.serving.simulate.scenario import Scenario, prepare
 from opcost.serving.simulate.settling import Run, run_once, settle
+from opcost.serving.workloads.summary import summarise_traffic
 from opcost.spec.cases import SimulationCase
 from opcost.spec.fields import plain_values
 from opcost.spec.limits import RATE_METRICS
@@ -81,6 +82,19 @@ def _memory_gb(scenario: Scenario, log: Log) -> dict[str, float]:
     return {"weights": weights_gb, "kv_cache": used_gb, "reserve": reserve_gb, "free": pool_gb - used_gb}
 
 
+def _against_api(run: Run, requests_per_s: float, cost_per_hour: float | None) -> dict[str, float | None]:
+    """Sessions have no capacity short of saturation, so theirs is not held against the break-even rate."""
+    traffic = run.log.traffic
+    usual = summarise_traffic(traffic)
+    per_request = run.case.api_cost_per_request(
+        usual.input_len, usual.shared_len, 0 if traffic.is_pooled else usual.output_len
+    )
+    most_per_s = run.verdict.capacity_per_s or (
+        math.inf if traffic.turns else run.copies * capacity_per_s(run.scenario)
+    )
+    return against_api(per_request, requests_per_s, cost_per_hour, max(most_per_s, requests_per_s))
+
+
 def summarise(context: Context, run: Run) -> Simulation:
     case = run.case
     scenario = run.scenario
@@ -96,7 +110,6 @@ def summarise(context: Context, run: Run) -> Simulation:
         ranges = within_offered(ranges, results)
     figures: dict[str, Any] = {**results, **scenario.count(log), "queue_grows": run.queue_grows}
     figures["still_rising"] = tuple(limit.metric for limit in run.rising)
-    meets_slo = not any(limit.is_broken_by(figures) for limit in case.limits)
     if "live_sessions" in figures:
         figures["live_sessions"] *= run.copies
     ranges |= session_ranges(figures, ranges)
@@ -105,8 +118,11 @@ def summarise(context: Context, run: Run) -> Simulation:
         price = mean_price(case.gpu_price, case.prefill_gpu_price, _prefill_gpus(run) / _total_gpus(run))
         costs = token_costs(price, _total_gpus(run), rates)
         costs |= split_costs(costs["cost_per_hour"], token_shares(scenario, log), rates)
-        figures |= without_ends(costs)
+        figures |= without_ends(costs) | {"cost_per_month": HOURS_PER_MONTH * costs["cost_per_hour"]}
         ranges |= ranges_in(costs)
+    if case.api_price:
+        figures |= _against_api(run, figures["requests_per_s"], figures.get("cost_per_hour"))
+    meets_slo = not any(limit.is_broken_by(figures) for limit in case.limits)
     if scenario.traffic.is_pooled:
         reported = without_output(figures | range_ends(ranges))
         figures, ranges = without_ends(reported), ranges_in(reported)

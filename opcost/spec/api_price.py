@@ -1,0 +1,41 @@
+"""What an API would charge for the same requests."""
+
+from collections.abc import Sequence
+
+from pydantic_core import core_schema
+
+from opcost.spec.fields import Spec, flag, listed, spec
+from opcost.spec.model import ModelSpec
+from opcost.values import Values
+
+_HIGHEST_PRICE = 1e9
+
+
+def _prices(value: object) -> tuple[float, float, float]:
+    parts = ",".join(map(str, listed(value))).split(",")
+    uncached, cached, output = (float(part.strip().removeprefix("$")) for part in parts)
+    if not all(0 <= price <= _HIGHEST_PRICE for price in (uncached, cached, output)):
+        raise ValueError(value)
+    return uncached, cached, output
+
+
+_API_PRICE = Values(
+    str,
+    core_schema.no_info_plain_validator_function(lambda value: ",".join(f"{each:.12g}" for each in _prices(value))),
+    "three prices for a million tokens, of input, cached input and output, such as 0.5,0.1,2",
+    parts="IN,CACHED,OUT",
+)
+
+
+@spec
+class ApiSpec(Spec):
+    TOPIC = ModelSpec.TOPIC
+
+    api_price: str | Sequence[float] | None = flag(
+        _API_PRICE, "An API's prices for a million tokens of input, cached input and output, to compare.", default=None
+    )
+
+    def api_cost_per_request(self, input_len: float, cached_len: float, output_len: float) -> float:
+        """`input_len` includes the cached tokens."""
+        uncached, cached, output = _prices(self.api_price)
+        return ((input_len - cached_len) * uncached + cached_len * cached + output_len * output) / 1e6
