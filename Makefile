@@ -22,7 +22,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[train,dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[train,web,dev]"
 	touch $@
 
 test: $(INSTALLED)

@@ -7,6 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import TypeVar
 
 _SECONDS_BETWEEN_LINES = 10
@@ -16,6 +18,19 @@ _bar = threading.Lock()
 Item = TypeVar("Item")
 # Takes the steps that are done, and all the steps.
 Report = Callable[[int, int], None]
+# Takes the work's title, the same two, and a text.
+Watcher = Callable[[str, int, int, str], None]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """It gets the reports in place of stderr, and can end the work by raising."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def _time_left(seconds: float) -> str:
@@ -25,6 +40,9 @@ def _time_left(seconds: float) -> str:
 @contextmanager
 def _display(title: str) -> Iterator[tuple[float, Callable[[int, int, str], None]]]:
     """How many seconds to leave between two reports, and what shows one."""
+    if watcher := _watcher.get():
+        yield _SECONDS_BETWEEN_FRAMES, partial(watcher, title)
+        return
     if not (sys.stderr.isatty() and _bar.acquire(blocking=False)):
         yield (
             _SECONDS_BETWEEN_LINES,

@@ -22,6 +22,7 @@ EXIT_DOES_NOT_FIT, EXIT_BAD_INPUT = 1, 2
 # Each command's words, and the module under `opcost.cli` and the name that implement it.
 _COMMANDS: dict[tuple[str, ...], tuple[str, str]] = {
     ("simulate",): ("simulate", "simulate"),
+    ("web",): ("web", "web"),
     ("inspect",): ("catalog", "inspect_model"),
     ("collect",): ("collect", "collect"),
     ("fit",): ("fit", "fit"),

@@ -55,10 +55,9 @@ def _texts(name: str, value: object) -> list[str]:
     return [item.strip() for item in items if item.strip().lower() not in _BLANKS]
 
 
-def read_config(path: Path) -> dict[str, list[str]]:
+def parse_config(content: bytes, path: Path) -> dict[str, list[str]]:
     """Each flag's values, as they would be typed."""
-    content = unfenced(decode(read_bytes(path, MAX_DOCUMENT_BYTES), path))
-    documents = parse_yaml(content, path, _TextLoader)
+    documents = parse_yaml(unfenced(decode(content, path)), path, _TextLoader)
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InputError(f"{path}: expected one flag a line, such as `gpu: h100`.")
     flags: dict[str, list[str]] = {}
@@ -66,16 +65,21 @@ def read_config(path: Path) -> dict[str, list[str]]:
         for key, value in documents[0].items():
             if (name := _name(key)) in flags:
                 raise InputError(f"{name} is given twice; keep one.")
-            flags[name] = [locate(text, path.parent) if name in _PATHS else text for text in _texts(name, value)]
+            flags[name] = _texts(name, value)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return {name: texts for name, texts in flags.items() if texts}
 
 
-def config_text(flags: Mapping[str, Any], path: Path) -> str:
-    """For a file at `path`."""
+def read_config(path: Path) -> dict[str, list[str]]:
+    flags = parse_config(read_bytes(path, MAX_DOCUMENT_BYTES), path)
+    return flags | {name: [locate(text, path.parent) for text in flags[name]] for name in flags.keys() & set(_PATHS)}
+
+
+def config_text(flags: Mapping[str, Any], path: Path | None = None) -> str:
+    """For a file at `path`, or with its paths as they are."""
     values = {name: value for name, value in flags.items() if value is not None}
     for name in values.keys() & set(_PATHS):
-        if os.path.exists(values[name]):  # noqa: PTH110 - Path.exists raises on an overlong name
+        if path and os.path.exists(values[name]):  # noqa: PTH110 - Path.exists raises on an overlong name
             values[name] = os.path.relpath(Path(values[name]).resolve(), path.parent.resolve())
     return str(yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,16 +37,20 @@ def _defused(cells: pd.Series) -> pd.Series:
     return cells.mask(is_formula, "'" + text) if is_formula.any() else cells
 
 
-def _write_delimited(rows: pd.DataFrame, path: Path, separator: str) -> None:
+def delimited_chunks(rows: pd.DataFrame, separator: str = ",") -> Iterator[str]:
     import pandas as pd
 
     names = _defused(pd.Series(rows.columns, dtype=object)).tolist()
+    for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
+        chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
+        for name in chunk.select_dtypes(exclude=["number", "bool"]):
+            chunk[name] = _defused(chunk[name]).astype(object)
+        yield chunk.to_csv(index=False, sep=separator, header=names if start == 0 else False)
+
+
+def _write_delimited(rows: pd.DataFrame, path: Path, separator: str) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
-            chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
-            for name in chunk.select_dtypes(exclude=["number", "bool"]):
-                chunk[name] = _defused(chunk[name]).astype(object)
-            chunk.to_csv(file, index=False, sep=separator, header=names if start == 0 else False)
+        file.writelines(delimited_chunks(rows, separator))
 
 
 def for_json(rows: pd.DataFrame) -> pd.DataFrame:

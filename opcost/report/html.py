@@ -11,6 +11,7 @@ from opcost.report.chart import render_chart
 from opcost.report.page import Block, Chart, Page, Script, Table
 from opcost.report.terms import terms_on
 
+STYLE_FILE = Path(__file__).with_name("report.css")
 # Tables that need more characters than these show each row as a card: on a phone, and on a tablet too.
 _PHONE_CHARACTERS = 44
 _TABLET_CHARACTERS = 72
@@ -95,7 +96,7 @@ def _list(title: str, items: list[str]) -> str:
     return f"<h2>{title}</h2><ul>{''.join(f'<li>{item}</li>' for item in items)}</ul>" if items else ""
 
 
-def render_html(page: Page) -> str:
+def render_body(page: Page) -> str:
     body = [
         _paragraph("lead", page.lead),
         _links(page),
@@ -105,12 +106,15 @@ def render_html(page: Page) -> str:
         _list("Notes", [_text(note) for note in page.notes]),
         _list("Terms", [f"<b>{term}</b>: {escape(meaning)}" for term, meaning in terms_on(page).items()]),
     ]
-    style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
+    return "\n".join(filter(None, body))
+
+
+def render_html(page: Page) -> str:
+    style = STYLE_FILE.read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>opcost: {escape(page.title)}</title><style>{style}</style></head>\n<body>\n"
-        + "\n".join(filter(None, body))
-        + "\n</body></html>\n"
+        f"{render_body(page)}\n</body></html>\n"
     )

@@ -32,7 +32,7 @@ class ApiSpec(Spec):
     TOPIC = ModelSpec.TOPIC
 
     api_price: str | Sequence[float] | None = flag(
-        _API_PRICE, "An API's prices for a million tokens of input, cached input and output, to compare.", default=None
+        _API_PRICE, "What an API charges for a million tokens of input, cached input and output.", default=None
     )
 
     def api_cost_per_request(self, input_len: float, cached_len: float, output_len: float) -> float:

@@ -43,14 +43,20 @@ def option_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def as_text(value: object) -> str:
+    return ",".join(f"{each:.12g}" if isinstance(each, float) else str(each) for each in listed(value))
+
+
 def as_options(flags: Mapping[str, Any]) -> str:
     """As they are typed in a shell."""
     words = []
     for name, value in flags.items():
         if isinstance(value, bool):
             words.append(option_of(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            words += [word for each in value for word in (option_of(name), each)]
         else:
-            words += [option_of(name), f"{value:.12g}" if isinstance(value, float) else str(value)]
+            words += [option_of(name), as_text(value)]
     return shlex.join(words)
 
 

@@ -6,6 +6,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import NormalDist
 
 import numpy as np
 
@@ -17,6 +18,11 @@ from opcost.spec.cases import SimulationCase
 
 # Between these shares of the run, the opening wave has passed and every DP attention rank still has a queue.
 _SETTLED_PART = (0.15, 0.9)
+
+
+def _highest_of(draws: int) -> float:
+    """What to expect of the highest among standard normal draws, by Blom's formula."""
+    return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,25 @@ class Pace:
             self._short_runs_s[requests, replicas] = duration_s(prepare(self.context, case).run())
         return self._short_runs_s[requests, replicas]
 
+    @cached_property
+    def _request_std_s(self) -> float:
+        """How much a replica's time for one request varies with its lengths."""
+        log = self.scenario.run()
+        new_len, output_len = log.traffic.input_len - np.asarray(log.cached_tokens), log.traffic.output_len
+        work = log.prefill_ms * new_len / new_len.sum() + log.decode_ms * output_len / output_len.sum()
+        return float(work.std() / work.mean()) / self.rate_per_s
+
     def hours(self, requests: int, replicas: int) -> float:
         """A longer run has the same opening and the same end. A shorter one is simulated, on a part of the fleet."""
         share, simulated = math.ceil(requests / replicas), self.case.request_count
+        part = max(min(replicas, simulated // share), 1)
         if share > simulated:
-            return (duration_s(self.scenario.run()) + (share - simulated) / self.rate_per_s) / 3600
-        part = min(replicas, simulated // share)
-        return self._short_run_s(min(part * share, requests), part) / 3600
+            seconds = duration_s(self.scenario.run()) + (share - simulated) / self.rate_per_s
+        else:
+            seconds = self._short_run_s(min(part * share, requests), part)
+        # Each replica gets as many requests, so the one with the longest ends last.
+        straggling_s = (_highest_of(replicas) - _highest_of(part)) * self._request_std_s * math.sqrt(share)
+        return (seconds + straggling_s) / 3600
 
     def fewest_replicas(self, requests: int, deadline_h: float, counts: range) -> int:
         """Or the most, if even they are late."""

@@ -18,6 +18,7 @@ from opcost.plan.serving.designs import Design, Ladders
 from opcost.plan.serving.outcomes import KEEPS_UP
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow
+from opcost.plan.serving.sizing import FRESH_SEEDS
 from opcost.plan.serving.stretches import busiest_stretch
 from opcost.plan.serving.trials import FULL, Trials
 from opcost.progress import progress
@@ -73,8 +74,12 @@ class Scaling:
         if is_interrupted():
             return True
         rung = Ladders(self.request, self.demand).rung(self.design, size.replicas, size.prefill_workers, rate_per_s)
-        strains = trials.outcome(self.design, rung, self.load_factor, FULL).strains
-        return any(strain > 1 for name, strain in strains.items() if name not in (_OF_THE_PEAK, *ignored))
+        seeds = (0,) if self.request.is_replay else (0, *FRESH_SEEDS)
+        return any(
+            strain > 1 and name not in (_OF_THE_PEAK, *ignored)
+            for seed in seeds
+            for name, strain in trials.outcome(self.design, rung, self.load_factor, FULL, seed).strains.items()
+        )
 
     def _by_rate(self, rates: Sequence[float]) -> dict[float, Size]:
         """Each size takes the rates that are left, from the lowest up to the first that it cannot hold."""

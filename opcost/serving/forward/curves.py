@@ -71,10 +71,10 @@ class _Tabulated:
 class CurveCache:
     """Deployments that share a geometry, such as the same layout on another pipeline depth, share its curve."""
 
-    def __init__(self, bank: OpBank) -> None:
+    def __init__(self, bank: OpBank, size: int = _CACHED_CURVES) -> None:
         self._bank = bank
-        self._tabulated = lru_cache(_CACHED_CURVES)(self._tabulate)
-        self.curves = lru_cache(_CACHED_CURVES)(self._curves)
+        self._tabulated = lru_cache(size)(self._tabulate)
+        self.curves = lru_cache(size)(self._curves)
 
     def _tabulate(self, runtime: Runtime, call: Call) -> _Tabulated:
         sizes, lengths = _LATTICES[PARTS[call.part]]
