@@ -79,11 +79,11 @@ def memory(server: Server) -> None:
     draw, offered = random.Random(0), server.call("GET", "/api/forms")[1]
     first_mb = server.memory_mb()
     statuses: Counter[int] = Counter()
-    for count in range(1, 2 * REQUESTS + 1):
-        statuses[server.call("POST", *varied_question(draw, offered))[0]] += 1
-        if count in (20, 100, REQUESTS, 2 * REQUESTS):
-            now_mb = server.memory_mb()
-            print(f"{count:,} varied requests: {now_mb:.0f} MB, {now_mb / first_mb - 1:+.0%} on {first_mb:.0f} MB")
+    for answers in (20, 100, REQUESTS // 2, REQUESTS):
+        while statuses[200] < answers:  # many draws do not fit, and those refusals come on top
+            statuses[server.call("POST", *varied_question(draw, offered))[0]] += 1
+        now_mb = server.memory_mb()
+        print(f"{answers:,} varied answers: {now_mb:.0f} MB, {now_mb / first_mb - 1:+.0%} on {first_mb:.0f} MB")
     print(f"statuses: {dict(statuses)}")
 
 

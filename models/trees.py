@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import lru_cache
@@ -61,7 +62,10 @@ def _mask_table(trees: BoostedTrees) -> tuple[NDArray[np.uint64], Floats]:
     """Masks of shape (bins of all features, trees), and the flat leaf values. They take up to 10 MB."""
     starts = np.concatenate([[0], np.cumsum(trees.edge_counts.astype(np.int64) + 1)])
     tree_count = len(trees.leaf_level)
-    masks = np.full((starts[-1], tree_count), _ALL_LEAVES)
+    # Pages of their own go back to the system when they are freed, which the heap's do not.
+    pages = mmap.mmap(-1, 8 * max(int(starts[-1]) * tree_count, 1), access=mmap.ACCESS_COPY)
+    masks = np.ndarray((starts[-1], tree_count), np.uint64, pages)
+    masks.fill(_ALL_LEAVES)
     tree, split = np.nonzero(trees.split_feature != NO_SPLIT)
     width = trees.left_leaves[tree, split].astype(np.uint64)
     left = ((np.uint64(1) << width) - np.uint64(1)) << (split.astype(np.uint64) + np.uint64(1) - width)
@@ -72,6 +76,11 @@ def _mask_table(trees: BoostedTrees) -> tuple[NDArray[np.uint64], Floats]:
             masks[row] &= masks[row - 1]
     offset, step = trees.leaf_scale.astype(float).T
     return masks, (offset[:, None] + step[:, None] * trees.leaf_level).ravel()
+
+
+def forget_masks() -> None:
+    """For a program that lives long, and keeps the curves that it needs."""
+    _mask_table.cache_clear()
 
 
 @dataclass(frozen=True, eq=False)

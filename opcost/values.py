@@ -1,5 +1,6 @@
 """The kinds of value that a flag or a GPU's figure takes, and the refusal of any other."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -52,10 +53,15 @@ def count(most: int = MAX_COUNT, *, least: int = 1) -> Values:
     return Values(int, core_schema.int_schema(ge=least, le=most), words)
 
 
+def _ungrouped(value: object) -> object:
+    return str(value).replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", str(value)) else value
+
+
 def large_count(most: int) -> Values:
-    """It may be written as 1e8."""
+    """It may be written as 1e8 or 100,000,000."""
     plain = count(most)
-    return replace(plain, schema=core_schema.chain_schema([core_schema.float_schema(), plain.schema]))
+    number = core_schema.no_info_before_validator_function(_ungrouped, core_schema.float_schema())
+    return replace(plain, schema=core_schema.chain_schema([number, plain.schema]))
 
 
 def amount(most: float = _UNBOUNDED, *, least: float | None = None) -> Values:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A spreadsheet runs a cell that starts like this, unless it is a plain number.
-_FORMULA_START = r"\s*[=+\-@]|[\t\r]"
-_PLAIN_NUMBER = r"[+-]?[\d.,]*(?:[eE][+-]?\d+)?|-inf"
+_FORMULA = re.compile(r"(?!([+-]?[\d.,]*([eE][+-]?\d+)?|-inf)\Z)(\s*[=+\-@]|[\t\r])")
 _CHUNK_ROWS = 20_000
 
 
@@ -31,20 +31,17 @@ def write_output(path: Path, write: Callable[[Path], object]) -> None:
     replace_file(path.resolve() if path.is_symlink() and path.is_file() else path, write)
 
 
-def _defused(cells: pd.Series) -> pd.Series:
-    text = cells.astype("str")
-    is_formula = text.str.match(_FORMULA_START) & ~text.str.fullmatch(_PLAIN_NUMBER)
-    return cells.mask(is_formula, "'" + text) if is_formula.any() else cells
+def _defused(cell: object) -> object:
+    return f"'{cell}" if _FORMULA.match(str(cell)) else cell
 
 
 def delimited_chunks(rows: pd.DataFrame, separator: str = ",") -> Iterator[str]:
-    import pandas as pd
-
-    names = _defused(pd.Series(rows.columns, dtype=object)).tolist()
+    names = [str(_defused(name)) for name in rows.columns]
     for start in range(0, max(len(rows), 1), _CHUNK_ROWS):
         chunk = rows.iloc[start : start + _CHUNK_ROWS].copy()
-        for name in chunk.select_dtypes(exclude=["number", "bool"]):
-            chunk[name] = _defused(chunk[name]).astype(object)
+        for name, cells in chunk.select_dtypes(exclude=["number", "bool"]).items():
+            if any(map(_FORMULA.match, map(str, cells.astype("str").unique().tolist()))):
+                chunk[name] = cells.astype(object).map(_defused)
         yield chunk.to_csv(index=False, sep=separator, header=names if start == 0 else False)
 
 

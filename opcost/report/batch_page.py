@@ -17,8 +17,9 @@ from opcost.report.fleet_blocks import (
 )
 from opcost.report.labels import metric_label, metric_name
 from opcost.report.money_blocks import api_sentence, api_tables
-from opcost.report.page import Block, Page, Table, figure, figure_range, number
+from opcost.report.page import Block, Page, Table, figure, figure_range, number, span
 
+_UNITS = {"hours": 1, "minutes": 60}
 _LISTED = ("total_gpus", "hours", "gpu_hours", "cost", "requests_per_s")
 
 
@@ -30,18 +31,24 @@ def _deadline(plan: BatchPlan) -> str:
     return " At the slow end it would miss the deadline, so test it first or plan with --pessimistic."
 
 
+def _duration(row: Row, *, with_range: bool = False) -> str:
+    unit, per_hour = next((each for each in _UNITS.items() if row["hours"] * each[1] >= 1), ("seconds", 3600))
+    bounds = f" (90% range {span(per_hour * row['hours_low'], per_hour * row['hours_high'])})"
+    return f"{number(per_hour * row['hours'])} {unit}{bounds * with_range}"
+
+
 def _answer(plan: BatchPlan) -> str:
     winner, largest = plan.best[0], plan.frontier[-1]
-    cost = f" and cost {figure('cost', winner['cost'])} ({figure_range('cost', winner)})" if "cost" in winner else ""
+    cost = f" and costs {figure('cost', winner['cost'])} ({figure_range('cost', winner)})" if "cost" in winner else ""
     basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
     answer = (
         f"Rent {counted(winner['total_gpus'], winner['gpu'] + ' GPU')} and run {winner['engine']} as"
-        f" {describe_workers(winner)}: {counted(winner['requests'], 'request')} take {number(winner['hours'])} hours"
-        f" (90% range {figure_range('hours', winner)}){cost}{basis}.{_deadline(plan)}"
+        f" {describe_workers(winner)}: the batch of {winner['requests']:,} takes"
+        f" {_duration(winner, with_range=True)}{cost}{basis}.{_deadline(plan)}"
     )
     if largest is not winner and not plan.inputs["deadline_h"]:
         price = f" for {figure('cost', largest['cost'])}" if "cost" in largest else ""
-        answer += f" {largest['total_gpus']:,} GPUs would take {number(largest['hours'])} hours{price}."
+        answer += f" {largest['total_gpus']:,} GPUs would take {_duration(largest)}{price}."
     return answer + api_sentence(winner)
 
 

@@ -75,6 +75,13 @@ def training_time(figures: Mapping[str, Any]) -> str:
     return f"{f'{tokens:,.0f}' if figures['tokens'] else 'a billion'} tokens take {duration}{cost}"
 
 
+def _fit(estimate: Estimate) -> str:
+    if not isinstance(estimate, ServingEstimate):
+        return ""
+    room = f", with room for {estimate.max_sequences:,} of these requests at once" * bool(estimate.kv_cache_tokens)
+    return f"It fits{room}. "
+
+
 def _answer(estimate: Estimate) -> str:
     if isinstance(estimate, StepEstimate) and not estimate.decode_ms:
         return f"The batch takes {number(estimate.prefill_ms)} ms."
@@ -113,6 +120,6 @@ def estimate_page(estimate: Estimate) -> Page:
         f"{inputs['model']} on {inputs['gpu']}",
         [figures_table("", flat_result(estimate)), *breakdown_tables(estimate)],
         settings_text(inputs),
-        lead=_answer(estimate),
+        lead=_fit(estimate) + _answer(estimate),
         notes=estimate.notes,
     )

@@ -1,28 +1,32 @@
 """What an API would charge for the same requests."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pydantic_core import core_schema
 
-from opcost.spec.fields import Spec, flag, listed, spec
+from opcost.errors import InputError
+from opcost.spec.fields import Spec, as_text, flag, listed, spec
 from opcost.spec.model import ModelSpec
 from opcost.values import Values
 
 _HIGHEST_PRICE = 1e9
+_WORDS = "three prices for a million tokens, of input, cached input and output, such as 0.5,0.1,2"
 
 
-def _prices(value: object) -> tuple[float, float, float]:
-    parts = ",".join(map(str, listed(value))).split(",")
-    uncached, cached, output = (float(part.strip().removeprefix("$")) for part in parts)
-    if not all(0 <= price <= _HIGHEST_PRICE for price in (uncached, cached, output)):
-        raise ValueError(value)
-    return uncached, cached, output
+def _prices(value: object) -> list[float]:
+    text = ",".join(map(str, listed(value)))
+    with suppress(ValueError):
+        prices = [float(part.strip().removeprefix("$")) for part in text.split(",")]
+        if len(prices) == 3 and all(0 <= price <= _HIGHEST_PRICE for price in prices):
+            return prices
+    raise InputError(f"api_price is {text[:60]}; it must be {_WORDS}.")
 
 
 _API_PRICE = Values(
     str,
-    core_schema.no_info_plain_validator_function(lambda value: ",".join(f"{each:.12g}" for each in _prices(value))),
-    "three prices for a million tokens, of input, cached input and output, such as 0.5,0.1,2",
+    core_schema.no_info_plain_validator_function(lambda value: as_text(_prices(value))),
+    _WORDS,
     parts="IN,CACHED,OUT",
 )
 

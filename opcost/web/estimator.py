@@ -6,6 +6,7 @@ import threading
 import time
 
 from opcost.context import open_context
+from opcost.models.trees import forget_masks
 from opcost.progress import watched_by
 from opcost.serving.forward.curves import CurveCache
 from opcost.spec.question import GivenFlags
@@ -45,3 +46,5 @@ class Estimator:
                     return reply_to(form, flags, self.context, self._predictor)
             except _TooSlowError:
                 return None
+            finally:
+                forget_masks()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from opcost.answers import plans
@@ -40,13 +40,6 @@ class Form:
         return f"/api/{self.command.replace(' ', '/')}"
 
 
-def _fit_and_speed(context: Context, flags: GivenFlags) -> Answer:
-    estimate = Predictor(context).serving(**flags)
-    answer = estimate_answer(estimate)
-    room = f", with room for {estimate.max_sequences:,} such requests on a replica" * bool(estimate.kv_cache_tokens)
-    return replace(answer, page=replace(answer.page, lead=f"It fits{room}. {answer.page.lead}"))
-
-
 _RENT = "What should I rent?"
 _FINE_TUNE = "Will my fine-tune fit, and what will it cost?"
 _WHAT_AND_WHERE = ("model", "gpu", "gpu_price")
@@ -64,7 +57,7 @@ _FORMS = (
         command="estimate serving",
         title="Does it fit, and how fast is it?",
         question=Question([ServingCase]),
-        answer=_fit_and_speed,
+        answer=lambda context, flags: estimate_answer(Predictor(context).serving(**flags)),
         first=(*_WHAT_AND_WHERE, *_LENGTHS, "concurrency", "tp"),
         headline=("ttft_ms", "tpot_ms", "output_tokens_per_s", "input_tokens_per_s", "cost_per_million_tokens"),
         example=_ONE_GPU,

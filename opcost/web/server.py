@@ -24,6 +24,8 @@ def serve(port: int, predictor: str | None) -> None:
     except OSError as error:
         cause = os.strerror(error.errno or 0).lower()
         raise InputError(f"port {port} cannot be used ({cause}). Choose another with --port.") from error
+    # Else each reply's body waits 40 ms for the headers' acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     folder = None if predictor in (None, "default") else str(Path(str(predictor)).resolve())
     # uvicorn passes a signal on once it has shut down, and this one would skip the folder's removal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -144,11 +144,6 @@ def plan_batch(context: Context, search: BatchSearch, request: ServingRequest) -
     if is_interrupted():
         raise KeyboardInterrupt
     if not (designs := [each for each in offered if trials.counts(each)]):
-        cheapest = min(each.choice.cost for each in offered) * (request.pinned("replicas") or 1)
-        if cheapest > (request.hourly_budget or math.inf):
-            raise DoesNotFitError(
-                f"--slo {request.budgets[0]} binds: the smallest fleet costs {cheapest:,.6g} an hour."
-            )
         raise too_few_gpus(request)
     ranked = _ranked(trials, designs)
     winner, *others = (trials.row(each, each.job.replicas) for each in ranked)

@@ -24,7 +24,7 @@ from opcost.plan.serving.space import Space, survey_space
 from opcost.plan.serving.steady_search import steady_search
 from opcost.serving.description import deployment_notes
 from opcost.spec.fields import plain_values
-from opcost.spec.limits import Limit
+from opcost.spec.limits import BUDGET_ROUNDING, Limit
 from opcost.spec.workload import MAX_REQUESTS
 
 
@@ -54,7 +54,11 @@ def surveyed(context: Context, request: ServingRequest) -> tuple[ServingRequest,
     if architecture.pools:
         request = replace(request, pins={**request.pins, "output_len": 0})
     demand = summarise_demand(request, architecture)
-    return request, demand, survey_space(context, request, demand)
+    space = survey_space(context, request, demand)
+    least = min(each.cost for offer in space.offers for each in offer.choices) * (request.pinned("replicas") or 1)
+    if (budget := request.hourly_budget) and least > BUDGET_ROUNDING * budget:
+        raise DoesNotFitError(f"--slo cost_per_hour={budget:g} binds: the smallest fleet costs {least:,.6g} an hour.")
+    return request, demand, space
 
 
 def _over_budget(budgets: Sequence[Limit], row: Row, is_pessimistic: bool = False) -> DoesNotFitError | None:
@@ -68,7 +72,7 @@ def _over_budget(budgets: Sequence[Limit], row: Row, is_pessimistic: bool = Fals
 
 
 def _search(context: Context, request: ServingRequest, demand: Demand, space: Space) -> Findings:
-    """Where nothing holds within a budget, a search without it tells whether that is the cause."""
+    """Where nothing serves the load within a budget, a search without it tells whether that is the cause."""
     if not request.is_simulated:
         return steady_search(context, request, demand, space)
     from opcost.plan.serving.traffic_search import traffic_search
@@ -76,7 +80,7 @@ def _search(context: Context, request: ServingRequest, demand: Demand, space: Sp
     try:
         return traffic_search(context, request, demand, space)
     except DoesNotFitError as error:
-        if not request.hourly_budget:
+        if not (request.hourly_budget and request.has_load):
             raise
         findings = traffic_search(context, replace(request, budgets=()), demand, space)
         row = {**findings.ranked[0].row.flat, **winners_bill(request, findings)}

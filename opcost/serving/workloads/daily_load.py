@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,28 +16,33 @@ from opcost.serving.workloads.periods import Period
 
 _MAX_ROWS = 10_000
 _ALIASES = {
-    **dict.fromkeys(("hour", "hours", "hour_of_day", "time", "timestamp"), "hour"),
+    **dict.fromkeys(("hour", "hours", "hour_of_day", "hour_utc", "time", "timestamp"), "hour"),
     **dict.fromkeys(("request_rate", "requests_per_s", "requests_per_second", "rps", "qps"), "request_rate"),
+    **dict.fromkeys(("request_rate_per_s", "request_rate_req_s", "request_rate_rps"), "request_rate"),
 }
+_CLOCK = r"^(?P<date>.*?)(?P<hour>\d\d?)(?=:\d\d|\s*[ap]\.?m)(?::(?P<minute>\d\d))?(?::\d\d)?\s*(?P<half>[ap])?"
+_LONGEST_STEP_H = 12
 _SECOND_H = 1 / 3600
 
 
 def _hours(sheet: Sheet, header: str) -> Floats:
-    """Numbers, or times of day with or without a date."""
-    cells = sheet.cells[header].astype("str").fillna("").str.strip()
-    if not cells.str.contains(r":|[ap]\.?m", case=False).any():
+    """Numbers, or times of day. Each new date before them is the next day, however it is spelled."""
+    clock = sheet.cells[header].astype("str").fillna("").str.lower().str.extract(_CLOCK)
+    if clock.hour.isna().all():
         return sheet.numbers(header)
-    with warnings.catch_warnings(action="ignore"):  # of a format that pandas must guess
-        times = pd.to_datetime(cells, errors="coerce")
-    if times.isna().any():
-        raise sheet.error(times.isna(), header, "{value} is not written like the first time, or is none")
-    return np.asarray((times - times.min().normalize()) / pd.Timedelta(hours=1))
+    if clock.hour.isna().any():
+        raise sheet.error(clock.hour.isna(), header, "{value} is no time of day, as other rows have")
+    hours = clock.hour.astype(float)
+    hours = hours.where(clock.half.isna(), hours % 12 + 12 * clock.half.eq("p"))
+    return np.asarray(24 * pd.factorize(clock.date)[0] + hours + clock.minute.astype(float).fillna(0) / 60)
 
 
 def _step_h(hours: Floats, origin: str) -> float:
     """The rows must be evenly spaced over whole days. A gap could mean no load, or the same load as before."""
     gaps_h = np.diff(hours)
     step_h = float(gaps_h.min()) if len(gaps_h) else 1.0
+    if step_h > _LONGEST_STEP_H:
+        raise InputError(f"{origin}: its rows are {step_h:g} hours apart. Give the hours of a day, such as 0 to 23.")
     uneven = np.flatnonzero(gaps_h > step_h + _SECOND_H)
     days = step_h * len(hours) / 24
     if len(uneven) or abs(days - round(days)) > _SECOND_H:
