@@ -54,7 +54,7 @@ async def _json_object(request: Request) -> dict[str, object]:
 
 def _add_question(app: FastAPI, form: Form, estimator: Estimator, jobs: Jobs, uploads: Uploads) -> None:
     async def ask(request: Request, response: Response) -> Reply | Job:
-        flags = read_flags(form.question, await _json_object(request), uploads)
+        flags = await run_in_threadpool(read_flags, form.question, await _json_object(request), uploads)
         reply = None if form.action else await run_in_threadpool(estimator.reply_to, form, flags)
         if isinstance(reply, Refusal):
             raise RefusedError(reply.message, reply.field)

@@ -60,11 +60,14 @@ def _field_of(message: str, question: Question, flags: GivenFlags) -> str | None
     files = [name for name in flags if question.flags[name].values.kind is Path]
     subject = re.match(r"(?:unknown )?(\w+)(?: is| lists| needs| metric| ')", message)
     options = [option.replace("-", "_") for option in re.findall(r"--(?:no-)?([a-z-]+)", message)]
+    words = re.findall(r"\w+", message)
     named = [
         *(name for name in files if re.match(rf"{re.escape(as_text(flags[name]))}[:,] ", message)),
         *([subject[1].lower()] if subject else []),
         *options,
-        *(word for word in re.findall(r"\w+", message) if word in flags or "_" in word),
+        *(word for word in words if word in flags or "_" in word),
+        *(name for name in flags if "_" in name and name.partition("_")[0] in words),
+        "gpu" if "does not fit" in message else "engine" * message.startswith(("vLLM", "SGLang", "TensorRT")),
     ]
     return next(filter(question.flags.__contains__, named), None)
 

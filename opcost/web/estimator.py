@@ -9,6 +9,7 @@ from opcost.context import open_context
 from opcost.models.trees import forget_masks
 from opcost.progress import watched_by
 from opcost.serving.forward.curves import CurveCache
+from opcost.serving.step.table import step_table
 from opcost.spec.question import GivenFlags
 from opcost.web.answering import reply_to
 from opcost.web.forms import Form
@@ -16,7 +17,7 @@ from opcost.web.replies import Refusal, Reply
 
 _PATIENCE_S = 1.0
 # A person goes back and forth between a few deployments, where a search weighs thousands.
-_CACHED_CURVES = 64
+_CACHED_CURVES = 32
 
 
 class _TooSlowError(Exception):
@@ -46,5 +47,6 @@ class Estimator:
                     return reply_to(form, flags, self.context, self._predictor)
             except _TooSlowError:
                 return None
-            finally:
+            finally:  # these two are large, and quickly made again
                 forget_masks()
+                step_table.cache_clear()

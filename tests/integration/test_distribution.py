@@ -44,17 +44,25 @@ def test_the_wheel_holds_everything_under_one_name_and_works_alone(checkout, tmp
     script = """
 import sys
 sys.modules.update(dict.fromkeys(['sklearn', 'lightgbm', 'scipy', 'mlflow', 'hydra', 'dvc', 'joblib', 'torch']))
+sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'pydantic']))
 import opcost, pandas
 opcost.load().plan_serving('gpt2', gpu='l4', input_len=8, max_gpus=1)
+opcost.load().plan_batch('gpt2', gpu='l4', input_len=8, max_gpus=1, engine='sglang', max_seqs=8, requests=9)
 opcost.load().simulate('gpt2', gpu='l4', input_len=8, requests=5)
 opcost.load().training('gpt2', gpu='l4', seq_len=64)
 opcost.load().ops(pandas.DataFrame(dict(m=[8], n=64, k=64)), gpu='l4', dtype='bf16')
 print(opcost.__file__)
+from opcost.cli.main import main
+main(['web'])
 """
-    assert shell(f'python -c "{script}"', tmp_path / "site").startswith(str(tmp_path / "site"))
+    output = shell(f'python -c "{script}" 2>&1 || test $? = 2', tmp_path / "site")
+    assert str(tmp_path / "site") in output
+    assert "error: this command needs uvicorn. Install opcost with its `web` extra." in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/own-data.md", "docs/python.md", "docs/simulation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/start.md", "docs/money.md", "docs/own-data.md", "docs/python.md", "docs/simulation.md"]
+)
 def test_the_manuals_examples_run(root, tmp_path, page):
     """Blocks marked `sh` and `python` run here. Those marked `console` install or serve, and other tests cover them."""
     blocks = re.findall(r"```(sh|python)\n(.*?)```", (root / page).read_text(), re.DOTALL)

@@ -61,6 +61,7 @@ def test_the_schema_comes_from_the_specs(server):
         ("estimate serving", {"model": "Qwen3-8C"}, "model", "Did you mean"),
         ("estimate serving", {"model": "Llama-3.1-70B"}, "tp", "The smallest layout that fits is --tp 2"),
         ("estimate serving", {"input_len": 10**6}, "input_len", "the model's limit"),
+        ("estimate serving", {"engine": "trtllm", "lora_adapters": 2}, "engine", "Use vllm or sglang"),
         ("estimate serving", {"concurency": 2}, None, "Did you mean 'concurrency'"),
         ("estimate training", {"base_weights": "nf4"}, "base_weights", "Give --lora-rank"),
         ("simulate", {"slo": ["cost_per_hour=1"]}, "gpu_price", "missing"),

@@ -95,7 +95,8 @@ def _too_late(trials: BatchTrials, late: Sequence[Settled]) -> DoesNotFitError:
     remedies = [f"--max-gpus {gpus}"] * (gpus > search.max_gpus)
     if (cost_per_hour := larger.cost / larger.hours) > (trials.request.hourly_budget or math.inf):
         remedies.append(f"--slo cost_per_hour={math.ceil(100 * cost_per_hour) / 100:g}")
-    remedies += [f"--replicas {larger.replicas}"] * bool(trials.request.pinned("replicas"))
+    if trials.request.pinned("replicas") or not remedies:
+        remedies.append(f"--replicas {larger.replicas}")
     return DoesNotFitError(f"{message} It would with {counted(gpus, 'GPU')}: give {' and '.join(remedies)}.")
 
 
