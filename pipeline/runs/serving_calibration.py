@@ -104,13 +104,17 @@ def serving_problem(context: Context, _scope: str, runs: list[MeasuredRun]) -> P
         return estimators.times_ms({engine: costs}, wanted)
 
     def store(costs: EngineCosts, log_errors: Floats) -> dict[str, Any]:
-        evidence = estimators.answers({engine: costs}, every_run).evidence.sort_index().fillna(0)
+        answers = estimators.answers({engine: costs}, every_run)
+        evidence = answers.evidence.sort_index().fillna(0)
         step = _narrowed(profile.widths["step"], evidence, log_errors[:, 0] / feedback)
         widths = {**profile.widths, "step": step}
         for name, kind in (("ttft", ServingCase), ("simulated_ttft", SimulationCase)):
             rows = np.array([isinstance(case, kind) for case in estimators.cases])
             if rows.any():
                 widths[name] = _narrowed(widths[name], evidence[rows], (log_errors[:, 1] / feedback)[rows], step)
+        rows = answers.results.sort_index().reindex(columns=["saturated"]).saturated.eq(True).to_numpy()
+        if rows.any():
+            widths["saturated"] = _narrowed(widths["saturated"], evidence[rows], log_errors[rows, 0])
         return {"costs": asdict(costs), "widths": widths}
 
     return Problem(profile.costs, fit, predict, store)

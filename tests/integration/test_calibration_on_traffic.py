@@ -149,3 +149,23 @@ def test_calibrating_into_a_fit_loses_nothing_unless_asked(cli):
     assert (len(kept.entries), "training_stack_calibrations" in kept.sections) == (tables, True)
     assert cli(command, "--overwrite").code == 0
     assert "training_stack_calibrations" not in read_export(Path("mine")).sections
+
+
+def test_saturated_runs_narrow_a_batch_plans_range(cli, shipped):
+    deployment = {"model": "Qwen3-8B", "gpu": "h100", "engine": "vllm", "max_seqs": 32, "token_budget": 8192}
+    runs = [{**deployment, "input_len": length, "output_len": 50, "requests": 200} for length in (500, 1000, 2000)]
+    for run in runs:
+        result = shipped.simulate(**run)
+        run |= {
+            "request_rate": "inf",
+            "measured_tpot_ms": 1.1 * result.tpot_ms,
+            "measured_ttft_ms": 1.1 * result.ttft_ms,
+        }
+    Path("runs.jsonl").write_text("".join(f"{json.dumps(run)}\n" for run in runs))
+    assert cli("calibrate runs.jsonl --out own --json").json["recommended"]
+    before, after = (
+        predictor.plan_batch(**deployment, output_len=50, tp=1, pp=1, requests=1e6).best[0]
+        for predictor in (shipped, opcost.load("own"))
+    )
+    assert after["hours"] == pytest.approx(1.1 * before["hours"], rel=0.03)
+    assert after["hours_high"] / after["hours"] < 0.85 * before["hours_high"] / before["hours"]
