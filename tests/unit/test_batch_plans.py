@@ -62,6 +62,12 @@ def test_it_is_within_5_percent_of_simulating_200_000_requests_whole(shipped):
     assert plan.best[0]["hours"] == pytest.approx(whole.duration_s / 3600, rel=0.05)
 
 
+def test_a_large_fleet_ends_with_its_slowest_replica(shipped):
+    lengths = {"input_len": 2000, "input_len_std": 2000, "output_len": 100, "output_len_std": 100}
+    plan = shipped.plan_batch(**ONE_DESIGN, **lengths, max_seqs=64, requests=30_000, replicas=200, max_gpus=200)
+    assert plan.best[0]["hours"] == pytest.approx(shipped.simulate(**plan.config).duration_s / 3600, rel=0.05)
+
+
 def test_a_small_batch_is_simulated_whole(shipped):
     plan = shipped.plan_batch(**ONE_DESIGN, max_seqs=64, output_len_std=200, requests=30, replicas=2)
     assert plan.best[0]["hours"] == pytest.approx(shipped.simulate(**plan.config).duration_s / 3600)
@@ -73,7 +79,10 @@ def test_prices_decide_between_gpus_and_an_api_is_held_against_the_whole_batch(s
     assert shipped.plan_batch(**flags, gpu_price=[1, 1]).best[0]["gpu"] == "h100_sxm"
     plan = shipped.plan_batch(**flags, gpu_price=[10, 1])
     assert [row["gpu"] for row in plan.best_per_gpu] == ["l40s", "h100_sxm"]
-    assert plan.api_cost == pytest.approx(600 * 1 + 400 * 0.25 + 100 * 4)
+    assert plan.api_cost == pytest.approx(600 * 1 + 400 * 0.25 + 100 * 4, rel=1e-5)
+    # Of a million draws from a million prefixes, a share of 1 / e repeat an earlier one.
+    scattered = shipped.plan_batch(**flags | {"gpu": "h100"}, prefix_count=10**6)
+    assert scattered.api_cost == pytest.approx(1000 - 0.75 * 400 / math.e + 100 * 4)
 
 
 def test_the_command_writes_rows_and_a_config_that_gives_the_same_plan(cli):

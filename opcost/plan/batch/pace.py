@@ -58,6 +58,13 @@ class Pace:
         work = log.prefill_ms * new_len / new_len.sum() + log.decode_ms * output_len / output_len.sum()
         return float(work.std() / work.mean()) / self.rate_per_s
 
+    @cached_property
+    def _answer_tail_s(self) -> float:
+        """Among e times as many answers, the longest is this much longer, if it runs alone and lengths are gamma."""
+        traffic, engine = self.scenario.traffic, self.scenario.engine
+        step_ms = engine.prices.table.step_ms((), 1, float(traffic.input_len.mean())) / engine.limits.accepted_length
+        return float(traffic.output_len.var() / traffic.output_len.mean()) * step_ms / 1000
+
     def hours(self, requests: int, replicas: int) -> float:
         """A longer run has the same opening and the same end. A shorter one is simulated, on a part of the fleet."""
         share, simulated = math.ceil(requests / replicas), self.case.request_count
@@ -66,9 +73,9 @@ class Pace:
             seconds = duration_s(self.scenario.run()) + (share - simulated) / self.rate_per_s
         else:
             seconds = self._short_run_s(min(part * share, requests), part)
-        # Each replica gets as many requests, so the one with the longest ends last.
-        straggling_s = (_highest_of(replicas) - _highest_of(part)) * self._request_std_s * math.sqrt(share)
-        return (seconds + straggling_s) / 3600
+        # Each replica gets as many requests. The job ends with the one that got the most work, or the longest answer.
+        seconds += (_highest_of(replicas) - _highest_of(part)) * self._request_std_s * math.sqrt(share)
+        return (seconds + math.log(replicas / part) * self._answer_tail_s) / 3600
 
     def fewest_replicas(self, requests: int, deadline_h: float, counts: range) -> int:
         """Or the most, if even they are late."""

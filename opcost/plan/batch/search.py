@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from opcost.context import Context
-from opcost.engines.placement import LAYOUT_NAMES
 from opcost.errors import DoesNotFitError
 from opcost.interruption import INTERRUPTED_NOTE, is_interrupted
 from opcost.money import against_api
@@ -22,20 +22,16 @@ from opcost.plan.serving.designer import Designer
 from opcost.plan.serving.designs import Design
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, counted, describe_fleet
-from opcost.plan.serving.search import surveyed
+from opcost.plan.serving.search import saved_flags, surveyed
 from opcost.plan.serving.space import too_few_gpus
 from opcost.progress import progress
 from opcost.serving.description import deployment_notes
-from opcost.spec.fields import plain_values
 from opcost.spec.search import MAX_GPUS, BatchSearch
 
-# Other settings gain less than this, so a design that is further behind keeps its usual ones.
+# A design that is further behind the best on its GPU keeps its usual settings.
 _TUNABLE = 1.1
 _MOST_DESIGNS_PER_GPU = 40
-_IDLE_NOTE = (
-    "the hours leave out loading the model, and assume that a client always keeps more requests waiting than a replica"
-    " runs."
-)
+_ROOM_TO_MENTION = 1.5
 
 
 def _least_cost(trials: BatchTrials, design: Design) -> float:
@@ -66,10 +62,8 @@ def _sketches(trials: BatchTrials, designs: Sequence[Design]) -> list[Job]:
 
 def _shortlist(trials: BatchTrials, designs: Sequence[Design]) -> list[Job]:
     """The list, the best on each kind of GPU, and the one that looks cheapest on paper."""
-    by_gpu = [
-        _sketches(trials, [each for each in designs if each.gpu == gpu])
-        for gpu in dict.fromkeys(d.gpu for d in designs)
-    ]
+    gpus = dict.fromkeys(each.gpu for each in designs)
+    by_gpu = [_sketches(trials, [each for each in designs if each.gpu == gpu]) for gpu in gpus]
     jobs = sorted((job for its_jobs in by_gpu for job in its_jobs), key=lambda each: each.order)
     if not jobs:
         raise DoesNotFitError(f"no deployment can serve this batch: {trials.refusal(designs[0])}.")
@@ -126,16 +120,28 @@ def _other_sizes(trials: BatchTrials, winner: Settled) -> list[PlanRow]:
 def _against_api(trials: BatchTrials, winner: Row) -> dict[str, Any]:
     if not trials.request.api.api_price:
         return {}
-    per_request = api_cost_per_request(trials.request, trials.demand)
+    # A prefix is not yet cached when it first comes.
+    uses = trials.search.requests / trials.request.base.prefix_count
+    demand = replace(trials.demand, shared_len=trials.demand.shared_len * (1 + math.expm1(-uses) / uses))
+    per_request = api_cost_per_request(trials.request, demand)
     rate_per_s = winner["requests_per_s"]
     costs = against_api(per_request, rate_per_s, winner.get("cost_per_hour"), rate_per_s)
     return {"api_cost": per_request * trials.search.requests, **costs}
 
 
-def _config(request: ServingRequest, winner: PlanRow, requests: int) -> dict[str, Any]:
-    case = request.case(**winner.flags, **winner.price_flags, **vars(request.api))
-    lengths = () if case.lengths else ("input_len", "output_len")
-    return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)) | {"requests": requests})
+def _notes(trials: BatchTrials, winner: Settled) -> Iterator[str]:
+    design = winner.job.design
+    placement = design.choice.placement
+    yield from [INTERRUPTED_NOTE] * is_interrupted()
+    yield from winner.pace.scenario.traffic.notes
+    yield "the hours leave out loading the model, and assume that every replica always has requests waiting."
+    room = design.choice.flooded().max_sequences[0] / placement.layout.attention_dp
+    if room > _ROOM_TO_MENTION * design.max_seqs and not (trials.request.pinned("max_seqs") or trials.demand.is_pooled):
+        yield (
+            f"the KV cache has room for more than {design.max_seqs:,} sequences, so a larger --max-seqs may cost less."
+            " Caps above the engine's own are not searched."
+        )
+    yield from deployment_notes(trials.context.bank, placement)
 
 
 def plan_batch(context: Context, search: BatchSearch, request: ServingRequest) -> BatchPlan:
@@ -154,8 +160,7 @@ def plan_batch(context: Context, search: BatchSearch, request: ServingRequest) -
     start = start_of(winner, demand)
     gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
     best_per_gpu = {gpu: next((row for row in rows if row["gpu"] == gpu), None) for gpu in gpu_names}
-    notes = [*[INTERRUPTED_NOTE] * is_interrupted(), *ranked[0].pace.scenario.traffic.notes, _IDLE_NOTE]
-    notes += [*deployment_notes(context.bank, winner.replicas.deployment.placement), *start.notes, *space.notes]
+    notes = [*_notes(trials, ranked[0]), *start.notes, *space.notes]
     verdict = "ends in time with the GPUs allowed" if search.deadline_h else "qualifies"
     notes += [f"nothing on {gpu} {verdict}." for gpu, row in best_per_gpu.items() if not row]
     inputs = {name: value for name, value in request.inputs.items() if name in BATCH_FLAGS or name == "gpu_prices"}
@@ -167,7 +172,7 @@ def plan_batch(context: Context, search: BatchSearch, request: ServingRequest) -
         qualified=len(ranked),
         commands=tuple(worker.command for worker in start.workers),
         notes=tuple(dict.fromkeys(notes)),
-        config=_config(request, winner, search.requests),
+        config=saved_flags(request, winner) | {"requests": search.requests},
         ranked_by="cost" if request.has_prices else "gpu_hours",
         best_per_gpu=tuple(row for row in rows if row in best_per_gpu.values()),
         worth_a_trial=() if on_paper is rows[0] else (on_paper,),

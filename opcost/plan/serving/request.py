@@ -73,9 +73,9 @@ class ServingRequest:
     @cached_property
     def hourly_budget(self) -> float | None:
         """The tightest of the budgets that a fleet's size alone decides."""
-        hours = {"cost_per_hour": 1} | (
-            {} if self.daily_load or self.is_replay else {"cost_per_month": HOURS_PER_MONTH}
-        )
+        hours = {"cost_per_hour": 1}
+        if not (self.daily_load or self.is_replay):
+            hours["cost_per_month"] = HOURS_PER_MONTH
         return min((each.value / hours[each.metric] for each in self.budgets if each.metric in hours), default=None)
 
     def most_gpus(self, gpu_price: Any) -> Any:

@@ -28,6 +28,12 @@ from opcost.spec.limits import BUDGET_ROUNDING, Limit
 from opcost.spec.workload import MAX_REQUESTS
 
 
+def saved_flags(request: ServingRequest, winner: PlanRow, **load: Any) -> dict[str, Any]:
+    case = request.case(**winner.flags, **load, **winner.price_flags, **vars(request.api))
+    lengths = () if case.trace or case.lengths else ("input_len", "output_len")
+    return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)))
+
+
 def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
     """The flags with which `simulate` runs the winner at its load."""
     if not winner.has_flags:
@@ -43,9 +49,7 @@ def _config(request: ServingRequest, winner: PlanRow) -> dict[str, Any]:
         load["requests"] = min(
             results["requests"] * winner.replicas.count // results["simulated_replicas"], MAX_REQUESTS
         )
-    case = request.case(**winner.flags, **load, **winner.price_flags, **vars(request.api))
-    lengths = () if case.trace or case.lengths else ("input_len", "output_len")
-    return plain_values(case.given(always=(*LAYOUT_NAMES, "engine", "replicas", *lengths)))
+    return saved_flags(request, winner, **load)
 
 
 def surveyed(context: Context, request: ServingRequest) -> tuple[ServingRequest, Demand, Space]:
