@@ -57,7 +57,7 @@ main(['web'])
 """
     output = shell(f'python -c "{script}" 2>&1 || test $? = 2', tmp_path / "site")
     assert str(tmp_path / "site") in output
-    assert "error: this command needs uvicorn. Install opcost with its `web` extra." in output
+    assert output.endswith("Install opcost with its `web` extra.\n")
 
 
 @pytest.mark.parametrize(
