@@ -62,10 +62,20 @@ def test_it_is_within_5_percent_of_simulating_200_000_requests_whole(shipped):
     assert plan.best[0]["hours"] == pytest.approx(whole.duration_s / 3600, rel=0.05)
 
 
-def test_a_large_fleet_ends_with_its_slowest_replica(shipped):
-    lengths = {"input_len": 2000, "input_len_std": 2000, "output_len": 100, "output_len_std": 100}
-    plan = shipped.plan_batch(**ONE_DESIGN, **lengths, max_seqs=64, requests=30_000, replicas=200, max_gpus=200)
-    assert plan.best[0]["hours"] == pytest.approx(shipped.simulate(**plan.config).duration_s / 3600, rel=0.05)
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        {"input_len": 2000, "input_len_std": 2000, "output_len": 2},
+        {"input_len": 1000, "output_len": 200, "output_len_std": 200},
+    ],
+    ids=["the most work", "the longest answer"],
+)
+def test_a_large_fleet_ends_with_its_slowest_replica(shipped, lengths):
+    """Which replica that is, and by how much, is chance, so several seeds are averaged."""
+    fleet = {**ONE_DESIGN, **lengths, "max_seqs": 64, "requests": 40_000, "replicas": 500, "max_gpus": 500}
+    plans = [shipped.plan_batch(**fleet, seed=seed) for seed in range(4)]
+    whole_h = sum(shipped.simulate(**plan.config).duration_s for plan in plans) / 3600
+    assert sum(plan.best[0]["hours"] for plan in plans) == pytest.approx(whole_h, rel=0.05)
 
 
 def test_a_small_batch_is_simulated_whole(shipped):

@@ -133,6 +133,14 @@ def test_a_load_beyond_the_budget_is_refused_with_its_cost(shipped, replica_per_
         shipped.plan_serving(**flags, slo={"cost_per_million_tokens": 0.1})
 
 
+def test_a_budget_that_leaves_no_room_for_more_load_says_so(shipped, replica_per_s):
+    flags = {**PLAN, **LENGTHS, "request_rate": 2.85 * replica_per_s}
+    assert shipped.plan_serving(**flags).best[0]["total_gpus"] == 4
+    plan = shipped.plan_serving(**flags, slo={"cost_per_hour": 6})
+    assert plan.best[0]["total_gpus"] == 3
+    assert any("next to no room for error" in note for note in plan.notes)
+
+
 def test_a_simulation_judges_a_budget_and_needs_a_price_for_it(shipped):
     flags = {**REPLICA, "requests": 5, "replicas": 2}
     verdicts = [shipped.simulate(**flags, slo={"cost_per_hour": most}).meets_limits for most in (3.9, 4)]
