@@ -15,7 +15,7 @@ def web(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. 0 takes a free one.")] = 8642,
     predictor: o.PredictorFolder = None,
 ) -> None:
-    """Serve a page that asks these questions, and its JSON API, on this machine."""
+    """Serve a page for estimates, simulations and plans, and its JSON API, on this machine."""
     try:
         from opcost.web.server import serve
     except ModuleNotFoundError as error:

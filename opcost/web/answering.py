@@ -62,7 +62,8 @@ def reply_to(form: Form, flags: GivenFlags, context: Context, predictor: str | N
         "result": answer.result,
         "title": page.title,
         "lead": page.lead,
-        "html": render_body(replace(page, lead="")),
+        "html": render_body(replace(page, lead="", notes=())),
+        "notes": page.notes,
         "command": _command(form, flags | own),
         "files": {
             f"{form.name}.yaml": config_text({**(answer.config or plain_values(flags)), **own}),

@@ -24,6 +24,7 @@ class Reply(BaseModel):
     lead: Annotated[str, Field(description="The answer in words.")]
     figures: Annotated[list[Figure], Field(description="The results that matter most, as they are shown.")]
     rests_on: str
+    notes: list[str]
     html: Annotated[str, Field(description="The report's tables and charts.")]
     command: Annotated[str, Field(description="The command line that gives the same answer.")]
     link: Annotated[str, Field(description="The address of the page that gives it, from the server's root.")]

@@ -43,7 +43,9 @@ class Uploads:
         self._ids[upload_id] = None
 
     def add(self, name: str, content: bytes) -> str:
-        name = _UNFIT_IN_A_NAME.sub("_", name)[-_MOST_NAME_CHARACTERS:].strip(" .-") or "upload"
+        name = _UNFIT_IN_A_NAME.sub("_", name)[-_MOST_NAME_CHARACTERS:]
+        # It is later shown without its folder, and must then start no formula, option or YAML.
+        name = re.sub(r"^\W+", "", name).rstrip(" .") or "upload"
         digest = hashlib.sha256(name.encode() + b"/" + content).hexdigest()[:_DIGEST_LENGTH]
         replace_bytes(Path(digest, name), content)
         self._use(f"{digest}/{name}")

@@ -62,16 +62,16 @@ def test_it_is_within_5_percent_of_simulating_200_000_requests_whole(shipped):
     assert plan.best[0]["hours"] == pytest.approx(whole.duration_s / 3600, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "lengths",
-    [
-        {"input_len": 2000, "input_len_std": 2000, "output_len": 2},
-        {"input_len": 1000, "output_len": 200, "output_len_std": 200},
-    ],
-    ids=["the most work", "the longest answer"],
-)
-def test_a_large_fleet_ends_with_its_slowest_replica(shipped, lengths):
-    """Which replica that is, and by how much, is chance, so several seeds are averaged."""
+def test_a_fleet_ends_with_the_replica_that_got_the_most_work(shipped):
+    """A request's time follows its prompt. The highest of 400 normal draws lies 2.97 deviations above their mean."""
+    flags = {**IN_TURN, "input_len": 4000, "input_len_std": 1000, "output_len": 1, "max_gpus": 400}
+    alone, fleet = (shipped.plan_batch(**flags, replicas=n, requests=n * 10_000).best[0]["hours"] for n in (1, 400))
+    assert fleet / alone - 1 == pytest.approx(2.97 * 0.25 / math.sqrt(10_000), rel=0.1)
+
+
+def test_a_short_job_on_a_large_fleet_ends_with_its_longest_answer(shipped):
+    """How long that is, is chance, so several seeds are averaged."""
+    lengths = {"input_len": 1000, "output_len": 200, "output_len_std": 200}
     fleet = {**ONE_DESIGN, **lengths, "max_seqs": 64, "requests": 40_000, "replicas": 500, "max_gpus": 500}
     plans = [shipped.plan_batch(**fleet, seed=seed) for seed in range(4)]
     whole_h = sum(shipped.simulate(**plan.config).duration_s for plan in plans) / 3600

@@ -90,6 +90,14 @@ def test_uploads_answer_under_their_own_names(server, cli, tmp_path, small_confi
     assert (refusal["field"], refusal["message"][:15]) == ("trace", "bad.csv, row 32")
 
 
+@pytest.mark.parametrize("start", ["=", "%20@", "--", "%23"])
+def test_an_uploads_name_starts_no_formula_option_or_comment(server, small_config, start):
+    reply = server.ask("estimate serving", {"model": server.upload(f"{start}m.json", small_config), "gpu": "l4"})
+    assert reply["command"] == "opcost estimate serving m.json --gpu l4"
+    assert reply["files"]["estimate-serving.csv"].splitlines()[1].startswith("m.json,")
+    assert reply["files"]["estimate-serving.yaml"].startswith("model: m.json")
+
+
 def test_no_path_that_a_request_names_is_opened(server, small_config):
     (server.folder / "own").mkdir()
     config = server.folder / "own" / "config.json"

@@ -91,6 +91,7 @@ def test_does_it_keep_up_replays_an_uploaded_trace(page, cli, tmp_path):
     press(page, "Simulate")
     assert answered(page).endswith("Every limit is met.")
     assert_shows(page, cli, "simulate Qwen/Qwen3-32B-FP8 --trace trace.csv", {"p99 TTFT (ms)": "ttft_p99_ms"})
+    expect(page.get_by_role("list", name="Notes")).to_contain_text("trace.csv: read 200 requests")
     assert page.locator("#details svg[role=img]").count() >= 4
     press(page, "Remove trace.csv")
     expect(page.get_by_label("Requests a second")).to_have_value("10")

@@ -18,8 +18,8 @@ const copyable = (pre, what) =>
   el("div", { class: "command" }, pre, copyButton("Copy", pre.textContent, { "aria-label": `Copy ${what}` }));
 
 // A browser would break a line at any of a flag's hyphens.
-const unbroken = (command) =>
-  command.split(/(--[\w-]+)/).map((part, place) => (place % 2 ? el("span", { class: "flag" }, part) : part));
+const unbroken = (text) =>
+  text.split(/(--[\w-]+)/).map((part, place) => (place % 2 ? el("span", { class: "flag" }, part) : part));
 
 function downloads(files) {
   downloadUrls.forEach((url) => URL.revokeObjectURL(url));
@@ -43,12 +43,14 @@ export function showMessage(text, isRefusal = false) {
 export function showReply(reply, onPin) {
   const ranges = reply.figures.some((each) => each.range) ? "Below a figure is its 90% range. " : "";
   byId("headline").replaceChildren(
-    el("p", { class: "lead" }, reply.lead),
+    el("p", { class: "lead" }, ...unbroken(reply.lead)),
     el("dl", { class: "figures" }, ...reply.figures.map(figureTile)),
     el("p", { class: "soft" }, ranges + reply.rests_on),
   );
   const link = new URL(reply.link, location).href;
+  const notes = reply.notes.map((note) => el("li", {}, ...unbroken(note)));
   byId("actions").replaceChildren(
+    el("ul", { class: "notes", "aria-label": "Notes" }, ...notes),
     el("div", { class: "buttons" }, button("Pin", onPin), copyButton("Copy link", link), ...downloads(reply.files)),
     copyable(el("pre", { id: "command" }, ...unbroken(reply.command)), "the command line"),
   );

@@ -25,6 +25,7 @@ function update(form) {
     else showMessage(form.action ? `Describe your case, then press “${form.action}”.` : "Estimating…");
     history.replaceState(null, "", outcome?.reply?.link ?? "/");
   }
+  byId("headline").hidden = Boolean(asking?.progress) && !outcome;
   showStale(Boolean(outcome) && form.isStale);
   byId("summary").setAttribute("aria-busy", Boolean(asking) || (!form.action && form.isStale));
 }
