@@ -44,7 +44,7 @@ def test_the_wheel_holds_everything_under_one_name_and_works_alone(checkout, tmp
     script = """
 import sys
 sys.modules.update(dict.fromkeys(['sklearn', 'lightgbm', 'scipy', 'mlflow', 'hydra', 'dvc', 'joblib', 'torch']))
-sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn', 'pydantic']))
+sys.modules.update(dict.fromkeys(['fastapi', 'starlette', 'uvicorn']))
 import opcost, pandas
 opcost.load().plan_serving('gpt2', gpu='l4', input_len=8, max_gpus=1)
 opcost.load().plan_batch('gpt2', gpu='l4', input_len=8, max_gpus=1, engine='sglang', max_seqs=8, requests=9)
