@@ -6,7 +6,6 @@ from opcost.answers.answer import Answer
 from opcost.context import Context
 from opcost.engines.prefill_workers import prefill_case
 from opcost.plan.batch.request import BATCH_FLAGS, batch_request
-from opcost.plan.batch.search import plan_batch
 from opcost.plan.result import Plan, ServingPlan
 from opcost.plan.serving import request as serving_search
 from opcost.plan.training import request as training_search
@@ -72,6 +71,8 @@ def serving_plan_answer(context: Context, flags: GivenFlags, *, in_detail: bool)
 
 
 def batch_plan_answer(context: Context, flags: GivenFlags, *, in_detail: bool) -> Answer:
+    from opcost.plan.batch.search import plan_batch
+
     plan = plan_batch(context, *batch_request(flags))
     return _answer(batch_page(plan), plan)
 

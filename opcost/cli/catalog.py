@@ -17,7 +17,7 @@ from opcost.errors import unknown_name
 from opcost.features.dtypes import DTYPES
 from opcost.features.engine_names import engine_key
 from opcost.features.ops import OPS
-from opcost.hardware.catalogue import builtin_gpus, current_spec
+from opcost.hardware.catalogue import known_gpus
 from opcost.models.catalog import Entry, labels_of
 from opcost.report.page import Page, Table, number
 from opcost.report.terminal import print_json, print_page
@@ -43,7 +43,7 @@ def _show(as_json: bool, key: str, rows: list[dict[str, Any]], table: Table, not
 def gpus(predictor: o.PredictorFolder = None, as_json: o.Json = False) -> None:
     """GPUs by name. Those without tables are predicted from their data sheets."""
     export = open_context(predictor).export
-    known = {gpu.name: current_spec(gpu) for gpu in (*builtin_gpus(), *export.gpus.values())}
+    known = known_gpus(export.gpus.values())
     rows = [asdict(gpu) | {"tables": sum(e.gpu == name for e in export.entries)} for name, gpu in known.items()]
     columns = ("memory_gib", "mem_bw_gb_s", "bf16_tflops", "fp8_tflops", "fp4_tflops", "tables")
     cells = [[str(row["name"]), *(f"{row[name]:,.0f}" if row[name] else "-" for name in columns)] for row in rows]

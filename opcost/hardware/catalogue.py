@@ -39,6 +39,11 @@ def current_spec(stored: Gpu) -> Gpu:
     return stored
 
 
+def known_gpus(stored: Iterable[Gpu]) -> dict[str, Gpu]:
+    """By name: the built-in ones, and those that an export stored."""
+    return {gpu.name: current_spec(gpu) for gpu in (*builtin_gpus(), *stored)}
+
+
 def named_gpu(label: str, known: Iterable[Gpu] = ()) -> Gpu | None:
     """By a name, an alias or a device string. A user's own GPU in `known` wins its name."""
     by_key = _catalogue() | {_lookup_key(gpu.name): current_spec(gpu) for gpu in known}

@@ -15,7 +15,7 @@ from opcost.report.fleet_blocks import (
     margin_caption,
     workers_memory_table,
 )
-from opcost.report.labels import metric_label, metric_name
+from opcost.report.labels import basis_clause, metric_label, metric_name
 from opcost.report.money_blocks import api_sentence, api_tables
 from opcost.report.page import Block, Page, Table, figure, figure_range, number, span
 
@@ -40,11 +40,10 @@ def _duration(row: Row, *, with_range: bool = False) -> str:
 def _answer(plan: BatchPlan) -> str:
     winner, largest = plan.best[0], plan.frontier[-1]
     cost = f" and costs {figure('cost', winner['cost'])} ({figure_range('cost', winner)})" if "cost" in winner else ""
-    basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
     answer = (
         f"Rent {counted(winner['total_gpus'], winner['gpu'] + ' GPU')} and run {winner['engine']} as"
         f" {describe_workers(winner)}: the batch of {winner['requests']:,} takes"
-        f" {_duration(winner, with_range=True)}{cost}{basis}.{_deadline(plan)}"
+        f" {_duration(winner, with_range=True)}{cost}{basis_clause(winner['basis'])}.{_deadline(plan)}"
     )
     if largest is not winner and not plan.inputs["deadline_h"]:
         price = f" for {figure('cost', largest['cost'])}" if "cost" in largest else ""

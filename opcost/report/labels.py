@@ -30,9 +30,7 @@ _METRICS = {
     "cost": "cost of the run",
     "total_gpus": "GPUs",
     "api_cost": "cost at the API",
-    "api_cost_per_hour": "cost per hour at the API",
     "api_cost_per_month": "cost per month at the API",
-    "break_even_request_rate": "requests/s from which hosting is cheaper",
     "gpu_hit_rate": "hit rate on the GPUs",
     "host_hit_rate": "hit rate from host memory",
     "ttft_first_turn_ms": "mean TTFT of first turns (ms)",
@@ -112,6 +110,11 @@ def settings_text(inputs: Mapping[str, Any], *, in_full: bool = False) -> str:
 def basis_label(basis: str) -> str:
     """It describes the kernels. No one has benchmarked the deployment itself."""
     return f"basis: {basis} kernel times"
+
+
+def basis_clause(basis: str) -> str:
+    """For the end of a sentence. Measured kernel times go without saying."""
+    return "" if basis == "measured" else f", on kernel times that are {basis}"
 
 
 def axis_label(name: str) -> str:

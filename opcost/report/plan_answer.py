@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from opcost.plan.result import Row, ServingPlan
 from opcost.plan.serving.rows import counted, describe_reuse, describe_workers, gpus_by_kind
-from opcost.report.labels import metric_name
+from opcost.report.labels import basis_clause, metric_name
 from opcost.report.money_blocks import api_sentence, month_sentence
 from opcost.report.page import figure, number, span
 from opcost.spec.limits import Limit, parse_slo
@@ -70,10 +70,9 @@ def _sureness(winner: Row, limits: Sequence[Limit]) -> str:
 def plan_answer(plan: ServingPlan) -> str:
     winner = plan.best[0]
     limits = plan_limits(plan)
-    basis = "" if winner["basis"] == "measured" else f", on kernel times that are {winner['basis']}"
     gpus = " and ".join(counted(count, f"{gpu} GPU") for gpu, count in gpus_by_kind(winner).items())
     return (
         f"Rent {gpus}{_money(winner)} and run {winner['engine']} as"
         f" {describe_workers(winner)}{describe_reuse(winner)}: {_service(plan, has_limits=bool(limits))};"
-        f" {_sureness(winner, limits)}{basis}.{month_sentence(winner)}{api_sentence(winner)}"
+        f" {_sureness(winner, limits)}{basis_clause(winner['basis'])}.{month_sentence(winner)}{api_sentence(winner)}"
     )

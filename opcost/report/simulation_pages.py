@@ -131,11 +131,12 @@ def simulation_page(result: Simulation, cliff: Sequence[Row] = ()) -> Page:
     """`cliff` has the hit rates at other numbers of live sessions."""
     limits = parse_slo(result.inputs["slo"])
     blocks: list[Block] = [_limits_table(result, limits)] if limits else []
+    row = flat_result(result)
     blocks += [
         _latency_table(result),
         _totals_table(result, limits),
-        *api_tables(flat_result(result)),
-        *reuse_tables(flat_result(result)),
+        *api_tables(row),
+        *reuse_tables(row),
         *hit_rate_charts(cliff, [Guide("x", result.live_sessions or 0, "this run", is_limit=False)]),
         *_charts(result, limits),
         memory_table(

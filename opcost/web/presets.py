@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opcost.spec.workload import WorkloadSpec
 from opcost.web.forms import Form
@@ -20,7 +20,7 @@ class Preset:
     # For the closed form, which knows only equal requests from a number of users.
     steady: Mapping[str, str]
     # For a simulation and a serving plan.
-    paced: Mapping[str, str | list[str]] = field(default_factory=dict)
+    paced: Mapping[str, str | list[str]]
     # The form that it asks for, where a tab has several.
     form: str = "plan-serving"
 
@@ -48,8 +48,11 @@ PRESETS = (
         flags={"input_len": "12000", "prefix_len": "8000", "output_len": "300", "output_len_std": "200"},
         steady={"input_len": "20000", "concurrency": "8"},
         paced={
-            **{"turns": "15", "turn_input_len": "800", "think_time_s": "3"},
-            **{"request_rate": "2", "slo": ["ttft_p95_ms=5000", "tpot_p95_ms=50"]},
+            "turns": "15",
+            "turn_input_len": "800",
+            "think_time_s": "3",
+            "request_rate": "2",
+            "slo": ["ttft_p95_ms=5000", "tpot_p95_ms=50"],
         },
     ),
     Preset(

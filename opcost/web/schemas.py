@@ -9,7 +9,7 @@ from typing import Any
 
 from opcost.architectures.builtin import builtin_names
 from opcost.context import Context
-from opcost.hardware.catalogue import builtin_gpus, current_spec
+from opcost.hardware.catalogue import known_gpus
 from opcost.report.labels import metric_label
 from opcost.spec.deployment import DeploymentSpec
 from opcost.spec.fields import Flag
@@ -24,6 +24,8 @@ from opcost.web.uploads import MAX_UPLOAD_BYTES, UPLOADED_ONLY
 _JSON_TYPES = {int: "integer", float: "number", bool: "boolean"}
 _FIRST_TOPICS = (WorkloadSpec.TOPIC, DeploymentSpec.TOPIC, RecipeSpec.TOPIC)
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
+# A request cannot name a file on the server, as these flags can on the command line.
+_HELPS = {"model": "A built-in name, a Hugging Face id, or an uploaded config.json.", "gpu": "The kind of GPU."}
 
 
 def _value_schema(each: Flag) -> dict[str, Any]:
@@ -36,12 +38,7 @@ def _value_schema(each: Flag) -> dict[str, Any]:
 
 
 def _help(each: Flag) -> str:
-    """A request cannot name a file on the server."""
-    if each.name == "model":
-        return "A built-in name, a Hugging Face id, or an uploaded config.json."
-    if each.values.kind is Path and each.name not in UPLOADED_ONLY:
-        return each.help if each.name != "gpu" else "The kind of GPU."
-    return each.help
+    return _HELPS.get(each.name, each.help)
 
 
 def request_schema(question: Question) -> dict[str, Any]:
@@ -108,7 +105,7 @@ def _form(form: Form) -> dict[str, Any]:
 
 
 def page_description(context: Context) -> dict[str, Any]:
-    gpus = {gpu.name: current_spec(gpu) for gpu in (*builtin_gpus(), *context.export.gpus.values())}
+    gpus = known_gpus(context.export.gpus.values())
     return {
         "forms": [_form(form) for form in FORMS.values()],
         "carried": CARRIED,

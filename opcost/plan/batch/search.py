@@ -158,27 +158,22 @@ def plan_batch(context: Context, search: BatchSearch, request: ServingRequest) -
     rows = [{**winner.flat, **api}, *(row.flat for row in others)]
     on_paper = min(rows, key=lambda row: row.get("cost", row["gpu_hours"]))
     start = start_of(winner, demand)
-    gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
-    best_per_gpu = {gpu: next((row for row in rows if row["gpu"] == gpu), None) for gpu in gpu_names}
+    best_per_gpu = {gpu: next((row for row in rows if row["gpu"] == gpu), None) for gpu in space.gpu_names}
     notes = [*_notes(trials, ranked[0]), *start.notes, *space.notes]
     verdict = "ends in time with the GPUs allowed" if search.deadline_h else "qualifies"
     notes += [f"nothing on {gpu} {verdict}." for gpu, row in best_per_gpu.items() if not row]
     inputs = {name: value for name, value in request.inputs.items() if name in BATCH_FLAGS or name == "gpu_prices"}
     return BatchPlan(
-        inputs={**inputs, **vars(search), "model": rows[0]["model"], "gpus": gpu_names},
+        inputs={**inputs, **vars(search), "model": rows[0]["model"], "gpus": space.gpu_names},
         best=tuple(rows[: search.top]),
         frontier=tuple(rows[0] if row.flat == winner.flat else row.flat for row in _other_sizes(trials, ranked[0])),
         searched=len(designs),
         qualified=len(ranked),
-        commands=tuple(worker.command for worker in start.workers),
         notes=tuple(dict.fromkeys(notes)),
         config=saved_flags(request, winner) | {"requests": search.requests},
         ranked_by="cost" if request.has_prices else "gpu_hours",
         best_per_gpu=tuple(row for row in rows if row in best_per_gpu.values()),
         worth_a_trial=() if on_paper is rows[0] else (on_paper,),
-        release=start.release,
-        workers=start.workers,
-        router=start.router,
-        config_files=start.config_files,
+        **start.plan_fields,
         **api,
     )

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from opcost.engines.deployment import Deployment
 from opcost.engines.launchers import LAUNCHERS
@@ -48,6 +49,16 @@ class Start:
     router: str | None
     config_files: dict[str, str]
     notes: list[str]
+
+    @property
+    def plan_fields(self) -> dict[str, Any]:
+        return {
+            "release": self.release,
+            "workers": self.workers,
+            "commands": tuple(worker.command for worker in self.workers),
+            "router": self.router,
+            "config_files": self.config_files,
+        }
 
 
 def _places(pools: Sequence[Pool], *, is_alone: bool) -> list[list[_Place]]:

@@ -153,11 +153,12 @@ class Ladders:
     def largest(self, design: Design) -> tuple[int, int] | None:
         """The (replicas, prefill workers) that serve the most, if any fit in the GPUs allowed."""
         request = self.request
-        most = self.most_gpus(design) // design.choice.gpus
-        counts = [request.pinned("replicas")] if request.pinned("replicas") else _counts(1, most)
+        most_gpus = self.most_gpus(design)
+        pinned = request.pinned("replicas")
+        counts = [pinned] if pinned else _counts(1, most_gpus // design.choice.gpus)
         sizes = []
         for replicas in counts:
-            left = self.most_gpus(design) - replicas * design.choice.gpus
+            left = most_gpus - replicas * design.choice.gpus
             if design.prefill:
                 prefillers = request.pinned("prefill_workers") or max(left // design.prefill.gpus, 1)
                 if prefillers * design.prefill.gpus <= left:

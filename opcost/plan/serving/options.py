@@ -12,8 +12,8 @@ from opcost.engines.placement import Placement
 from opcost.plan.frontier import pareto_rows
 from opcost.plan.result import Row
 from opcost.plan.serving.demand import Demand
+from opcost.plan.serving.fleet_parts import Size
 from opcost.plan.serving.rows import PlanRow
-from opcost.plan.serving.scaling import Size
 from opcost.serving.workloads.periods import Period
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from opcost.context import Context
 from opcost.interruption import is_interrupted
 from opcost.parallel import in_parallel
 from opcost.plan.serving.demand import Demand, in_stretch
 from opcost.plan.serving.designs import Design, Ladders
+from opcost.plan.serving.fleet_parts import Size, sizes_within
 from opcost.plan.serving.outcomes import KEEPS_UP
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow
@@ -27,30 +25,6 @@ from opcost.serving.workloads.summary import shared_lens
 
 # A floor on goodput is for the peak: an hour with fewer requests cannot reach it.
 _OF_THE_PEAK = "goodput_per_s"
-
-
-class Size(NamedTuple):
-    replicas: int
-    prefill_workers: int
-    # Of the whole fleet, in the pool where that is least.
-    share: float
-
-
-def _sizes(winner: PlanRow) -> list[Size]:
-    """From one worker of each role up to the whole fleet, with the roles in proportion."""
-    replicas, prefill_workers = winner.replicas.count, winner.prefill.count if winner.prefill else 0
-    shares = {Fraction(part, pool.count) for pool in winner.pools for part in range(1, pool.count + 1)}
-    return [Size(math.ceil(each * replicas), math.ceil(each * prefill_workers), float(each)) for each in sorted(shares)]
-
-
-def sizes_in_closed_form(request: ServingRequest, winner: PlanRow) -> list[tuple[Period, Size]]:
-    """There, a part of the fleet serves just its share."""
-    most_per_s = winner.results["requests_per_s_low" if request.options.pessimistic else "requests_per_s"]
-    sizes = _sizes(winner)
-    return [
-        (period, next((size for size in sizes if period.request_rate <= size.share * most_per_s), sizes[-1]))
-        for period in request.daily_load
-    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +42,7 @@ class Scaling:
 
     @cached_property
     def _sizes(self) -> list[Size]:
-        return _sizes(self.winner)
+        return sizes_within(self.winner)
 
     def _breaks(self, trials: Trials, size: Size, rate_per_s: float, ignored: Sequence[str] = ()) -> bool:
         if is_interrupted():

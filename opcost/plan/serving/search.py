@@ -108,21 +108,19 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         best_per_gpu.setdefault(option.row.flat["gpu"], option.row.flat)
     on_paper = min(ranked, key=lambda option: option.score)
     start = start_of(winner.row, findings.demand)
-    gpu_names = list(dict.fromkeys(context.gpu(kind["gpu"]).name for kind in request.kinds))
     check = plan_check(context, request, findings.demand, winner.row, start)
     notes = [*[INTERRUPTED_NOTE] * is_interrupted(), *findings.notes, *winner.notes]
     for pool in winner.row.pools:
         notes += deployment_notes(context.bank, pool.deployment.placement)
     notes += [*start.notes, *space.notes]
     verdict = "qualifies" if findings.is_complete else "that was tried qualifies"
-    notes += [f"nothing on {gpu} {verdict}." for gpu in gpu_names if gpu not in best_per_gpu]
+    notes += [f"nothing on {gpu} {verdict}." for gpu in space.gpu_names if gpu not in best_per_gpu]
     return ServingPlan(
-        inputs=request.inputs | {"model": winner.row.flat["model"], "gpus": gpu_names},
+        inputs=request.inputs | {"model": winner.row.flat["model"], "gpus": space.gpu_names},
         best=billed(option.row.flat for option in ranked[: request.options.top]),
         frontier=billed(findings.frontier),
         searched=findings.searched,
         qualified=findings.qualified,
-        commands=tuple(worker.command for worker in start.workers),
         notes=tuple(dict.fromkeys(notes)),
         config=_config(request, winner.row),
         ranked_by=findings.ranked_by,
@@ -132,13 +130,10 @@ def plan_serving(context: Context, request: ServingRequest) -> ServingPlan:
         throughput_curves=() if demand.is_pooled else billed(findings.throughput_curves),
         load_curve=tuple(findings.load_curve),
         reuse_options=tuple(findings.reuse_options),
-        release=start.release,
-        workers=start.workers,
-        router=start.router,
-        config_files=start.config_files,
         checks=check.commands,
         check_covers_fleet=check.covers_fleet,
         check_expects=check.expects,
         by_hour=tuple(by_hour(findings)),
+        **start.plan_fields,
         **bill,
     )

@@ -45,6 +45,8 @@ class Offer:
 class Space:
     offers: list[Offer]
     notes: list[str]
+    # All that were asked about, with an offer or without.
+    gpu_names: list[str]
 
     @property
     def members(self) -> Iterator[object]:
@@ -215,7 +217,8 @@ def survey_space(context: Context, request: ServingRequest, demand: Demand) -> S
         if (gpu, engine) not in seen
     ]
     offers, unready_notes = _ready_to_start(offers)
-    return Space(_with_prefillers(context, request, demand, offers, layouts), notes + unready_notes)
+    gpu_names = list(dict.fromkeys(gpu.name for gpu in kinds))
+    return Space(_with_prefillers(context, request, demand, offers, layouts), notes + unready_notes, gpu_names)
 
 
 def too_few_gpus(request: ServingRequest) -> DoesNotFitError:

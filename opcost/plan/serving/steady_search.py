@@ -24,10 +24,10 @@ from opcost.plan.result import Row
 from opcost.plan.serving.candidates import Candidates, aggregated, disaggregated
 from opcost.plan.serving.choice import Choice, by_expert_flags
 from opcost.plan.serving.demand import Demand
+from opcost.plan.serving.fleet_parts import sizes_in_closed_form
 from opcost.plan.serving.options import Findings, Option, curves_of, frontier_of, ranked
 from opcost.plan.serving.request import ServingRequest
 from opcost.plan.serving.rows import PlanRow, Pool, describe_fleet
-from opcost.plan.serving.scaling import sizes_in_closed_form
 from opcost.plan.serving.space import Offer, Space, too_few_gpus
 from opcost.progress import progress
 from opcost.spec.limits import BUDGET_ROUNDING

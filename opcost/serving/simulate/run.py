@@ -89,9 +89,8 @@ def _against_api(run: Run, requests_per_s: float, cost_per_hour: float | None) -
     per_request = run.case.api_cost_per_request(
         usual.input_len, usual.shared_len, 0 if traffic.is_pooled else usual.output_len
     )
-    most_per_s = run.verdict.capacity_per_s or (
-        math.inf if traffic.turns else run.copies * capacity_per_s(run.scenario)
-    )
+    needs_probe = cost_per_hour and not traffic.turns
+    most_per_s = run.verdict.capacity_per_s or (run.copies * capacity_per_s(run.scenario) if needs_probe else math.inf)
     return against_api(per_request, requests_per_s, cost_per_hour, max(most_per_s, requests_per_s))
 
 

@@ -64,8 +64,8 @@ export class Form {
     this.page.redraw(this, field.name);
   }
 
-  refuse(refusal, flags = this.values) {
-    this.outcome = { flags, refusal };
+  refuse(refusal) {
+    this.outcome = { flags: this.values, refusal };
     this.page.update(this);
   }
 
